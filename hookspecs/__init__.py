@@ -1,0 +1,53 @@
+"""The plugin API of hookhost. A plugin imports this package, and never `host`."""
+
+from hookspecs.config import Config
+from hookspecs.context import ApiContext, Context, EngineContext, Metrics, WorkerContext
+from hookspecs.errors import ConfigError, EngineError, RequestError
+from hookspecs.generate import (
+    FinishReason,
+    Generate,
+    GenerateOutput,
+    GenerateRequest,
+    SamplingParams,
+    TokenLogprobs,
+)
+from hookspecs.options import Count, Options, option
+from hookspecs.plugin import API_VERSION, Plugin, hookimpl
+from hookspecs.scheduling import (
+    RequestView,
+    SchedulerView,
+    SchedulingPolicy,
+    StepKind,
+    StepPlan,
+    StepReport,
+)
+
+__all__ = [
+    "API_VERSION",
+    "ApiContext",
+    "Config",
+    "ConfigError",
+    "Context",
+    "Count",
+    "EngineContext",
+    "EngineError",
+    "FinishReason",
+    "Generate",
+    "GenerateOutput",
+    "GenerateRequest",
+    "Metrics",
+    "Options",
+    "Plugin",
+    "RequestError",
+    "RequestView",
+    "SamplingParams",
+    "SchedulerView",
+    "SchedulingPolicy",
+    "StepKind",
+    "StepPlan",
+    "StepReport",
+    "TokenLogprobs",
+    "WorkerContext",
+    "hookimpl",
+    "option",
+]

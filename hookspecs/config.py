@@ -1,0 +1,63 @@
+"""The host's own settings."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from hookspecs.options import Count, Options, option
+
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class EngineConfig(Options, frozen=True):
+    """The settings that a server and `LLM` share."""
+
+    model: Annotated[
+        Text, option("A Hugging Face id, or a folder of safetensors.", changes_results=True)
+    ] = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"],
+        option("The weights' type; auto keeps the checkpoint's.", changes_results=True),
+    ] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu"], option("Where the model runs.", changes_results=True)
+    ] = "auto"
+    ops: Annotated[
+        Literal["auto", "reference", "native"],
+        option("The C kernels (native) or plain torch (reference).", changes_results=True),
+    ] = "auto"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        option("Compute threads. Default: the cores that this process may use."),
+    ] = None
+    max_model_len: Annotated[
+        Count | None,
+        option("Most tokens in a prompt and its reply. Default: the model's, or the cache's size."),
+    ] = None
+    max_num_seqs: Annotated[Count, option("Most requests that run at once.")] = 128
+    max_num_batched_tokens: Annotated[Count, option("Most tokens that one step computes.")] = 512
+    kv_cache_tokens: Annotated[
+        Count | None,
+        option("Size of the KV cache. Default: 4 GiB's worth, or half of the free memory."),
+    ] = None
+    enable_prefix_caching: Annotated[bool, option("Reuse the KV of prompts seen before.")] = True
+
+
+class Config(EngineConfig, frozen=True):
+    """All of the host's settings. None stands for a default that depends on the machine."""
+
+    host: Annotated[Text, option("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)], option("The port to listen on; 0 picks a free one.")
+    ] = 8000
+    served_model_name: Annotated[
+        Text | None, option("The model's name in the API. Default: as it was given.")
+    ] = None
+    api_key: Annotated[
+        Text | None, option("Require this bearer token on every route but /health.")
+    ] = None
+    admin: Annotated[bool, option("Serve the routes that inspect or change the server.")] = False
+    metrics_prefix: Annotated[
+        Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")],
+        option("What stands before the colon in every metric's name."),
+    ] = "host"

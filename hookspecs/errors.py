@@ -1,0 +1,18 @@
+"""Errors whose message is written for the user, and shown without a traceback."""
+
+
+class ConfigError(Exception):
+    """A setting, model or plugin cannot be used. The server prints the message and exits."""
+
+
+class RequestError(ValueError):
+    """One request is refused. Its client gets `status`, the message and the field's name."""
+
+    def __init__(self, message: str, field: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.field = field
+        self.status = status
+
+
+class EngineError(RuntimeError):
+    """The engine has stopped, or could not do what it was asked."""

@@ -1,0 +1,92 @@
+"""Requests and their outputs, in tokens, as the engine and generate wrappers see them."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+MAX_LOGPROBS = 20
+
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Length = Annotated[int, Meta(ge=0, lt=2**31)]
+Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+FinishReason = Literal["stop", "length"]
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How to continue a prompt.
+
+    Bias and penalties apply first, then temperature, min-p, top-k and top-p. Logprobs are the
+    model's own, from before all of these.
+    """
+
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    """Choices to make. Each is a `GenerateRequest` of its own, where `n` is 1."""
+    max_tokens: Length | None = 16
+    """None runs to the end of the context; 0 only reads the prompt."""
+    min_tokens: Length = 0
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    """0 and -1 keep every token."""
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
+    logit_bias: Mapping[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: Integer | None = None
+    """Choice i draws with `seed + i`."""
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[TokenId] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: NumLogprobs | None = None
+    """Report each new token's logprob, and this many of the likeliest tokens."""
+    prompt_logprobs: NumLogprobs | None = None
+    """The same for the prompt's tokens."""
+
+
+class GenerateRequest(Struct, frozen=True, kw_only=True):
+    """One sequence to generate. Change it with `msgspec.structs.replace`."""
+
+    request_id: str
+    prompt_token_ids: Sequence[TokenId]
+    sampling: SamplingParams
+    session_id: str | None = None
+    priority: Integer = 0
+    """Lower is more urgent."""
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if their salts are equal."""
+    extensions: Mapping[str, Any] = {}
+    """The body's fields that the host does not know, for plugins to read."""
+
+
+class TokenLogprobs(Struct, frozen=True, array_like=True):
+    """The model's odds at one position."""
+
+    logprob: float
+    """Of the token that stands there."""
+    rank: int
+    """1 if no token is likelier."""
+    top: Sequence[tuple[int, float]] = ()
+    """The likeliest tokens as (id, logprob), best first."""
+
+
+class GenerateOutput(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What is new since the request's previous output."""
+
+    token_ids: Sequence[int]
+    finish_reason: FinishReason | None = None
+    """Set on the last output. A stop token is among `token_ids`, but is left out of the text."""
+    logprobs: Sequence[TokenLogprobs] | None = None
+    """One for each of `token_ids`, if asked for."""
+    prompt_logprobs: Sequence[TokenLogprobs] | None = None
+    """In the first output, if asked for: one for each prompt token but the first."""
+    cached_tokens: int = 0
+    """In the first output: how many of the prompt's tokens did not have to be computed."""
+
+
+Generate = Callable[[GenerateRequest], AsyncIterator[GenerateOutput]]
+"""Streams a request's outputs. Closing or cancelling the stream aborts the request."""

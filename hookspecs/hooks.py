@@ -1,0 +1,64 @@
+"""Every hook. A plugin implements those it needs, with any subset of their arguments.
+
+Plugins are called in the order of `--plugins`. Unless a hook says otherwise, an exception stops
+the start-up with a message that names the plugin.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hookspecs.config import Config
+from hookspecs.context import ApiContext, EngineContext, WorkerContext
+from hookspecs.generate import Generate
+from hookspecs.plugin import hookspec
+from hookspecs.scheduling import SchedulingPolicy
+
+if TYPE_CHECKING:
+    from fastapi import APIRouter
+
+
+@hookspec
+def host_check_config(config: Config) -> None:
+    """Launcher, before anything starts. Raise `ConfigError` to refuse the settings."""
+
+
+@hookspec
+def host_routes(api: ApiContext) -> APIRouter | None:
+    """API process, once. The routes are served behind `--api-key`; one taken twice is an error.
+
+    Add a route that changes the server only if `api.config.admin` is set.
+    """
+
+
+@hookspec
+def host_wrap_generate(api: ApiContext, generate: Generate) -> Generate | None:
+    """API process, once. Return a wrapper that every request passes through.
+
+    The first plugin listed is outermost, so it is asked last. The wrapper may raise
+    `RequestError` to refuse a request; any exception harms only that request.
+    """
+
+
+@hookspec
+def host_engine_init(engine: EngineContext) -> None:
+    """Engine core, after the model has loaded and before the first step."""
+
+
+@hookspec
+def host_scheduling_policy(engine: EngineContext) -> SchedulingPolicy | None:
+    """Engine core, once, after `host_engine_init`. Two answers are an error."""
+
+
+@hookspec
+def host_worker_init(worker: WorkerContext) -> None:
+    """Each worker, after the device is set up and before any weight is read."""
+
+
+@hookspec
+def host_worker_destroy(worker: WorkerContext) -> None:
+    """Each worker, at shutdown or after a failed start, in reverse order.
+
+    It runs once, and only if the plugin's `host_worker_init` did not raise. An exception is
+    logged, and the teardown goes on.
+    """

@@ -1,0 +1,96 @@
+"""What a scheduling policy sees and says. A policy advises; the host decides."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from hookspecs.generate import GenerateRequest
+
+StepKind = Literal["decode", "prefill", "mixed", "restore", "transfer"]
+
+
+class RequestView(Protocol):
+    """A live, read-only request. It is the same hashable object for the request's whole life."""
+
+    @property
+    def request(self) -> GenerateRequest: ...
+
+    @property
+    def arrival_time(self) -> float:
+        """On the engine's clock."""
+
+    @property
+    def computed_tokens(self) -> int:
+        """Tokens whose KV is in the cache. Cache hits count once the request is running."""
+
+    @property
+    def remaining_tokens(self) -> int:
+        """Tokens to compute before the next one can be sampled."""
+
+    @property
+    def running(self) -> bool:
+        """Whether it holds a sequence slot and KV blocks."""
+
+
+class SchedulerView(Protocol):
+    """The live queues, each in order of priority and then arrival."""
+
+    @property
+    def token_budget(self) -> int:
+        """Most tokens in one step. Each decode takes one, before any prefill."""
+
+    @property
+    def free_sequence_slots(self) -> int: ...
+
+    @property
+    def decoding(self) -> Sequence[RequestView]: ...
+
+    @property
+    def prefills(self) -> Sequence[RequestView]:
+        """Begun and waiting alike, and preempted requests until they have caught up."""
+
+
+class StepPlan(Struct, frozen=True, kw_only=True):
+    """Advice for one step. The defaults run every decode and fill the budget with prefill."""
+
+    run_decodes: bool = True
+    prefill_token_limit: int | None = None
+    """Most prompt tokens in the step."""
+    max_prefills: int | None = None
+    """Most prompts in the step. One that cannot run hands its place to the next."""
+    prefill_order: Iterable[RequestView] | None = None
+    """Ranks prompts of equal priority. Those left out follow in order of arrival."""
+    chunk_token_limit: int | None = None
+    """Most tokens of any one prompt."""
+
+
+class StepReport(Struct, frozen=True, kw_only=True):
+    """What a step really did."""
+
+    step_id: int
+    kind: StepKind
+    """"restore" and "transfer" steps move state and compute no tokens."""
+    decode_tokens: int
+    prefill_tokens: Mapping[str, int]
+    """Tokens computed, by request id."""
+    prefill_starts: Mapping[str, int] = {}
+    """The position at which each of those chunks began."""
+    service_seconds: float
+    """Completion minus the later of dispatch and the previous step's completion."""
+    contended: bool
+    """Whether both a decode and a prefill could have run."""
+
+
+class SchedulingPolicy(Protocol):
+    """Called on the engine's thread, once each for every step: keep both methods quick."""
+
+    def plan(self, view: SchedulerView) -> StepPlan:
+        """Advise on the next step.
+
+        A plan that raises, is malformed, or runs nothing is counted in
+        `scheduler_plan_fallbacks_total` and replaced by the default plan.
+        """
+
+    def observe(self, report: StepReport) -> None:
+        """Learn what the step did. An exception is logged, and the engine goes on."""

@@ -1,0 +1,67 @@
+"""The last check before the engine: what passes here cannot harm it."""
+
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+
+import msgspec
+
+from hookspecs import GenerateRequest, RequestError
+from host.validation import check
+
+MAX_NESTING = 64
+
+
+@dataclass(frozen=True)
+class Admission:
+    vocab_size: int
+    max_model_len: int
+    eos_ids: Set[int]
+
+    def admit(self, request: GenerateRequest) -> GenerateRequest:
+        """The request as the engine needs it: with `max_tokens`, and all of its stop tokens."""
+        for name, value in request.extensions.items():
+            _require_sendable(name, value)
+        request = check(request)
+        sampling = request.sampling
+        if not request.prompt_token_ids:
+            raise RequestError("the prompt is empty", "prompt")
+        self.require_tokens("prompt", request.prompt_token_ids)
+        self.require_tokens("logit_bias", sampling.logit_bias)
+        self.require_tokens("stop_token_ids", sampling.stop_token_ids)
+
+        max_tokens = self._max_tokens(len(request.prompt_token_ids), sampling.max_tokens)
+        if sampling.min_tokens > max_tokens:
+            problem = f"min_tokens {sampling.min_tokens} exceeds max_tokens {max_tokens}"
+            raise RequestError(problem, "min_tokens")
+        eos = [] if sampling.ignore_eos else [id for id in self.eos_ids if id < self.vocab_size]
+        sampling = msgspec.structs.replace(
+            sampling, max_tokens=max_tokens, stop_token_ids=sorted({*sampling.stop_token_ids, *eos})
+        )
+        return msgspec.structs.replace(request, sampling=sampling)
+
+    def require_tokens(self, field: str, token_ids: Iterable[int]) -> None:
+        if (largest := max(token_ids, default=0)) >= self.vocab_size:
+            problem = f"{field}: token {largest} is outside the vocabulary of {self.vocab_size}"
+            raise RequestError(problem, field)
+
+    def _max_tokens(self, prompt_length: int, asked: int | None) -> int:
+        room = self.max_model_len - prompt_length
+        limit = f"this server's maximum context length is {self.max_model_len} tokens"
+        if room < (0 if asked == 0 else 1):
+            problem = f"{limit}, but the prompt has {prompt_length} and leaves no room for a reply"
+            raise RequestError(problem, "prompt")
+        if asked is not None and asked > room:
+            problem = f"{limit}, but the prompt has {prompt_length} and max_tokens is {asked}"
+            raise RequestError(problem, "max_tokens")
+        return room if asked is None else asked
+
+
+def _require_sendable(field: str, value: object, depth: int = 0) -> None:
+    """JSON can hold what MessagePack cannot carry to the engine."""
+    if depth > MAX_NESTING:
+        raise RequestError(f"{field} is nested more than {MAX_NESTING} deep", field)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise RequestError(f"{field} holds an integer of more than 64 bits", field)
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_sendable(field, item, depth + 1)

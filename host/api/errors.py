@@ -1,0 +1,60 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from hookspecs import EngineError, RequestError
+from host.validation import describe
+
+logger = logging.getLogger(__name__)
+
+TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def explain(error: Exception) -> tuple[int, dict[str, Any]]:
+    """An error's status and body."""
+    field = None
+    if isinstance(error, RequestError):
+        status, message, field = error.status, str(error), error.field
+    elif isinstance(error, RequestValidationError):  # From a plugin's route.
+        place, problem = error.errors()[0]["loc"], error.errors()[0]["msg"]
+        field = ".".join(map(str, place[1:] or place))
+        status, message = 422, f"{field}: {problem}"
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, str(error.detail)
+    elif isinstance(error, ClientDisconnect):
+        status, message = 400, "the client left before its body had arrived"
+    elif isinstance(error, EngineError):
+        status, message = 503, str(error)
+    else:
+        logger.error("A request failed", exc_info=error)
+        status, message = 500, describe(error)
+    kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = explain(error)
+    response = json_response(body, status)
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def handle(_: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    expected = RequestError, RequestValidationError, HTTPException, ClientDisconnect, EngineError
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, handle)

@@ -1,0 +1,79 @@
+"""The API process's side of a running engine, shared by the HTTP routes and `LLM`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, aclosing, asynccontextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from hookspecs import ConfigError, Generate, GenerateOutput, GenerateRequest
+from host.api.admission import Admission
+from host.api.request_metrics import RequestMetrics
+from host.api.tokenizer import Tokenizer
+from host.engine.client import EngineClient
+from host.engine.launcher import EngineProcess
+from host.engine.messages import Ready
+from host.metrics import Registry
+from host.plugins import PluginContext, Services
+
+admitted: ContextVar[asyncio.Event] = ContextVar("admitted")
+"""Set once the task's request has passed every wrapper and check, so its status can be sent."""
+
+
+class ApiContext(PluginContext):
+    """Implements `hookspecs.ApiContext`."""
+
+    def __init__(self, name: str, services: Services, engine: EngineClient) -> None:
+        super().__init__(name, services)
+        self._engine = engine
+
+    async def call_engine(self, name: str, /, **kwargs: object) -> Any:
+        return await self._engine.call(f"{self._name}.{name}", **kwargs)
+
+
+class Frontend:
+    def __init__(
+        self, engine: EngineClient, ready: Ready, tokenizer: Tokenizer, services: Services
+    ) -> None:
+        self.engine = engine
+        self.tokenizer = tokenizer
+        self.config = config = ready.config
+        self.backend = ready.backend
+        self.model_name = config.served_model_name or config.model
+        self.plugins = services.plugins
+        self.metrics = services.metrics
+        self.request_metrics = RequestMetrics(services.metrics)
+        assert config.max_model_len
+        self.admission = Admission(ready.vocab_size, config.max_model_len, tokenizer.eos_ids)
+        self.contexts = {name: ApiContext(name, services, engine) for name in self.plugins.names}
+
+        self.generate: Generate = self._submit
+        for name, api in reversed(self.contexts.items()):
+            wrapper = self.plugins.call(name, "host_wrap_generate", api=api, generate=self.generate)
+            if wrapper is not None and not callable(wrapper):
+                raise ConfigError(f"plugin {name}: host_wrap_generate must return a function")
+            self.generate = wrapper or self.generate
+
+    async def _submit(self, request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
+        """The one place where a request reaches the engine."""
+        self.engine.require_alive()
+        request = self.admission.admit(request)
+        if event := admitted.get(None):
+            event.set()
+        async with aclosing(self.engine.generate(request)) as outputs:
+            async for output in outputs:
+                yield output
+
+
+@asynccontextmanager
+async def open_frontend(process: EngineProcess) -> AsyncIterator[Frontend]:
+    tokenizer = Tokenizer(process.model_dir)
+    with ExitStack() as teardown:
+        engine = EngineClient(process)
+        teardown.callback(engine.close)
+        ready = await engine.ready()
+        metrics = Registry(ready.config.metrics_prefix)
+        services = Services(
+            ready.config, process.plugins, metrics, process.runtime_dir, engine.fail, teardown
+        )
+        yield Frontend(engine, ready, tokenizer, services)

@@ -1,0 +1,177 @@
+"""Runs the choices of one call side by side, and turns their tokens into text."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import msgspec
+
+from hookspecs import (
+    EngineError,
+    FinishReason,
+    GenerateOutput,
+    GenerateRequest,
+    RequestError,
+    TokenLogprobs,
+)
+from host.api.detokenizer import Detokenizer
+from host.api.frontend import Frontend, admitted
+from host.api.request_metrics import Stopwatch
+from host.api.tokenizer import Tokenizer
+
+
+@dataclass
+class Delta:
+    """A piece of one choice, or all of it."""
+
+    index: int
+    first: bool = True
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    """Where each token begins in the choice's whole text."""
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: Sequence[TokenLogprobs] | None = None
+    cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or the caller's stop token, if one ended the choice."""
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.offsets += later.offsets
+        self.logprobs += later.logprobs
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+
+class Choice:
+    """Reads one request's outputs."""
+
+    def __init__(self, index: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.request = request
+        self.generated = self.cached_tokens = 0
+        self._sampling = sampling = request.sampling
+        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
+        if "" in stops:
+            raise RequestError("a stop string is empty", "stop")
+        self._text = Detokenizer(tokenizer, sampling.skip_special_tokens, stops)
+        self._stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else tokenizer.eos_ids)}
+        self._first = True
+
+    def read(self, output: GenerateOutput) -> Delta:
+        delta = Delta(self.index, self._first, finish_reason=output.finish_reason)
+        delta.prompt_logprobs, delta.cached_tokens = output.prompt_logprobs, output.cached_tokens
+        self._first = False
+        self.cached_tokens += output.cached_tokens
+        for token in output.token_ids:
+            self.generated += 1
+            delta.token_ids.append(token)
+            delta.offsets.append(self._text.length)
+            if output.finish_reason == "stop" and token in self._stop_ids:
+                delta.stop_reason = token if token in self._sampling.stop_token_ids else None
+                break
+            delta.text += self._text.push(token, self.generated > self._sampling.min_tokens)
+            if self._text.stopped_by:
+                delta.finish_reason, delta.stop_reason = "stop", self._text.stopped_by
+                break
+        delta.logprobs += (output.logprobs or [])[: len(delta.token_ids)]
+        if delta.finish_reason:
+            delta.text += self._text.finish()
+        return delta
+
+
+class Generation:
+    """`n` choices for each request, numbered in order.
+
+    Entering it submits them all, and raises if any is refused. Leaving it aborts what still runs.
+    """
+
+    def __init__(self, frontend: Frontend, requests: Sequence[GenerateRequest]) -> None:
+        self.choices: list[Choice] = []
+        self.leaders: list[Choice] = []  # Each request's first choice.
+        for request in requests:
+            for number in range(request.sampling.n):
+                index = len(self.choices)
+                self.choices.append(Choice(index, _single(request, index, number), frontend.tokenizer))
+            self.leaders.append(self.choices[-request.sampling.n])
+        self._frontend = frontend
+        self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+        self._error: Exception | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        events = [asyncio.Event() for _ in self.choices]
+        self._tasks = list(map(asyncio.create_task, map(self._run, self.choices, events)))
+        try:
+            for event in events:
+                await event.wait()
+                if self._error:
+                    raise self._error
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        unfinished = len(self.choices)
+        while unfinished:
+            delta = await self._deltas.get()
+            if isinstance(delta, Exception):
+                raise delta
+            unfinished -= delta.finish_reason is not None
+            yield delta
+
+    async def collect(self) -> list[Delta]:
+        """Every choice, whole."""
+        whole: dict[int, Delta] = {}
+        async for delta in self:
+            if whole.setdefault(delta.index, delta) is not delta:
+                whole[delta.index].extend(delta)
+        return [whole[choice.index] for choice in self.choices]
+
+    async def _run(self, choice: Choice, accepted: asyncio.Event) -> None:
+        admitted.set(accepted)
+        watch = Stopwatch(self._frontend.request_metrics, len(choice.request.prompt_token_ids))
+        try:
+            outputs = self._frontend.generate(choice.request)
+            try:
+                async for output in outputs:
+                    accepted.set()  # A wrapper may answer without the engine.
+                    delta = choice.read(output)
+                    watch.output(len(delta.token_ids), delta.finish_reason)
+                    if delta.finish_reason:
+                        break
+                    self._deltas.put_nowait(delta)
+                else:
+                    raise EngineError("a generate wrapper ended without a finish_reason")
+                if output.finish_reason:  # Let wrappers run the code that follows their loops.
+                    await anext(outputs, None)
+            finally:
+                if isinstance(outputs, AsyncGenerator):
+                    await outputs.aclose()
+            self._deltas.put_nowait(delta)
+        except asyncio.CancelledError:
+            watch.aborted()
+            raise
+        except Exception as error:
+            self._error = self._error or error
+            self._deltas.put_nowait(error)
+            accepted.set()
+
+
+def _single(request: GenerateRequest, index: int, number: int) -> GenerateRequest:
+    seed = request.sampling.seed
+    if seed is not None:
+        seed = (seed + number + 2**63) % 2**64 - 2**63
+    sampling = msgspec.structs.replace(request.sampling, n=1, seed=seed)
+    return msgspec.structs.replace(
+        request, request_id=f"{request.request_id}-{index}", sampling=sampling
+    )

@@ -1,0 +1,101 @@
+"""Text to tokens, chats to text, and tokens to bytes."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from hookspecs import ConfigError, RequestError
+from host.model_files import read_json
+from host.validation import describe
+
+# Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
+
+
+def _load(folder: Path) -> Any:
+    # AutoTokenizer imports torch, which costs seconds, so it is only for the older formats.
+    modern = (folder / "tokenizer.json").exists()
+    loader = transformers.PreTrainedTokenizerFast if modern else transformers.AutoTokenizer
+    return loader.from_pretrained(folder)
+
+
+def _declared_eos(folder: Path) -> set[int]:
+    files = [folder / "generation_config.json", folder / "config.json"]
+    values = (read_json(file).get("eos_token_id") for file in files if file.exists())
+    found = next((value for value in values if value is not None), [])
+    return set(found) if isinstance(found, list) else {found}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._library = _load(folder)
+            self._backend = self._library.backend_tokenizer
+        except Exception as error:  # The tokenizers library raises bare Exceptions.
+            raise ConfigError(f"cannot load the tokenizer in {folder}: {describe(error)}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.eos_ids = frozenset({*_declared_eos(folder), self._library.eos_token_id} - {None})
+        self.token_bytes = cache(self._token_bytes)
+        # Decoders trim a space from the start of a text, so a token is decoded after another.
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._reserved = set(inspect.signature(self._library.apply_chat_template).parameters)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, this releases the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens=False))
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        if not self._library.chat_template:
+            raise RequestError("this model has no chat template; use /v1/completions", "messages")
+        for name in variables.keys() & {*self._reserved, "messages", "self"}:
+            raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+        try:
+            text: str = self._library.apply_chat_template(
+                list(messages),
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt and not continue_final_message,
+                continue_final_message=continue_final_message,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            problem = f"the chat template refused the messages: {describe(error)}"
+            raise RequestError(problem, "messages") from None
+        return text
+
+    def token_text(self, token_id: int) -> str:
+        """A token as logprobs spell it. A part of a character is written as escaped bytes."""
+        data = self.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        text = self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor))
+        if "\ufffd" in text:
+            piece = self._backend.id_to_token(token_id)
+            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+                return bytes.fromhex(byte[1])
+            if set(piece) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[letter] for letter in piece)
+        return text.encode()

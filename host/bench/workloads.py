@@ -1,0 +1,65 @@
+"""The standard loads, and the figures that each gives."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+from host.bench.load import Load
+
+SHORT, LONG = 128, 2048
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    unit: str
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.unit.endswith("/s")
+
+
+@dataclass(frozen=True)
+class Workload:
+    summary: str
+    run: Callable[[Load], Awaitable[dict[Figure, float]]]
+
+
+async def warm_up(load: Load) -> None:
+    await load.finish(load.start(32, 8))
+
+
+async def throughput(clients: int, load: Load) -> dict[Figure, float]:
+    streams = [load.start(SHORT, SHORT) for _ in range(clients)]
+    await load.finish(*streams)
+    seconds = max(stream.arrivals[-1] for stream in streams) - streams[0].sent
+    return {Figure("output", "tokens/s"): sum(s.output_tokens for s in streams) / seconds}
+
+
+async def long_prompt(load: Load) -> dict[Figure, float]:
+    stream = load.start(LONG, 1)
+    await load.finish(stream)
+    return {Figure("first token", "s"): stream.first_token_seconds}
+
+
+async def interference(load: Load) -> dict[Figure, float]:
+    running = [load.start(SHORT, LONG) for _ in range(4)]
+    await load.advance(running, 8)
+    prompts = [load.start(LONG, 1) for _ in range(2)]
+    await load.finish(*prompts)
+    await load.advance(running, 2)  # The gap that the prompts opened must close to be counted.
+    gaps = [b - a for s in running for a, b in pairwise(s.arrivals) if b > prompts[0].sent]
+    return {
+        Figure("worst gap", "s"): max(gaps),
+        Figure("later first token", "s"): max(stream.first_token_seconds for stream in prompts),
+    }
+
+
+WORKLOADS = {
+    "A": Workload("1 client, 128 tokens in and 128 out", partial(throughput, 1)),
+    "B": Workload("16 such clients at once", partial(throughput, 16)),
+    "C": Workload("one prompt of 2,048 tokens", long_prompt),
+    "D": Workload("4 running streams, then two prompts of 2,048 tokens", interference),
+}
+DEFAULT_WORKLOADS = "A,B,C,D"

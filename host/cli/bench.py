@@ -1,0 +1,66 @@
+"""`host bench`."""
+
+import argparse
+import asyncio
+import secrets
+from pathlib import Path
+
+import msgspec
+from rich.console import Console
+
+from hookspecs import ConfigError
+from host.bench.report import Report, table
+from host.bench.rounds import measure
+from host.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
+from host.cli.parser import Parser, positive_int
+from host.remote import DEFAULT_URL
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(
+        "host bench",
+        "Measure OpenAI-compatible servers in alternating rounds, each against the first.",
+        epilog="workloads:\n" + "\n".join(f"  {n}  {w.summary}" for n, w in WORKLOADS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("urls", nargs="*", default=[DEFAULT_URL], metavar="URL", help=f"Default: {DEFAULT_URL}.")
+    add("--workloads", default=DEFAULT_WORKLOADS, metavar="A,B", help="Default: %(default)s.")
+    add("--rounds", type=positive_int, default=3, metavar="N", help="Default: %(default)s.")
+    add("--json", metavar="FILE", help="Write the results as JSON too; - prints only that.")
+    add("--model", help="Default: each server's first.")
+    add("--api-key", metavar="KEY", help="Sent to every server.")
+    add("--seed", type=int, help="Default: a new one, so that no prompt is in a server's cache.")
+    args = parser.parse_intermixed_args(argv)
+    args.workloads = list(dict.fromkeys(name.strip().upper() for name in args.workloads.split(",")))
+    for name in args.workloads:
+        if name not in WORKLOADS:
+            raise ConfigError(f"unknown workload {name!r}; there are {', '.join(WORKLOADS)}")
+    return args
+
+
+def _write(path: Path, data: bytes, mode: str = "wb") -> None:
+    try:
+        with path.open(mode) as file:
+            file.write(data)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _json(report: Report) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
+
+
+def run(argv: list[str]) -> None:
+    args = _parse(argv)
+    if args.json not in (None, "-"):
+        _write(Path(args.json), b"", "ab")  # Fail now, and not after the measurements.
+    seed = secrets.randbits(32) if args.seed is None else args.seed
+    report = asyncio.run(measure(args.urls, args.workloads, args.rounds, seed, args.model, args.api_key))
+    if args.json == "-":
+        print(_json(report).decode(), end="")
+        return
+    console = Console()
+    Console(width=None if console.is_terminal else 200).print(table(report))
+    if args.json:
+        _write(Path(args.json), _json(report))

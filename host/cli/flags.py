@@ -1,0 +1,55 @@
+"""Turns typed options into flags, and the flags' text back into values."""
+
+import argparse
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from hookspecs import ConfigError
+from host.options import Option, flag
+
+LISTS = (inspect.ListType, inspect.VarTupleType, inspect.SetType, inspect.FrozenSetType)
+
+
+def _takes(option: Option, *kinds: type[inspect.Type]) -> bool:
+    return all(isinstance(member, kinds) for member in option.members)
+
+
+def add_flag(group: argparse._ActionsContainer, option: Option) -> None:
+    settings: dict[str, Any] = {"metavar": option.name.rpartition("_")[2].upper()}
+    if _takes(option, inspect.BoolType):
+        settings = {"action": argparse.BooleanOptionalAction}
+    elif _takes(option, *LISTS):
+        settings["action"] = "append"
+    elif _takes(option, inspect.LiteralType):
+        settings["metavar"] = "|".join(option.choices)
+    default = f" Default: {option.default}." if option.default else ""
+    help = (option.help + default).replace("%", "%%")
+    group.add_argument(flag(option.name), default=argparse.SUPPRESS, help=help, **settings)
+
+
+def parse_flag(option: Option, given: str | list[str] | bool) -> object:
+    """A list's flag may be repeated, and may hold commas."""
+    if isinstance(given, list):
+        items = [item.strip() for text in given for item in text.split(",") if item.strip()]
+        typed: object = [_literal(item) for item in items]
+        return items if _accepts(option, items) else typed
+    return given if isinstance(given, bool) or _accepts(option, given) else _literal(given)
+
+
+def _accepts(option: Option, value: object) -> bool:
+    try:
+        option.convert(value)
+    except ConfigError:
+        return False
+    return True
+
+
+def _literal(text: str) -> object:
+    for read in (int, float, msgspec.json.decode):
+        try:
+            return read(text)
+        except ValueError:
+            continue
+    return text

@@ -1,0 +1,58 @@
+"""`host plugins`."""
+
+import inspect
+from typing import Any
+
+import msgspec
+
+from hookspecs import ConfigError
+from host.cli.parser import Parser
+from host.loader import distribution, installed_plugins, load_plugins
+from host.options import flag, options_of
+
+
+def _describe(name: str) -> dict[str, Any]:
+    try:
+        [plugin] = load_plugins([name])
+    except ConfigError as error:
+        return {"error": str(error)}
+    options = [
+        {
+            "name": option.name,
+            "flag": flag(option.name),
+            "default": option.default,
+            "help": option.help,
+            "changes_results": option.changes_results,
+        }
+        for option in options_of(plugin.cls.Options).values()
+    ]
+    return {
+        "error": None,
+        "summary": inspect.cleandoc(plugin.cls.__doc__ or "").partition("\n")[0],
+        "requires_api": plugin.cls.requires_api,
+        "hooks": plugin.hooks,
+        "options": options,
+    }
+
+
+def run(argv: list[str]) -> None:
+    parser = Parser("host plugins", "List the installed plugins, or say why one cannot load.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    as_json = parser.parse_args(argv).json
+    plugins = [
+        {"name": name, "distribution": ", ".join(map(distribution, entries)), **_describe(name)}
+        for name, entries in installed_plugins().items()
+    ]
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(plugins, enc_hook=str)).decode())
+        return
+    if not plugins:
+        print("No plugins are installed.")
+    for plugin in plugins:
+        print(f"{plugin['name']} ({plugin['distribution']})")
+        if plugin["error"]:
+            print(f"  cannot load: {plugin['error']}")
+            continue
+        print(f"  {plugin['summary']}\n  hooks: {', '.join(plugin['hooks'])}")
+        for option in plugin["options"]:
+            print(f"  {option['flag']} (default {option['default']}): {option['help']}")

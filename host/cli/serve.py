@@ -1,0 +1,63 @@
+"""`host serve`."""
+
+import argparse
+import signal
+from contextlib import closing
+from pathlib import Path
+
+from hookspecs import Config, ConfigError
+from host.api.listener import bind
+from host.cli.config_file import ConfigFile, read_config_file
+from host.cli.flags import add_flag, parse_flag
+from host.cli.parser import Parser
+from host.engine.launcher import EngineProcess
+from host.loader import load_plugins
+from host.options import flag, options_of
+from host.settings import Settings, build_settings
+from host.validation import suggest
+
+
+def parse_settings(argv: list[str]) -> Settings:
+    """Flags win over the file. The plugins are read first, since they bring flags of their own."""
+    first = Parser("host serve", add_help=False)
+    first.add_argument("--config", type=Path, metavar="FILE.toml", help="Read options from a file.")
+    first.add_argument(
+        "--plugins", action="append", metavar="A,B", help="Plugins to load, the outermost first."
+    )
+    early, _ = first.parse_known_args(argv)
+    file = read_config_file(early.config) if early.config else ConfigFile()
+    names = ",".join(early.plugins or file.plugins).split(",")
+    plugins = load_plugins(name for name in names if name.strip())
+
+    description = "Serve a model over OpenAI's API. With --plugins, --help shows their flags too."
+    parser = Parser("host serve", description, parents=[first], usage="%(prog)s [MODEL] [FLAGS]")
+    parser.add_argument("named", nargs="?", metavar="MODEL", help="The same as --model.")
+    groups: list[tuple[argparse._ActionsContainer, type]] = [(parser, Config)]
+    groups += [(parser.add_argument_group(f"plugin {p.name}"), p.cls.Options) for p in plugins]
+    options = {}
+    for group, kind in groups:
+        for option in options_of(kind).values():
+            add_flag(group, option)
+            options[option.name] = option
+
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        hint = suggest(word, ["--plugins", "--config", *map(flag, options)])
+        raise ConfigError(f"unknown argument {word}{hint or '; a plugin flag needs its --plugins'}")
+    given = {n: parse_flag(options[n], text) for n, text in vars(arguments).items() if n in options}
+    if arguments.named is not None and given.setdefault("model", arguments.named) != arguments.named:
+        raise ConfigError(f"two models are given: {arguments.named} and {given['model']}")
+    return build_settings(file.values(plugins) | given, plugins)
+
+
+def run(argv: list[str]) -> None:
+    settings = parse_settings(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes both over.
+    with bind(settings.config) as listener, closing(EngineProcess(settings)) as process:
+        # These imports take a while, and the engine is loading meanwhile.
+        import uvloop
+
+        from host.api.server import serve
+
+        uvloop.run(serve(process, listener))

@@ -1,0 +1,1 @@
+"""Decides what runs in each step. It handles block numbers and token ids, never tensors."""

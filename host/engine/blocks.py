@@ -1,0 +1,68 @@
+"""A pool of reference-counted blocks, which remembers what its unused blocks still hold."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._users = [0] * size
+        # A stack, so that memory that was touched before is used again before any that was not.
+        self._blank = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but unused, oldest first.
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix."""
+        found = []
+        for digest in hashes:
+            if digest not in self._by_hash:
+                break
+            found.append(self._by_hash[digest])
+        return found
+
+    def can_take(self, count: int, cached: Sequence[int] = ()) -> bool:
+        return count + sum(block in self._idle for block in cached) <= self.num_free
+
+    def take(self, count: int, cached: Sequence[int] = ()) -> list[int]:
+        """Hold the `cached` blocks, followed by `count` new ones."""
+        for block in cached:
+            self._idle.pop(block, None)
+        taken = [*cached, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
+        for block in taken:
+            self._users[block] += 1
+        return taken
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # A sequence's end is the part least likely to be shared.
+            if not self._users[block]:
+                raise RuntimeError(f"block {block} was freed twice")
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            if block in self._hash_of:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Offer a full block for reuse, unless another with the same content is on offer."""
+        if self._by_hash.setdefault(digest, block) == block:
+            self._hash_of[block] = digest
+
+    def forget(self) -> None:
+        self._blank.extend(self._idle)
+        self._idle.clear()
+        self._by_hash.clear()
+        self._hash_of.clear()
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._by_hash[self._hash_of.pop(block)]
+        return block

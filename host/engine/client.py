@@ -1,0 +1,135 @@
+"""The engine as the API process sees it: async streams and calls over one socket."""
+
+import asyncio
+import itertools
+import threading
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from hookspecs import ConfigError, EngineError, GenerateOutput, GenerateRequest, RequestError
+from host.engine import messages
+from host.engine.launcher import EngineProcess
+
+READY_TICKET = 0
+
+
+class EngineClient:
+    def __init__(self, process: EngineProcess) -> None:
+        self.failure: str | None = None
+        self.failed = asyncio.Event()
+        self._process = process
+        self._loop = asyncio.get_running_loop()
+        self._tickets = itertools.count(READY_TICKET)
+        self._inboxes: dict[int, asyncio.Queue[Any]] = {}
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._socket.set_hwm(0)  # Sending never blocks, so an abort can be sent from `finally`.
+        self._socket.connect(f"ipc://{process.runtime_dir / messages.ENGINE_SOCKET}")
+        self._reader = self._loop.create_task(self._read())
+        threading.Thread(target=lambda: self.fail(process.wait()), daemon=True).start()
+
+    async def ready(self) -> messages.Ready:
+        """Wait for the model to load. This comes before any other call."""
+        try:
+            with self._inbox() as (_, inbox):
+                ready: messages.Ready = await _receive(inbox)
+        except EngineError:
+            raise ConfigError(self.failure) from None
+        return ready
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
+        with self._inbox() as (ticket, inbox):
+            self._send(messages.Add(ticket, request))
+            finished = False
+            try:
+                while not finished:
+                    output: GenerateOutput = await _receive(inbox)
+                    finished = output.finish_reason is not None
+                    yield output
+            finally:
+                if not finished and not self.failure:
+                    self._send(messages.Abort(ticket))
+
+    async def call(self, name: str, /, **arguments: object) -> Any:
+        with self._inbox() as (ticket, inbox):
+            self._send(messages.Call(ticket, name, arguments))
+            return await _receive(inbox)
+
+    async def metrics(self) -> bytes:
+        self.require_alive()
+        path = self._process.runtime_dir / messages.METRICS_SOCKET
+        reader, writer = await asyncio.open_unix_connection(str(path))
+        try:
+            return await reader.read()
+        finally:
+            writer.close()
+
+    def require_alive(self) -> None:
+        if self.failure:
+            raise EngineError(f"the engine stopped: {self.failure}")
+
+    def fail(self, reason: str) -> None:
+        """End every open request and refuse new ones. Any thread may call it."""
+        with suppress(RuntimeError):  # The loop has closed, so nobody is left to tell.
+            self._loop.call_soon_threadsafe(self._fail, reason)
+
+    def close(self) -> None:
+        self._fail("it was shut down")
+        self._reader.cancel()
+        self._context.destroy(linger=0)
+
+    def _fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self.failed.set()
+        for inbox in self._inboxes.values():
+            inbox.put_nowait(EngineError(f"the engine stopped: {self.failure}"))
+
+    @contextmanager
+    def _inbox(self) -> Iterator[tuple[int, asyncio.Queue[Any]]]:
+        self.require_alive()
+        ticket = next(self._tickets)
+        self._inboxes[ticket] = asyncio.Queue()
+        try:
+            yield ticket, self._inboxes[ticket]
+        finally:
+            del self._inboxes[ticket]
+
+    def _send(self, message: messages.ToEngine) -> None:
+        self._socket.send(self._encode(message))
+
+    def _deliver(self, ticket: int, item: object) -> None:
+        if inbox := self._inboxes.get(ticket):  # An aborted request's last outputs have none.
+            inbox.put_nowait(item)
+
+    async def _read(self) -> None:
+        decode = msgspec.msgpack.Decoder(messages.FromEngine).decode
+        while True:
+            try:
+                message = decode(await self._socket.recv())
+            except msgspec.DecodeError as error:
+                return self._fail(f"it sent a malformed message: {error}")
+            match message:
+                case messages.Outputs(outputs):
+                    for ticket, output in outputs.items():
+                        self._deliver(ticket, output)
+                case messages.Reply(ticket, value):
+                    self._deliver(ticket, value)
+                case messages.Refusal(ticket, text, _, 500):
+                    self._deliver(ticket, EngineError(text))
+                case messages.Refusal(ticket, text, field, status):
+                    self._deliver(ticket, RequestError(text, field, status))
+                case messages.Ready():
+                    self._deliver(READY_TICKET, message)
+
+
+async def _receive(inbox: asyncio.Queue[Any]) -> Any:
+    item = await inbox.get()
+    if isinstance(item, Exception):
+        raise item
+    return item

@@ -1,0 +1,151 @@
+"""Turns a policy's plan into a batch, within the token budget, the priorities and the cache."""
+
+import bisect
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from hookspecs import Config, GenerateOutput, Metrics, StepPlan
+from host.engine.cache import KVCache
+from host.engine.sequence import Sequence
+from host.worker.step import ChunkResult
+
+RANK = attrgetter("rank")
+
+
+def _remove(queue: list[Sequence], sequence: Sequence) -> bool:
+    index = bisect.bisect_left(queue, sequence.rank, key=RANK)
+    found = index < len(queue) and queue[index] is sequence
+    if found:
+        del queue[index]
+    return found
+
+
+@dataclass
+class Batch:
+    """How many tokens each sequence computes in a step."""
+
+    decodes: dict[Sequence, int] = field(default_factory=dict)
+    prefills: dict[Sequence, int] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.decodes or self.prefills)
+
+
+class Scheduler:
+    """Every sequence is in `decoding` or in `prefills`; those with blocks are in `running` too.
+
+    All three are sorted by rank. A sequence only ever preempts one of lower rank, and each fits
+    the cache alone, so the first always finishes.
+    """
+
+    def __init__(self, config: Config, cache: KVCache, metrics: Metrics) -> None:
+        self.token_budget = config.max_num_batched_tokens
+        self.decoding: list[Sequence] = []
+        self.prefills: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._slots = config.max_num_seqs
+        self._cache = cache
+
+        self._preemptions = metrics.counter("num_preemptions", "Requests set back to recompute.")
+        self._queries = metrics.counter("prefix_cache_queries", "Prompt tokens looked up.")
+        self._hits = metrics.counter("prefix_cache_hits", "Prompt tokens found in the cache.")
+        running = metrics.gauge("num_requests_running", "Requests that hold KV blocks.")
+        running.set_function(lambda: len(self.running))
+        waiting = metrics.gauge("num_requests_waiting", "Requests that wait for a slot or blocks.")
+        waiting.set_function(lambda: max(self.num_sequences - len(self.running), 0))
+        usage = metrics.gauge("kv_cache_usage_perc", "Share of KV blocks that are held, 0 to 1.")
+        usage.set_function(lambda: cache.usage)
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.decoding) + len(self.prefills)
+
+    @property
+    def free_slots(self) -> int:
+        return self._slots - len(self.running)
+
+    def add(self, sequence: Sequence) -> None:
+        bisect.insort(self.prefills, sequence, key=RANK)
+
+    def remove(self, sequence: Sequence) -> None:
+        if not _remove(self.decoding, sequence):
+            _remove(self.prefills, sequence)
+        if _remove(self.running, sequence):
+            self._cache.release(sequence)
+
+    def can_prefill(self) -> bool:
+        if len(self.running) > len(self.decoding):
+            return True
+        return bool(self.prefills) and self._has_room(self.prefills[0])
+
+    def schedule(self, plan: StepPlan, order: Iterable[Sequence] | None = None) -> Batch:
+        """`order` is all of `prefills`, as the plan ranks them."""
+        batch = Batch()
+        if plan.run_decodes:
+            self._add_decodes(batch)
+        self._add_prefills(batch, plan, list(self.prefills) if order is None else order)
+        return batch
+
+    def advance(self, sequence: Sequence, count: int, result: ChunkResult) -> GenerateOutput | None:
+        output = sequence.advance(count, result)
+        self._cache.publish(sequence, count)
+        if output and output.finish_reason:
+            self.remove(sequence)
+        elif output and _remove(self.prefills, sequence):
+            bisect.insort(self.decoding, sequence, key=RANK)
+        return output
+
+    def _add_decodes(self, batch: Batch) -> None:
+        for sequence in self.decoding:  # Preemption shortens the list only behind this sequence.
+            while not (fits := self._cache.grow(sequence)) and self.running[-1] is not sequence:
+                self._preempt_last(batch)
+            if fits:
+                batch.decodes[sequence] = 1
+
+    def _add_prefills(self, batch: Batch, plan: StepPlan, order: Iterable[Sequence]) -> None:
+        budget = self.token_budget - len(batch.decodes)
+        if plan.prefill_token_limit is not None:
+            budget = min(budget, plan.prefill_token_limit)
+        largest = budget if plan.chunk_token_limit is None else plan.chunk_token_limit
+        admitting = True
+        under_way: set[bytes | None] = set()
+        for sequence in order:
+            if not min(budget, largest) or len(batch.prefills) == plan.max_prefills:
+                break
+            if not sequence.block_ids:
+                if not admitting:
+                    continue
+                if under_way and self._cache.next_block(sequence) in under_way:
+                    continue  # Its prefix is being computed, and will be a cache hit.
+                # None may pass a request that does not fit, or small ones would starve it.
+                if not (admitting := self._admit(sequence, batch)):
+                    continue
+            batch.prefills[sequence] = count = min(sequence.remaining, budget, largest)
+            budget -= count
+            if block := self._cache.next_block(sequence):
+                under_way.add(block)
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        return self.free_slots > 0 and self._cache.fits(sequence)
+
+    def _admit(self, sequence: Sequence, batch: Batch) -> bool:
+        while not self._has_room(sequence):
+            if self.running[-1].request.priority <= sequence.request.priority:
+                return False
+            self._preempt_last(batch)
+        self._cache.admit(sequence)
+        bisect.insort(self.running, sequence, key=RANK)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+            if self._cache.reuses_prefixes:
+                self._queries.inc(sequence.prompt_length)
+                self._hits.inc(sequence.computed)
+        return True
+
+    def _preempt_last(self, batch: Batch) -> None:
+        victim = self.running[-1]
+        batch.decodes.pop(victim, None)
+        self.remove(victim)
+        self.add(victim)
+        self._preemptions.inc()

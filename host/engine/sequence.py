@@ -1,0 +1,120 @@
+"""One request's state inside the engine."""
+
+import hashlib
+import secrets
+from array import array
+
+from hookspecs import FinishReason, GenerateOutput, GenerateRequest, TokenLogprobs
+from host.worker.step import Chunk, ChunkResult
+
+
+class Sequence:
+    """Its progress is `computed`. Prefill, decode, cache hits and preemption only move that."""
+
+    def __init__(self, ticket: int, request: GenerateRequest, arrival_time: float) -> None:
+        self.ticket = ticket
+        self.request = request
+        self.arrival_time = arrival_time
+        self.rank = (request.priority, ticket)  # Tickets rise in order of arrival.
+        self.view = SequenceView(self)
+        self.tokens = list(request.prompt_token_ids)
+        self.prompt_length = len(self.tokens)
+        self.computed = 0
+        self.block_ids: list[list[int]] = []  # A table for each cache group, while it runs.
+        self.cached_tokens: int | None = None  # The cache hit at its first admission.
+        self._hashes: list[bytes] = []
+        self._stop_ids = frozenset(request.sampling.stop_token_ids)
+        self._prompt_logprobs: list[TokenLogprobs] = []
+        seed = request.sampling.seed
+        self._seed = secrets.randbits(63) if seed is None else seed
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How far a cache hit may reach: up to the first position whose logits are needed."""
+        return self._unscored.start if self._unscored else len(self.tokens) - 1
+
+    @property
+    def _unscored(self) -> range:
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return range(len(self._prompt_logprobs), self.prompt_length - 1 if wanted else 0)
+
+    def block_hashes(self, size: int) -> list[bytes]:
+        """For each full block, a digest of the salt and of all tokens up to its end."""
+        hashes = self._hashes
+        for start in range(len(hashes) * size, len(self.tokens) - size + 1, size):
+            salt = (self.request.cache_salt or "").encode()
+            before = hashes[-1] if hashes else hashlib.blake2s(salt).digest()
+            block = array("i", self.tokens[start : start + size]).tobytes()
+            hashes.append(hashlib.sha256(before + block).digest())
+        return hashes
+
+    def chunk(self, count: int) -> Chunk:
+        end, sampling, unscored = self.computed + count, self.request.sampling, self._unscored
+        return Chunk(
+            self.tokens,
+            self.computed,
+            end,
+            self.block_ids,
+            self.prompt_length,
+            sampling,
+            self._seed,
+            score=range(unscored.start, min(unscored.stop, end)),
+            sample=end == len(self.tokens) and sampling.max_tokens != 0,
+        )
+
+    def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
+        """Take in a computed chunk. There is an output once the sequence has caught up."""
+        self.computed += count
+        self._prompt_logprobs += result.prompt_logprobs
+        if self.remaining:
+            return None
+        sampling = self.request.sampling
+        first = len(self.tokens) == self.prompt_length
+        new = [] if result.token is None else [result.token]
+        self.tokens += new
+        reason: FinishReason | None = None
+        if result.token in self._stop_ids:
+            reason = "stop"
+        elif len(self.tokens) - self.prompt_length == sampling.max_tokens:
+            reason = "length"
+        scored = first and sampling.prompt_logprobs is not None
+        return GenerateOutput(
+            token_ids=new,
+            finish_reason=reason,
+            logprobs=[result.logprobs] if result.logprobs else None,
+            prompt_logprobs=self._prompt_logprobs if scored else None,
+            cached_tokens=(self.cached_tokens or 0) if first else 0,
+        )
+
+
+class SequenceView:
+    """Implements `hookspecs.RequestView`."""
+
+    __slots__ = ("_sequence",)
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._sequence = sequence
+
+    @property
+    def request(self) -> GenerateRequest:
+        return self._sequence.request
+
+    @property
+    def arrival_time(self) -> float:
+        return self._sequence.arrival_time
+
+    @property
+    def computed_tokens(self) -> int:
+        return self._sequence.computed
+
+    @property
+    def remaining_tokens(self) -> int:
+        return self._sequence.remaining
+
+    @property
+    def running(self) -> bool:
+        return bool(self._sequence.block_ids)

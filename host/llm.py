@@ -1,0 +1,191 @@
+"""The engine in a script."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from hookspecs import (
+    Config,
+    ConfigError,
+    EngineError,
+    FinishReason,
+    GenerateRequest,
+    RequestError,
+    SamplingParams,
+)
+from hookspecs.config import EngineConfig
+from host.api.bodies import Chat, new_id
+from host.api.frontend import open_frontend
+from host.api.generation import Delta, Generation
+from host.api.logprobs import Logprob, LogprobWriter
+from host.engine.launcher import EngineProcess
+from host.loader import load_plugins
+from host.settings import build_settings
+from host.validation import check, convert
+
+T = TypeVar("T")
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
+SERVER_ONLY = set(Config.__struct_fields__) - set(EngineConfig.__struct_fields__)
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+
+
+class LLM:
+    """A model in an engine process of its own. Options are the flags of `host serve`, with `_`.
+
+    It stops when it is closed or collected, or when the script ends. Threads may share it.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = EngineConfig().model,
+        *,
+        plugins: Sequence[str] = (),
+        **options: object,
+    ) -> None:
+        for name in options.keys() & SERVER_ONLY:
+            raise ConfigError(f"{name} is an option of the server, and LLM has none")
+        names = plugins.split(",") if isinstance(plugins, str) else plugins
+        settings = build_settings({"model": os.fspath(model), **options}, load_plugins(names))
+
+        teardown, connection = ExitStack(), AsyncExitStack()
+        self._finalizer = weakref.finalize(self, teardown.close)
+        try:
+            process = EngineProcess(settings)
+            teardown.callback(process.close)
+            self._loop = loop = _start_loop(teardown)
+            teardown.callback(lambda: _wait(loop, connection.aclose()))
+            self._frontend = _wait(loop, connection.enter_async_context(open_frontend(process)))
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Sampling = None, **changes: Any
+    ) -> list[RequestOutput]:
+        """Continue texts or lists of token ids, all at once, with a result for each.
+
+        `sampling_params` is one for all, or one for each. Keywords replace its fields, or set the
+        requests' `priority`, `cache_salt` or `session_id`.
+        """
+        many: Any = prompts
+        if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)):
+            many = [prompts]
+        encode = self._frontend.tokenizer.encode
+        tokens = [encode(prompt) if isinstance(prompt, str) else list(prompt) for prompt in many]
+        return self._run(tokens, sampling_params or SamplingParams(), changes)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Sampling = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **changes: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or several. By default a reply runs to its end."""
+        many = [messages] if not messages or isinstance(messages[0], Mapping) else messages
+        variables = chat_template_kwargs or {}
+        chats = [convert({"messages": one, "chat_template_kwargs": variables}, Chat) for one in many]
+        tokens = [chat.encode(self._frontend.tokenizer) for chat in chats]
+        return self._run(tokens, sampling_params or SamplingParams(max_tokens=None), changes)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        prompts: list[list[int]],
+        sampling: SamplingParams | Sequence[SamplingParams],
+        changes: dict[str, Any],
+    ) -> list[RequestOutput]:
+        if not self._finalizer.alive:
+            raise EngineError("this LLM is closed")
+        each = [sampling] * len(prompts) if isinstance(sampling, SamplingParams) else sampling
+        if len(each) != len(prompts):
+            raise RequestError(f"{len(each)} sampling_params for {len(prompts)} prompts")
+        extras = {n: changes.pop(n) for n in ("priority", "cache_salt", "session_id") if n in changes}
+        requests = [
+            GenerateRequest(
+                request_id=new_id("llm"),
+                prompt_token_ids=prompt,
+                sampling=check(msgspec.structs.replace(params, **changes)),
+                **extras,
+            )
+            for prompt, params in zip(prompts, each, strict=True)
+        ]
+
+        async def collect() -> list[Delta]:
+            async with Generation(self._frontend, requests) as generation:
+                return await generation.collect()
+
+        choices = iter(_wait(self._loop, collect()))
+        return [self._result(r, [next(choices) for _ in range(r.sampling.n)]) for r in requests]
+
+    def _result(self, request: GenerateRequest, choices: list[Delta]) -> RequestOutput:
+        writer, prompt = LogprobWriter(self._frontend.tokenizer), list(request.prompt_token_ids)
+        wanted, scores = request.sampling.logprobs is not None, choices[0].prompt_logprobs
+        outputs = [
+            CompletionOutput(
+                index,
+                choice.text,
+                choice.token_ids,
+                writer.by_id(choice.token_ids, choice.logprobs) if wanted else None,
+                choice.finish_reason,
+                choice.stop_reason,
+            )
+            for index, choice in enumerate(choices)
+        ]
+        prompt_logprobs = None if scores is None else writer.for_prompt(prompt, scores)
+        return RequestOutput(prompt, prompt_logprobs, choices[0].cached_tokens, outputs)
+
+
+def _start_loop(teardown: ExitStack) -> asyncio.AbstractEventLoop:
+    """A loop on its own thread, so that `LLM` works where one already runs, as in a notebook."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    teardown.callback(loop.close)
+    teardown.callback(thread.join)
+    teardown.callback(loop.call_soon_threadsafe, loop.stop)
+    return loop
+
+
+def _wait(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    future = asyncio.run_coroutine_threadsafe(work, loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, this aborts the requests.

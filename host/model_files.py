@@ -1,0 +1,71 @@
+"""Finds a model's files, on disk or on the Hugging Face hub."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hookspecs import ConfigError
+from host.validation import describe
+
+WANTED = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(f"cannot read {path}: {describe(error)}") from None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists():
+        files = [folder / "model.safetensors"]
+    elif index.exists():
+        files = sorted({folder / name for name in read_json(index).get("weight_map", {}).values()})
+    else:
+        files = sorted(folder.glob("*.safetensors"))
+    if not files:
+        raise ConfigError(f"{folder} has no .safetensors weights")
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise ConfigError(f"{folder} lacks the shard {missing[0]}")
+    return files
+
+
+def _complete(folder: Path) -> Path:
+    if not (folder / "config.json").is_file():
+        raise ConfigError(f"{folder} has no config.json, so it is not a model's folder")
+    weight_files(folder)
+    if not any((folder / n).is_file() for n in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise ConfigError(f"{folder} has no tokenizer.json")
+    return folder
+
+
+def find_model(name: str) -> Path:
+    """The folder of a model. One that is in the hub's cache needs no network."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _complete(path.absolute())
+    if path.exists():
+        raise ConfigError(f"{name} is a file; give the model's folder")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise ConfigError(f"the model folder {name} does not exist")
+
+    from huggingface_hub import snapshot_download
+
+    def snapshot(local_files_only: bool) -> Path:
+        folder = snapshot_download(
+            name, allow_patterns=WANTED, ignore_patterns="*/*", local_files_only=local_files_only
+        )
+        return Path(folder)
+
+    with suppress(OSError, ValueError, ConfigError):
+        return _complete(snapshot(local_files_only=True))
+    try:
+        folder = snapshot(local_files_only=False)
+    except Exception as error:  # The hub's client raises its own errors and its transport's.
+        reason = describe(error)[:300]
+        raise ConfigError(f"{name} is not a folder, and the hub did not give it: {reason}") from None
+    return _complete(folder)

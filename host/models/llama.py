@@ -1,0 +1,109 @@
+"""Llama, and the dense decoder that Mistral and Qwen vary."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+from torch import Tensor
+
+from hookspecs import Count
+from host.models.model import Builder, Model, ModelConfig, StateGroup
+from host.models.rope import Positive, RopeParameters, rope_table
+from host.ops.interface import AttentionLayer, PagedBatch
+
+
+class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rope_theta: Positive = 10_000.0
+    rope_parameters: RopeParameters | None = None
+    rope_scaling: RopeParameters | None = None  # The older name of rope_parameters.
+
+    qk_norm: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.head_size % 2:
+            raise ValueError("head_dim is odd, but RoPE rotates pairs")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    def window(self, layer: int) -> int | None:
+        return None
+
+    def build(self, builder: Builder) -> Model:
+        return Decoder(self, builder)
+
+
+class Layer:
+    def __init__(self, config: LlamaConfig, build: Builder, index: int, rope: Tensor) -> None:
+        hidden, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
+        heads, dim = config.num_attention_heads, config.head_size
+        name = f"model.layers.{index}"
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        widths = {"q": heads * dim, "k": config.kv_heads * dim, "v": config.kv_heads * dim}
+
+        self.ops = build.ops
+        self.attention_norm = build.norm(f"{name}.input_layernorm", hidden, eps)
+        self.qkv = build.linear(
+            hidden, {f"{attention}.{p}_proj": n for p, n in widths.items()}, bias=config.qkv_bias
+        )
+        qk_norms = None
+        if config.qk_norm:
+            q_norm, k_norm = (build.norm(f"{attention}.{p}_norm", dim, eps) for p in "qk")
+            qk_norms = q_norm, k_norm
+        self.attention = AttentionLayer(index, heads, rope, config.window(index), qk_norms)
+        self.output = build.linear(
+            heads * dim, {f"{attention}.o_proj": hidden}, bias=config.attention_bias
+        )
+        self.mlp_norm = build.norm(f"{name}.post_attention_layernorm", hidden, eps)
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        self.gate_up = build.linear(hidden, gate_up, bias=config.mlp_bias, gated=True)
+        self.down = build.linear(inner, {f"{mlp}.down_proj": hidden}, bias=config.mlp_bias)
+
+    def add_to(self, hidden: Tensor, batch: PagedBatch) -> None:
+        qkv = self.qkv(hidden, self.attention_norm)
+        self.output.add_to(hidden, self.ops.attention(qkv, self.attention, batch))
+        self.down.add_to(hidden, self.gate_up(hidden, self.mlp_norm))
+
+
+class Decoder:
+    def __init__(self, config: LlamaConfig, build: Builder) -> None:
+        hidden, depth = config.hidden_size, config.num_hidden_layers
+        scaling = config.rope_scaling or config.rope_parameters or RopeParameters()
+        rope = rope_table(scaling, config.rope_theta, config.head_size, build.max_positions)
+        block = build.ops.kv_block_shape(depth, config.kv_heads, config.head_size)
+
+        self.state_groups = [StateGroup("attention", "attention", block, build.kv_dtype)]
+        self.embedding = self.head = build.linear(hidden, {"model.embed_tokens": config.vocab_size})
+        self.layers = [Layer(config, build, index, rope) for index in range(depth)]
+        self.norm = build.norm("model.norm", hidden, config.rms_norm_eps)
+        if not config.tie_word_embeddings:
+            self.head = build.linear(hidden, {"lm_head": config.vocab_size})
+
+    def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
+        hidden = self.embedding.rows(token_ids)
+        for layer in self.layers:
+            layer.add_to(hidden, state[0])
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden, self.norm)

@@ -1,0 +1,162 @@
+// Causal attention over the paged cache, for prefill and decode alike.
+//
+// A query is one head of one token. A task takes a run of a chunk's queries that share a KV head,
+// and walks the context in spans that begin at fixed positions, with a running softmax. Positions
+// that a query cannot see get a weight of exactly zero, so its neighbours do not change its bits.
+#include <math.h>
+#include <stdlib.h>
+
+#include "tile.h"
+
+enum { SPAN = 4 * BLOCK_TOKENS, TASK_QUERIES = 8 * TILE_ROWS };
+
+typedef struct {
+    const Chunk *chunk;
+    int head;          // The KV head.
+    int first, count;  // Its queries, numbered token by token within the chunk.
+} Task;
+
+typedef struct {
+    const Attention *attention;
+    const Task *tasks;
+} Work;
+
+typedef struct {
+    _Alignas(CACHE_LINE) float q[TASK_QUERIES][MAX_HEAD_DIM + PANEL];  // Padded against cache aliasing.
+    float out[TASK_QUERIES][MAX_HEAD_DIM + PANEL];
+    float top[TASK_QUERIES], total[TASK_QUERIES];  // The largest score so far, and the sum of weights.
+    int position[TASK_QUERIES];
+} Queries;
+
+// One tile of queries in one span. Between them, they see the positions from `begin` to `end` - 1.
+typedef struct {
+    const Attention *a;
+    const Task *task;
+    Queries *queries;
+    int first, span, begin, end;
+    float (*scores)[SPAN];
+} Tile;
+
+static int first_seen(const Attention *a, int position) { return max(position + 1 - a->window, 0); }
+
+INLINE void score(const Tile *t, int rows, Type type) {
+    const int panels = min(panels_for(rows), BLOCK_TOKENS / PANEL), size = type_size(type);
+    const int dim = t->a->head_dim, width = panels * PANEL;
+    for (int at = t->begin / width * width; at < t->end; at += width) {
+        const char *keys = keys_at(t->a, t->task->chunk, t->task->head, at);
+        const Operand w = {keys + at % BLOCK_TOKENS * size, BLOCK_TOKENS * size, PANEL * size,
+                           keys + dim * BLOCK_TOKENS * size, BLOCK_TOKENS * size};  // Its values are next.
+        Sums sums;
+        FOR_SUMS(rows, panels) sums[r][p][v] = splat(0);
+        accumulate(sums, rows, panels, type, t->queries->q[t->first], MAX_HEAD_DIM + PANEL, w, dim);
+        FOR_SUMS(rows, panels) store(&t->scores[r][at - t->span + p * PANEL + v * LANES], sums[r][p][v]);
+    }
+}
+
+// Turns a query's scores into weights, and rescales what it has summed so far to match.
+static void weigh(const Tile *t, int r) {
+    Queries *queries = t->queries;
+    const int query = t->first + r, position = queries->position[query];
+    const int from = (t->begin - t->span) / LANES * LANES, to = ceil_div(t->end - t->span, LANES) * LANES;
+    float *scores = t->scores[r];
+    for (int i = from; i < min(first_seen(t->a, position) - t->span, to); i++) scores[i] = -INFINITY;
+    for (int i = max(position + 1 - t->span, from); i < to; i++) scores[i] = -INFINITY;
+
+    const float top = largest(scores + from, to - from);
+    if (top > queries->top[query]) {
+        const float shrink = exp_negative(splat(queries->top[query] - top))[0];
+        for (int i = 0; i < value_width(t->a->head_dim); i++) queries->out[query][i] *= shrink;
+        queries->total[query] *= shrink;
+        queries->top[query] = top;
+    }
+    const vec offset = splat(queries->top[query]);
+    vec total = {0};
+    for (int i = from; i < to; i += LANES) {
+        const vec weights = exp_negative(load(scores + i) - offset);
+        store(scores + i, weights);
+        total += weights;
+    }
+    queries->total[query] += lane_sum(total);
+}
+
+// Adds the weighted values to `panels` panels of the output, from `column` on.
+INLINE void mix(const Tile *t, int rows, int panels, Type type, int column) {
+    const Task *task = t->task;
+    const int size = type_size(type), step = value_width(t->a->head_dim) * size;
+    const int last = task->chunk->start + task->chunk->rows - 1;
+    float(*out)[MAX_HEAD_DIM + PANEL] = t->queries->out + t->first;
+    Sums sums;
+    FOR_SUMS(rows, panels) sums[r][p][v] = load(&out[r][column + p * PANEL + v * LANES]);
+    for (int at = t->begin, end; at < t->end; at = end) {
+        end = min((at / BLOCK_TOKENS + 1) * BLOCK_TOKENS, t->end);
+        const char *next_keys = keys_at(t->a, task->chunk, task->head, min(at + SPAN, last));
+        const Operand w = {values_at(t->a, task->chunk, task->head, at) + column * size, step,
+                           PANEL * size, next_keys + column * size, step};
+        accumulate(sums, rows, panels, type, &t->scores[0][at - t->span], SPAN, w, end - at);
+    }
+    FOR_SUMS(rows, panels) store(&out[r][column + p * PANEL + v * LANES], sums[r][p][v]);
+}
+
+INLINE void run_tile(const Tile *t, int rows, Type type) {
+    score(t, rows, type);
+    for (int r = 0; r < rows; r++) weigh(t, r);
+    const int panels = panels_for(rows), width = value_width(t->a->head_dim);
+    int column = 0;
+    for (; column + panels * PANEL <= width; column += panels * PANEL) mix(t, rows, panels, type, column);
+    if (panels > 1)
+        for (; column < width; column += PANEL) mix(t, rows, 1, type, column);
+}
+
+static void float32_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, FLOAT32)); }
+static void float16_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, FLOAT16)); }
+
+// Where a task's query stands in an array with `heads` heads to a row.
+static size_t query_offset(const Attention *a, const Task *task, int query, int heads) {
+    const int group = a->heads / a->kv_heads, number = task->first + query;
+    const size_t row = task->chunk->first_row + number / group;
+    return (row * heads + task->head * group + number % group) * a->head_dim;
+}
+
+static void run_task(const void *argument, int index) {
+    const Work *work = argument;
+    const Attention *a = work->attention;
+    const Task *task = &work->tasks[index];
+    const int dim = a->head_dim, count = task->count, tiles = ceil_div(count, TILE_ROWS);
+    Queries queries;
+    _Alignas(CACHE_LINE) float scores[TILE_ROWS][SPAN];
+
+    for (int i = 0; i < count; i++) {
+        memcpy(queries.q[i], a->qkv + query_offset(a, task, i, a->heads + 2 * a->kv_heads), dim * sizeof(float));
+        memset(queries.out[i], 0, value_width(dim) * sizeof(float));
+        queries.top[i] = -INFINITY;
+        queries.total[i] = 0;
+        queries.position[i] = task->chunk->start + (task->first + i) / (a->heads / a->kv_heads);
+    }
+    const int *position = queries.position;
+    for (int span = first_seen(a, position[0]) / SPAN * SPAN; span <= position[count - 1]; span += SPAN)
+        for (int i = 0; i < tiles; i++) {
+            const int first = tile_start(count, tiles, i), rows = tile_start(count, tiles, i + 1) - first;
+            const Tile tile = {a, task, &queries, first, span, max(first_seen(a, position[first]), span),
+                               min(position[first + rows - 1] + 1, span + SPAN), scores};
+            if (tile.begin < tile.end) (a->cache_type == FLOAT32 ? float32_tile : float16_tile)(&tile, rows);
+        }
+    for (int i = 0; i < count; i++) {
+        float *out = a->out + query_offset(a, task, i, a->heads);
+        const float scale = 1 / queries.total[i];
+        for (int d = 0; d < dim; d++) out[d] = queries.out[i][d] * scale;
+    }
+}
+
+bool attend(const Attention *a) {
+    const int group = a->heads / a->kv_heads;
+    Task *tasks = malloc(sizeof(Task) * a->kv_heads * (a->rows * group / TASK_QUERIES + a->num_chunks));
+    if (!tasks) return false;
+    int count = 0;
+    for (int head = 0; head < a->kv_heads; head++)
+        for (const Chunk *chunk = a->chunks; chunk < a->chunks + a->num_chunks; chunk++)
+            for (int first = 0; first < chunk->rows * group; first += TASK_QUERIES)
+                tasks[count++] = (Task){chunk, head, first, min(TASK_QUERIES, chunk->rows * group - first)};
+    for_each_task(count, run_task, &(Work){a, tasks});
+    free(tasks);
+    return true;
+}

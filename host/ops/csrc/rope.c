@@ -1,0 +1,52 @@
+// Prepares attention: normalises and rotates queries and keys in place, scales the queries, and
+// writes keys and values to the cache.
+#include <math.h>
+
+#include "kernels.h"
+#include "simd.h"
+
+enum { TASK_ROWS = 8 };
+
+static void rotate(const Attention *a, float *head, const float *norm, int position, float scale) {
+    const int half = a->head_dim / 2;
+    const float *cos = a->rope + (size_t)position * a->head_dim, *sin = cos + half;
+    if (norm) rms_norm(head, head, norm, a->eps, a->head_dim);
+    for (int i = 0; i < half; i++) {
+        const float first = head[i], second = head[half + i];
+        head[i] = (first * cos[i] - second * sin[i]) * scale;
+        head[half + i] = (second * cos[i] + first * sin[i]) * scale;
+    }
+}
+
+// Element i of `head` goes to element `first + i * step` of `to`.
+static void write_head(const Attention *a, void *to, int first, int step, const float *head) {
+    const int count = a->head_dim;
+    if (a->cache_type == FLOAT32) {
+        for (int i = 0; i < count; i++) ((float *)to)[first + i * step] = head[i];
+        return;
+    }
+    for (int i = 0; i < count; i += LANES) {
+        const hvec half = to_half(load_some(head + i, count - i, 0));
+        for (int j = 0; j < min(LANES, count - i); j++) ((uint16_t *)to)[first + (i + j) * step] = half[j];
+    }
+}
+
+static void rows_task(const void *argument, int index) {
+    const Attention *a = argument;
+    const Chunk *chunk = a->chunks;
+    const int dim = a->head_dim;
+    for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, a->rows); row++) {
+        while (row >= chunk->first_row + chunk->rows) chunk++;
+        const int position = chunk->start + row - chunk->first_row;
+        float *q = a->qkv + (size_t)row * (a->heads + 2 * a->kv_heads) * dim;
+        float *k = q + a->heads * dim, *v = k + a->kv_heads * dim;
+        for (int h = 0; h < a->heads; h++) rotate(a, q + h * dim, a->q_norm, position, 1 / sqrtf(dim));
+        for (int h = 0; h < a->kv_heads; h++) {
+            rotate(a, k + h * dim, a->k_norm, position, 1);
+            write_head(a, keys_at(a, chunk, h, position), position % BLOCK_TOKENS, BLOCK_TOKENS, k + h * dim);
+            write_head(a, values_at(a, chunk, h, position), 0, 1, v + h * dim);
+        }
+    }
+}
+
+void rotate_and_cache(const Attention *a) { for_each_task(ceil_div(a->rows, TASK_ROWS), rows_task, a); }

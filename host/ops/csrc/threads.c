@@ -1,0 +1,32 @@
+// Shares tasks among threads. Each walks its own run of neighbouring tasks, which keeps its reads
+// in one stream, and then takes over what others have left: cores are shared with the API process.
+#include <omp.h>
+#include <stdatomic.h>
+
+#include "kernels.h"
+
+typedef struct {
+    _Alignas(64) atomic_int next;
+    int end;
+} Run;
+
+void for_each_task(int count, void (*task)(const void *work, int index), const void *work) {
+    const int threads = min(omp_get_max_threads(), MAX_THREADS);
+    if (count <= 1 || threads == 1) {
+        for (int index = 0; index < count; index++) task(work, index);
+        return;
+    }
+    Run runs[threads];
+    for (int i = 0; i < threads; i++) {
+        atomic_init(&runs[i].next, (int64_t)count * i / threads);
+        runs[i].end = (int64_t)count * (i + 1) / threads;
+    }
+#pragma omp parallel num_threads(threads)
+    for (int i = 0; i < threads; i++) {
+        Run *run = &runs[(omp_get_thread_num() + i) % threads];
+        while (atomic_load_explicit(&run->next, memory_order_relaxed) < run->end) {
+            const int index = atomic_fetch_add_explicit(&run->next, 1, memory_order_relaxed);
+            if (index < run->end) task(work, index);
+        }
+    }
+}

@@ -1,0 +1,72 @@
+// The inner loop of every matmul: a few rows times a few panels, summed in registers.
+//
+// `rows`, `panels` and `type` must be constants where these functions are inlined.
+#pragma once
+#include "kernels.h"
+#include "simd.h"
+
+enum { PANEL_VECS = PANEL / LANES, TILE_ROWS = ACCUMULATORS / PANEL_VECS, CACHE_LINE = 64 };
+
+typedef vec Sums[TILE_ROWS][PANEL_GROUP][PANEL_VECS];
+
+// Runs `statement` with ROWS as a constant that equals `rows`.
+#define ROWS_CASE(count, statement)                                                                \
+    case count: {                                                                                  \
+        enum { ROWS = count < TILE_ROWS ? count : TILE_ROWS };                                     \
+        statement;                                                                                 \
+    } break;
+#define WITH_ROWS(rows, statement)                                                                 \
+    switch (rows) {                                                                                \
+        ROWS_CASE(1, statement) ROWS_CASE(2, statement) ROWS_CASE(3, statement)                    \
+        ROWS_CASE(4, statement) ROWS_CASE(5, statement) ROWS_CASE(6, statement)                    \
+    }
+_Static_assert(TILE_ROWS <= 6, "WITH_ROWS needs more cases");
+
+#define FOR_SUMS(rows, panels)                                                                     \
+    UNROLL for (int r = 0; r < (rows); r++) UNROLL for (int p = 0; p < (panels); p++)              \
+        UNROLL for (int v = 0; v < PANEL_VECS; v++)
+
+// Few rows take several panels at once, or each sum would wait for its own previous addition.
+INLINE int panels_for(int rows) {
+    return rows * PANEL_GROUP <= TILE_ROWS ? PANEL_GROUP : rows * 2 <= TILE_ROWS ? 2 : 1;
+}
+
+// Where tile `index` begins, when `rows` are cut into `tiles` of nearly equal height.
+INLINE int tile_start(int rows, int tiles, int index) { return rows * index / tiles; }
+
+// Vector `v` of the PANEL values at `at`.
+INLINE vec load_panel(const char *at, int v, Type type) {
+    if (type == FLOAT32) return load(at + v * sizeof(vec));
+    if (type == FLOAT16) return load_half(at + v * sizeof(hvec));
+    const uvec pairs = (uvec)load(at + v % (PANEL_VECS / 2) * sizeof(vec));
+    return (vec)(v < PANEL_VECS / 2 ? pairs << 16 : pairs & 0xffff0000);
+}
+
+typedef struct {
+    const char *at;
+    size_t step, panel_step;  // Bytes to the next input's values, and to the next panel's.
+    const char *ahead;        // Memory to prefetch meanwhile,
+    size_t ahead_step;        // and how many bytes of it for each input.
+} Operand;
+
+// sums[r][p] += x[r][k] * w[p][k], for k from 0 to depth - 1 in that order.
+INLINE void accumulate(Sums sums, int rows, int panels, Type type, const float *x, size_t x_step,
+                       Operand w, int depth) {
+    const int lines = ceil_div(panels * PANEL * type_size(type), CACHE_LINE);
+    _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++) {
+        UNROLL for (int line = 0; line < lines; line++)
+            __builtin_prefetch(w.ahead + line * CACHE_LINE, 0, 2);
+        UNROLL for (int p = 0; p < panels; p++) {
+            vec weights[PANEL_VECS];
+            UNROLL for (int v = 0; v < PANEL_VECS; v++)
+                weights[v] = load_panel(w.at + p * w.panel_step, v, type);
+            UNROLL for (int r = 0; r < rows; r++) {
+                const vec input = splat(x[r * x_step + k]);
+                UNROLL for (int v = 0; v < PANEL_VECS; v++)
+                    sums[r][p][v] = fused(input, weights[v], sums[r][p][v]);
+            }
+        }
+        w.at += w.step;
+        w.ahead += w.ahead_step;
+    }
+}

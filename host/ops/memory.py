@@ -1,0 +1,32 @@
+"""Large zeroed tensors on huge pages. They take up memory only where they are written."""
+
+import math
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+ARENA_BYTES = 1 << 30
+ALIGNMENT = 64
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Not every kernel has huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+class Arena:
+    """Lays tensors end to end, so that those smaller than a huge page share one."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            self._free = lazy_zeros((max(size, ARENA_BYTES),), torch.uint8)
+        taken, self._free = self._free[:size], self._free[size + -size % ALIGNMENT :]
+        return taken.view(dtype).view(shape)

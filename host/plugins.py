@@ -1,0 +1,94 @@
+"""One process's plugin instances, and the contexts that their hooks are given."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pluggy
+
+from hookspecs import Config, ConfigError, hooks
+from host.loader import load_plugins
+from host.metrics import Registry
+from host.settings import Settings
+from host.validation import describe
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def blame(name: str, activity: str) -> Iterator[None]:
+    """Put a plugin's name on whatever goes wrong inside."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"plugin {name}: {error}") from None
+    except Exception as error:
+        logger.exception("Plugin %s failed in %s", name, activity)
+        raise ConfigError(f"plugin {name} failed in {activity}: {describe(error)}") from error
+
+
+class Plugins:
+    """Calls hooks on one plugin at a time, so that each has its own context and its own errors."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.names = list(settings.plugins)
+        self._managers: dict[str, pluggy.PluginManager] = {}
+        for plugin in load_plugins(self.names):
+            manager = self._managers[plugin.name] = pluggy.PluginManager("host")
+            manager.add_hookspecs(hooks)
+            options = msgspec.convert(settings.plugins[plugin.name], plugin.cls.Options)
+            with blame(plugin.name, "__init__"):
+                manager.register(plugin.cls(options), plugin.name)
+
+    def call(self, name: str, hook: str, **arguments: object) -> Any:
+        """The plugin's answer, or None if it has none or lacks the hook."""
+        with blame(name, hook):
+            answers = getattr(self._managers[name].hook, hook)(**arguments)
+        return answers[0] if answers else None
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a process offers to its plugins."""
+
+    config: Config
+    plugins: Plugins
+    metrics: Registry
+    runtime_dir: Path
+    fail: Callable[[str], None]
+    teardown: ExitStack
+
+
+class PluginContext:
+    """Implements `hookspecs.Context`."""
+
+    def __init__(self, name: str, services: Services) -> None:
+        self.config = services.config
+        self.metrics = services.metrics
+        self._name = name
+        self._services = services
+        self._cleanups = services.teardown.enter_context(ExitStack())
+
+    @property
+    def runtime_dir(self) -> Path:
+        folder = self._services.runtime_dir / "plugins" / self._name
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def defer(self, cleanup: Callable[[], object]) -> None:
+        self._cleanups.callback(self._clean_up, cleanup)
+
+    def fail(self, reason: str) -> None:
+        self._services.fail(f"plugin {self._name}: {reason}")
+
+    def _clean_up(self, cleanup: Callable[[], object]) -> None:
+        try:
+            cleanup()
+        except ConfigError as error:  # From a hook, whose traceback is in the log already.
+            logger.error("%s", error)
+        except Exception:
+            logger.exception("Plugin %s failed to clean up", self._name)

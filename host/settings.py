@@ -1,0 +1,54 @@
+"""Everything that the user chose, checked, in the form that each process starts from."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from hookspecs import Config, ConfigError
+from host.loader import PluginClass
+from host.options import build_options, options_of
+from host.validation import suggest
+
+
+class Settings(msgspec.Struct, frozen=True):
+    config: Config
+    plugins: dict[str, dict[str, Any]]
+    """Each plugin's options, in the order of `--plugins`."""
+
+
+def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass]) -> Settings:
+    """Hand each value to the host or the plugin that declares it."""
+    kinds = [Config, *(plugin.cls.Options for plugin in plugins)]
+    known = [name for kind in kinds for name in options_of(kind)]
+    for name in values.keys() - known:
+        raise ConfigError(f"unknown option {name!r}{suggest(name, known)}")
+    own, *theirs = ({n: values[n] for n in options_of(kind) if n in values} for kind in kinds)
+
+    chosen = {}
+    for plugin, options in zip(plugins, theirs, strict=True):
+        try:
+            chosen[plugin.name] = msgspec.to_builtins(build_options(plugin.cls.Options, options))
+        except ConfigError as error:
+            raise ConfigError(f"plugin {plugin.name}: {error}") from None
+    return Settings(_fit_together(build_options(Config, own), own), chosen)
+
+
+def _fit_together(config: Config, given: Mapping[str, object]) -> Config:
+    """Move the defaults to suit what was given, and refuse what contradicts itself."""
+    length, pool = config.max_model_len, config.kv_cache_tokens
+    if length and pool and length > pool:
+        raise ConfigError(
+            f"--max-model-len {length} exceeds --kv-cache-tokens {pool}; raise that, or leave it out"
+        )
+    seqs, budget = config.max_num_seqs, config.max_num_batched_tokens
+    if seqs <= budget:
+        return config
+    if "max_num_seqs" not in given:
+        return msgspec.structs.replace(config, max_num_seqs=budget)
+    if "max_num_batched_tokens" not in given:
+        return msgspec.structs.replace(config, max_num_batched_tokens=seqs)
+    raise ConfigError(
+        f"--max-num-seqs {seqs} exceeds --max-num-batched-tokens {budget}, "
+        "and each sequence needs a token in every step"
+    )

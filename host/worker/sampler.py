@@ -1,0 +1,68 @@
+"""Turns logits into tokens and logprobs."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookspecs import TokenLogprobs
+from host.ops.interface import Ops, Sampling
+from host.worker.step import Chunk, ChunkResult
+
+GREEDY_BELOW = 1e-6
+
+
+def draw(seed: int, position: int) -> float:
+    """A uniform number in [0, 1) that depends on nothing else, and is exact in float32."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed % 2**64, position), digest_size=3).digest()
+    return int.from_bytes(digest) / 2**24
+
+
+def describe_odds(logprobs: Tensor, token: int, count: int) -> TokenLogprobs:
+    own = logprobs[token]
+    values, ids = logprobs.topk(min(count, len(logprobs)))
+    top = list(zip(ids.tolist(), values.tolist(), strict=True))
+    return TokenLogprobs(float(own), int((logprobs > own).count_nonzero()) + 1, top)
+
+
+def _count(tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
+    ids, counts = np.unique(np.array(tokens, np.int64), return_counts=True)
+    return torch.from_numpy(ids), torch.from_numpy(counts)
+
+
+def _adjust(logits: Tensor, chunk: Chunk) -> None:
+    """Apply one request's bias, penalties and minimum length."""
+    params = chunk.sampling
+    if params.logit_bias:
+        logits[list(params.logit_bias)] += torch.tensor(list(params.logit_bias.values()))
+    if (penalty := params.repetition_penalty) != 1:
+        ids, _ = _count(chunk.tokens)
+        seen = logits[ids]
+        logits[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
+    if params.presence_penalty or params.frequency_penalty:
+        ids, counts = _count(chunk.tokens[chunk.prompt_length :])
+        logits[ids] -= counts * params.frequency_penalty + params.presence_penalty
+    if params.stop_token_ids and chunk.end - chunk.prompt_length < params.min_tokens:
+        logits[list(params.stop_token_ids)] = -torch.inf
+
+
+def sample(ops: Ops, logits: Tensor, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+    """Pick the token that follows each chunk. It overwrites `logits`."""
+    wanted = any(chunk.sampling.logprobs is not None for chunk in chunks)
+    logprobs = ops.log_softmax(logits) if wanted else None
+    settings = []
+    for row, chunk in zip(logits, chunks, strict=True):
+        _adjust(row, chunk)
+        p = chunk.sampling
+        temperature = p.temperature if p.temperature >= GREEDY_BELOW else 0
+        settings.append(Sampling(temperature, p.min_p, p.top_k, p.top_p, draw(chunk.seed, chunk.end)))
+
+    results = []
+    for index, token in enumerate(ops.sample(logits, settings)):
+        results.append(ChunkResult(token))
+        if logprobs is not None and (count := chunks[index].sampling.logprobs) is not None:
+            results[-1].logprobs = describe_odds(logprobs[index], token, count)
+    return results

@@ -1,0 +1,44 @@
+"""What the engine and a worker say to each other. There are no tensors here."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from hookspecs import SamplingParams, TokenLogprobs
+
+
+class CacheGroup(Struct, frozen=True):
+    """A pool of blocks. A request takes attention blocks as it grows, and one recurrent block."""
+
+    name: str
+    kind: Literal["attention", "recurrent"]
+    num_blocks: int
+
+
+class CacheLayout(Struct, frozen=True):
+    tokens_per_block: int
+    groups: Sequence[CacheGroup]
+
+
+class Chunk(Struct, frozen=True):
+    """Compute `tokens[start:end]`. It says all there is to know: workers remember no request."""
+
+    tokens: Sequence[int]
+    start: int
+    end: int
+    block_ids: Sequence[Sequence[int]]
+    """A table for each cache group."""
+    prompt_length: int
+    sampling: SamplingParams
+    seed: int
+    score: range
+    """The positions whose logits give the logprob of the prompt's next token."""
+    sample: bool
+    """Whether to pick the token after `end`."""
+
+
+class ChunkResult(Struct):
+    token: int | None = None
+    logprobs: TokenLogprobs | None = None
+    prompt_logprobs: Sequence[TokenLogprobs] = ()

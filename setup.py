@@ -1,0 +1,31 @@
+"""Builds the CPU kernels once for each instruction set. The rest is in pyproject.toml."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SOURCES = Path("host/ops/csrc")
+# Left to fuse multiplies and adds as it likes, the compiler would round one tile shape
+# differently from another, and a result would depend on its batch.
+FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fopenmp", "-fvisibility=hidden", "-Wall"]
+VARIANTS: dict[str, list[str]] = {"portable": []}
+if platform.machine() == "x86_64":
+    VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+
+setup(
+    ext_modules=[
+        Extension(
+            f"host.ops._{name}",
+            sources=sorted(map(str, SOURCES.glob("*.c"))),
+            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            define_macros=[("MODULE", f"_{name}"), ("Py_LIMITED_API", "0x030B0000")],
+            extra_compile_args=FLAGS + flags,
+            extra_link_args=["-fopenmp", "-lm"],
+            py_limited_api=True,
+            optional=True,  # Without a compiler, the reference back end serves.
+        )
+        for name, flags in VARIANTS.items()
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
