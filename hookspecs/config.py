@@ -6,6 +6,8 @@ from msgspec import Meta
 
 from hookspecs.options import Count, Options, option
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
 Text = Annotated[str, Meta(min_length=1)]
 
 
@@ -14,7 +16,7 @@ class EngineConfig(Options, frozen=True):
 
     model: Annotated[
         Text, option("A Hugging Face id, or a folder of safetensors.", changes_results=True)
-    ] = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    ] = DEFAULT_MODEL
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
         option("The weights' type; auto keeps the checkpoint's.", changes_results=True),

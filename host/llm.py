@@ -20,7 +20,7 @@ from hookspecs import (
     RequestError,
     SamplingParams,
 )
-from hookspecs.config import EngineConfig
+from hookspecs.config import DEFAULT_MODEL, EngineConfig
 from host.api.bodies import Chat, new_id
 from host.api.frontend import open_frontend
 from host.api.generation import Delta, Generation
@@ -64,7 +64,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = EngineConfig().model,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         plugins: Sequence[str] = (),
         **options: object,
@@ -112,7 +112,9 @@ class LLM:
         """Answer one conversation or several. By default a reply runs to its end."""
         many = [messages] if not messages or isinstance(messages[0], Mapping) else messages
         variables = chat_template_kwargs or {}
-        chats = [convert({"messages": one, "chat_template_kwargs": variables}, Chat) for one in many]
+        chats = [
+            convert({"messages": one, "chat_template_kwargs": variables}, Chat) for one in many
+        ]
         tokens = [chat.encode(self._frontend.tokenizer) for chat in chats]
         return self._run(tokens, sampling_params or SamplingParams(max_tokens=None), changes)
 
@@ -136,7 +138,9 @@ class LLM:
         each = [sampling] * len(prompts) if isinstance(sampling, SamplingParams) else sampling
         if len(each) != len(prompts):
             raise RequestError(f"{len(each)} sampling_params for {len(prompts)} prompts")
-        extras = {n: changes.pop(n) for n in ("priority", "cache_salt", "session_id") if n in changes}
+        extras = {
+            n: changes.pop(n) for n in ("priority", "cache_salt", "session_id") if n in changes
+        }
         requests = [
             GenerateRequest(
                 request_id=new_id("llm"),

@@ -113,7 +113,11 @@ def _checked_hooks(cls: type[Plugin]) -> tuple[str, ...]:
         takes_self = inspect.isfunction(inspect.getattr_static(cls, name))
         for parameter in list(inspect.signature(method).parameters.values())[takes_self:]:
             plain = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-            if not plain or parameter.default is not parameter.empty or parameter.name not in offered:
+            if (
+                not plain
+                or parameter.default is not parameter.empty
+                or parameter.name not in offered
+            ):
                 raise ConfigError(
                     f"{name} takes {parameter}, which would never be filled; it may take "
                     f"{', '.join(offered)}, as plain arguments without defaults"

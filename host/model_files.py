@@ -67,5 +67,7 @@ def find_model(name: str) -> Path:
         folder = snapshot(local_files_only=False)
     except Exception as error:  # The hub's client raises its own errors and its transport's.
         reason = describe(error)[:300]
-        raise ConfigError(f"{name} is not a folder, and the hub did not give it: {reason}") from None
+        raise ConfigError(
+            f"{name} is not a folder, and the hub did not give it: {reason}"
+        ) from None
     return _complete(folder)

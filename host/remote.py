@@ -64,7 +64,9 @@ class Remote:
         except (httpx.HTTPError, httpx.InvalidURL, OverflowError) as error:
             raise RemoteError(f"no answer from {self.url}: {describe(error)}") from None
         except (ValueError, LookupError, TypeError) as error:
-            raise RemoteError(f"{self.url} does not speak OpenAI's API: {describe(error)}") from None
+            raise RemoteError(
+                f"{self.url} does not speak OpenAI's API: {describe(error)}"
+            ) from None
 
 
 def _message(body: bytes) -> str:

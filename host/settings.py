@@ -39,7 +39,7 @@ def _fit_together(config: Config, given: Mapping[str, object]) -> Config:
     length, pool = config.max_model_len, config.kv_cache_tokens
     if length and pool and length > pool:
         raise ConfigError(
-            f"--max-model-len {length} exceeds --kv-cache-tokens {pool}; raise that, or leave it out"
+            f"--max-model-len {length} exceeds --kv-cache-tokens {pool}; leave one of them out"
         )
     seqs, budget = config.max_num_seqs, config.max_num_batched_tokens
     if seqs <= budget:

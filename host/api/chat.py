@@ -19,7 +19,9 @@ class ChatReply(Reply):
 
     def choice_fields(self, delta: Delta) -> dict[str, Any]:
         role = {"role": "assistant"} if delta.first else {}
-        odds = self.logprobs.for_chat(delta.token_ids, delta.logprobs) if self.asked.logprobs else None
+        odds = (
+            self.logprobs.for_chat(delta.token_ids, delta.logprobs) if self.asked.logprobs else None
+        )
         key = "delta" if self.asked.stream else "message"
         return {key: {**role, "content": delta.text}, "logprobs": odds}
 
@@ -35,7 +37,9 @@ def chat_routes(frontend: Frontend) -> APIRouter:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.echo:
             raise RequestError("echo is supported only on /v1/completions", "echo")
-        limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        limit = (
+            body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        )
         generate = body.to_request(
             new_id("chatcmpl"),
             await asyncio.to_thread(chat.encode, frontend.tokenizer),

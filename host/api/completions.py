@@ -73,11 +73,13 @@ def completion_routes(frontend: Frontend) -> APIRouter:
         request_id, requests = new_id("cmpl"), []
         for prompt in _prompts(body):
             if isinstance(prompt, str):
-                prompt = frontend.tokenizer.encode(prompt, body.add_special_tokens) if prompt else []
+                prompt = (
+                    frontend.tokenizer.encode(prompt, body.add_special_tokens) if prompt else []
+                )
             changes = {}
             if body.max_tokens is None:
                 room = frontend.admission.max_model_len - len(prompt)
-                changes["max_tokens"] = max(min(DEFAULT_MAX_TOKENS, room), body.min_tokens, 1)
+                changes["max_tokens"] = max(min(max(DEFAULT_MAX_TOKENS, body.min_tokens), room), 1)
             if body.echo and body.logprobs is not None:
                 changes["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
             requests.append(body.to_request(request_id, prompt, extensions, **changes))

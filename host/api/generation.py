@@ -58,7 +58,10 @@ class Choice:
         if "" in stops:
             raise RequestError("a stop string is empty", "stop")
         self._text = Detokenizer(tokenizer, sampling.skip_special_tokens, stops)
-        self._stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else tokenizer.eos_ids)}
+        self._stop_ids = {
+            *sampling.stop_token_ids,
+            *(() if sampling.ignore_eos else tokenizer.eos_ids),
+        }
         self._first = True
 
     def read(self, output: GenerateOutput) -> Delta:
@@ -95,7 +98,9 @@ class Generation:
         for request in requests:
             for number in range(request.sampling.n):
                 index = len(self.choices)
-                self.choices.append(Choice(index, _single(request, index, number), frontend.tokenizer))
+                self.choices.append(
+                    Choice(index, _single(request, index, number), frontend.tokenizer)
+                )
             self.leaders.append(self.choices[-request.sampling.n])
         self._frontend = frontend
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()

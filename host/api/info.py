@@ -40,7 +40,9 @@ def info_routes(frontend: Frontend) -> APIRouter:
         else:
             body = take(fields, TokenizeBody)
             tokens = await asyncio.to_thread(tokenizer.encode, body.prompt, body.add_special_tokens)
-        return json_response({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})
+        return json_response(
+            {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens}
+        )
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:

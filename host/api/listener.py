@@ -11,7 +11,9 @@ def bind(config: Config) -> socket.socket:
         found = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found)  # IPv4, where a name has both.
         if config.admin and not config.api_key and not ipaddress.ip_address(address[0]).is_loopback:
-            raise ConfigError(f"--admin on {config.host} needs --api-key; only loopback may go without")
+            raise ConfigError(
+                f"--admin on {config.host} needs --api-key; only loopback may go without"
+            )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

@@ -27,7 +27,8 @@ class LogprobWriter:
             "tokens": [self._spell(token) for token in tokens],
             "token_logprobs": [entry and entry.logprob for entry in odds],
             "top_logprobs": [
-                entry and {self._spell(id): value for id, value in [*entry.top, (token, entry.logprob)]}
+                entry
+                and {self._spell(id): value for id, value in [*entry.top, (token, entry.logprob)]}
                 for token, entry in zip(tokens, odds, strict=False)
             ],
             "text_offset": offsets,
@@ -43,7 +44,9 @@ class LogprobWriter:
         ]
         return {"content": content}
 
-    def by_id(self, tokens: Sequence[int], odds: Sequence[TokenLogprobs]) -> list[dict[int, Logprob]]:
+    def by_id(
+        self, tokens: Sequence[int], odds: Sequence[TokenLogprobs]
+    ) -> list[dict[int, Logprob]]:
         """vLLM's shape: for each position, the token that stands there and the likeliest."""
         return [
             {token: Logprob(entry.logprob, entry.rank, self._spell(token))}

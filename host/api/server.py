@@ -38,7 +38,9 @@ class Server(uvicorn.Server):
         """Give open requests a moment to end, and then an error. A second signal skips the wait."""
         delay = 0 if self.should_exit else DRAIN_SECONDS
         self.should_exit = True
-        self._loop.call_soon_threadsafe(self._loop.call_later, delay, self._engine.fail, SHUTTING_DOWN)
+        self._loop.call_soon_threadsafe(
+            self._loop.call_later, delay, self._engine.fail, SHUTTING_DOWN
+        )
 
     async def exit_with_engine(self) -> str | None:
         """Wait for the engine to stop, and say why unless it was asked to."""

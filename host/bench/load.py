@@ -90,7 +90,9 @@ class Load:
             if not stream.arrivals or stream.output_tokens < max_tokens:
                 got = f"{stream.output_tokens} of {max_tokens} tokens"
                 raise RemoteError(f"{self._remote.url} gave {got}; it must honour ignore_eos")
-            if ((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0) > len(prompt) / 8:
+            if ((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0) > len(
+                prompt
+            ) / 8:
                 raise RemoteError(f"{self._remote.url} had a prompt in its cache; change --seed")
             stream.ended = True
         except Exception as error:

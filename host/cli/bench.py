@@ -56,7 +56,9 @@ def run(argv: list[str]) -> None:
     if args.json not in (None, "-"):
         _write(Path(args.json), b"", "ab")  # Fail now, and not after the measurements.
     seed = secrets.randbits(32) if args.seed is None else args.seed
-    report = asyncio.run(measure(args.urls, args.workloads, args.rounds, seed, args.model, args.api_key))
+    report = asyncio.run(
+        measure(args.urls, args.workloads, args.rounds, seed, args.model, args.api_key)
+    )
     if args.json == "-":
         print(_json(report).decode(), end="")
         return

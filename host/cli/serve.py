@@ -46,7 +46,10 @@ def parse_settings(argv: list[str]) -> Settings:
         hint = suggest(word, ["--plugins", "--config", *map(flag, options)])
         raise ConfigError(f"unknown argument {word}{hint or '; a plugin flag needs its --plugins'}")
     given = {n: parse_flag(options[n], text) for n, text in vars(arguments).items() if n in options}
-    if arguments.named is not None and given.setdefault("model", arguments.named) != arguments.named:
+    if (
+        arguments.named is not None
+        and given.setdefault("model", arguments.named) != arguments.named
+    ):
         raise ConfigError(f"two models are given: {arguments.named} and {given['model']}")
     return build_settings(file.values(plugins) | given, plugins)
 

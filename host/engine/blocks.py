@@ -34,7 +34,10 @@ class BlockPool:
         """Hold the `cached` blocks, followed by `count` new ones."""
         for block in cached:
             self._idle.pop(block, None)
-        taken = [*cached, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
+        taken = [
+            *cached,
+            *(self._blank.pop() if self._blank else self._evict() for _ in range(count)),
+        ]
         for block in taken:
             self._users[block] += 1
         return taken

@@ -83,5 +83,7 @@ class KVCache:
         total = math.ceil(len(sequence.tokens) / self._block_size)
         return [
             (pool, total - len(cached) if paged else 1, cached)
-            for pool, paged, cached in zip(self.pools, self._paged, self._find(sequence), strict=True)
+            for pool, paged, cached in zip(
+                self.pools, self._paged, self._find(sequence), strict=True
+            )
         ]

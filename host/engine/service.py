@@ -17,6 +17,9 @@ from host.validation import describe
 
 logger = logging.getLogger(__name__)
 
+# A signal that lands just before a wait begins is handled only when the wait ends.
+IDLE_POLL_MS = 500
+
 Exposed = dict[str, Callable[..., object]]
 
 
@@ -48,9 +51,9 @@ class Service:
     def run(self, ready: messages.Ready) -> NoReturn:
         self._send(ready)
         while True:
-            while self._socket.poll(0 if self._core.has_work else None):
+            while self._socket.poll(0 if self._core.has_work else IDLE_POLL_MS):
                 self._handle(self._decode(self._socket.recv()))
-            if outputs := self._core.step():
+            if self._core.has_work and (outputs := self._core.step()):
                 self._send(messages.Outputs(outputs))
 
     def _start_plugins(self, services: Services) -> None:

@@ -23,7 +23,9 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     """Read a config.json. transformers could, but importing its configs takes seconds."""
     family = str(raw.get("model_type"))
     if family not in FAMILIES:
-        raise ConfigError(f"model type {family!r} is not supported; these are: {', '.join(FAMILIES)}")
+        raise ConfigError(
+            f"model type {family!r} is not supported; these are: {', '.join(FAMILIES)}"
+        )
     if raw.get("quantization_config"):
         raise ConfigError("the checkpoint is quantized; use one with 16-bit or float32 weights")
     try:

@@ -58,7 +58,9 @@ def sample(ops: Ops, logits: Tensor, chunks: Sequence[Chunk]) -> list[ChunkResul
         _adjust(row, chunk)
         p = chunk.sampling
         temperature = p.temperature if p.temperature >= GREEDY_BELOW else 0
-        settings.append(Sampling(temperature, p.min_p, p.top_k, p.top_p, draw(chunk.seed, chunk.end)))
+        settings.append(
+            Sampling(temperature, p.min_p, p.top_k, p.top_p, draw(chunk.seed, chunk.end))
+        )
 
     results = []
     for index, token in enumerate(ops.sample(logits, settings)):

@@ -1,0 +1,31 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def sample_site(tmp_path_factory):
+    """A folder into which pip has installed the packages in `packages/`."""
+    root = tmp_path_factory.mktemp("samples")
+    sources = shutil.copytree(Path(__file__).parent / "packages", root / "sources")
+    install = ["pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    command = [sys.executable, "-m", *install, "--target", root / "site", *sources.iterdir()]
+    subprocess.run(command, check=True)
+    return root / "site"
+
+
+@pytest.fixture(scope="module")
+def samples(sample_site):
+    """Makes the sample plugins visible, here and in subprocesses."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(sample_site)
+        patch.setenv("PYTHONPATH", str(sample_site), prepend=os.pathsep)
+        yield

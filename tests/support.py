@@ -1,0 +1,77 @@
+"""What several test modules share."""
+
+import json
+import random
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from hookspecs import Config, GenerateRequest, SamplingParams
+from host.engine.core import Core
+from host.metrics import Registry
+from host.plugins import Plugins, Services
+from host.settings import Settings
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run_host(*arguments, **settings):
+    command = [sys.executable, "-m", "host", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **settings)
+
+
+def only_error(result):
+    """The one line that a failed command printed."""
+    assert result.returncode != 0
+    [line] = result.stderr.splitlines()
+    assert line.startswith("error: ")
+    return line
+
+
+def events(lines):
+    return (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
+
+
+def random_prompt(length, seed=0, vocab=259):
+    return random.Random(f"{length} {seed}").choices(range(3, vocab), k=length)
+
+
+def request(prompt, name="r", priority=0, cache_salt=None, **sampling):
+    return GenerateRequest(
+        request_id=name,
+        prompt_token_ids=prompt,
+        sampling=SamplingParams(**sampling),
+        priority=priority,
+        cache_salt=cache_salt,
+    )
+
+
+def metric(registry, name):
+    lines = registry.render().decode().splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"host:{name}"))
+
+
+class Engine:
+    """The real core and worker in this process, where they start in milliseconds."""
+
+    def __init__(self, folder, **options):
+        from host.worker.worker import Worker
+
+        config = Config(**{"kv_cache_tokens": 8192, "max_num_seqs": 8} | options)
+        self.metrics = Registry("host")
+        plugins = Plugins(Settings(config, {}))
+        services = Services(config, plugins, self.metrics, Path(), print, ExitStack())
+        self.worker = worker = Worker(services, Path(folder))
+        self.core = Core(worker.config, worker.layout, worker.run, time.monotonic, self.metrics)
+
+    def run(self, *requests):
+        """Each request's outputs."""
+        outputs = [[] for _ in requests]
+        for ticket, one in enumerate(requests):
+            self.core.add(ticket, one)
+        while self.core.has_work:
+            for ticket, output in self.core.step().items():
+                outputs[ticket].append(output)
+        return outputs

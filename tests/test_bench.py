@@ -1,0 +1,44 @@
+import json
+import socket
+
+from host.bench.report import summarize
+from host.bench.workloads import Figure
+from support import only_error, run_host
+
+
+def test_speedups_are_taken_round_by_round_and_above_one_means_better():
+    ours, theirs = [10, 40, 30], [5, 10, 30]
+    [rate] = summarize("A", Figure("output", "tokens/s"), [ours, theirs]).speedups
+    assert (rate.median, rate.low, rate.high) == (2, 1, 4)
+    [wait] = summarize("C", Figure("first token", "s"), [ours, theirs]).speedups
+    assert wait.rounds == [0.5, 0.25, 1]
+
+
+def test_two_servers_are_measured_in_alternating_rounds(serve, tiny_checkpoint, tmp_path):
+    model = tiny_checkpoint(vocab_size=20_000, num_hidden_layers=2)
+    first, second = serve(model=model), serve("--max-num-seqs", "8", model=model)
+    path = tmp_path / "results.json"
+    result = run_host("bench", first.url, f"{second.url}/v1/", "--rounds", 2, "--json", path)
+    assert result.returncode == 0, result.stderr
+
+    turns = [line.split(": ")[0] for line in result.stderr.splitlines() if ", A, " in line]
+    assert [turn.split()[-1] for turn in turns] == [first.url, second.url, second.url, first.url]
+    results = json.loads(path.read_text())["results"]
+    assert [row["workload"] for row in results] == list("ABCDD")
+    for row in results:
+        assert row["figure"] in result.stdout
+        assert [len(spread["rounds"]) for spread in row["values"] + row["speedups"]] == [2, 2, 2]
+    prompts = 2 * (4 * 32 + (1 + 16 + 4) * 128 + 3 * 2048)
+    assert first.metric("prompt_tokens_total") == second.metric("prompt_tokens_total") == prompts
+    assert first.metric("prefix_cache_hits_total") == 0
+
+    again = ["bench", first.url, "--workloads", "c", "--rounds", 1, "--seed", 1, "--json", "-"]
+    assert json.loads(run_host(*again).stdout)["results"][0]["speedups"] == []
+    assert "had a prompt in its cache" in only_error(run_host(*again))
+
+
+def test_a_server_that_is_not_there_gives_one_line():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert f"no answer from http://{url}" in only_error(run_host("bench", url))

@@ -1,0 +1,79 @@
+"""Same request, same bits: tokens and logprobs are compared with ==."""
+
+import pytest
+
+from host.model_files import find_model
+from support import REAL_MODEL, Engine, metric, random_prompt, request
+
+SAMPLING = [
+    {"temperature": 0},
+    {"temperature": 1.3, "top_p": 0.9, "top_k": 50, "min_p": 0.001},
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {5: 2.0}},
+    {"prompt_logprobs": 2},
+]
+
+
+def bits(outputs):
+    return [(output.token_ids, output.logprobs, output.prompt_logprobs) for output in outputs]
+
+
+@pytest.fixture(scope="module", params=["llama", "mistral", "qwen2", "qwen3", "real"])
+def case(request, tiny_checkpoint):
+    """A way to run the requests under any settings, and check them against runs alone."""
+    return make_case(request.param, tiny_checkpoint)
+
+
+def make_case(family, tiny_checkpoint):
+    real = family == "real"
+    folder = find_model(REAL_MODEL) if real else tiny_checkpoint(family)
+    dtype = {"qwen2": "float16", "qwen3": "bfloat16"}.get(family, "auto")
+    shared = random_prompt(40)
+    lengths, new_tokens = ([0, 20, 95, 21], 12) if real else ([0, 20, 250, 110, 1, 23], 60)
+    requests = [
+        request(
+            shared + random_prompt(n, i),
+            max_tokens=new_tokens,
+            seed=i,
+            logprobs=3,
+            **SAMPLING[i % 4],
+        )
+        for i, n in enumerate(lengths)
+    ]
+    solo = Engine(folder, dtype=dtype, enable_prefix_caching=False)
+    alone = [bits(solo.run(one)[0]) for one in requests]
+
+    def check(runs=1, **options):
+        engine = Engine(folder, dtype=dtype, **options)
+        for _ in range(runs):
+            outputs = engine.run(*requests)
+            assert [bits(output) for output in outputs] == alone
+        return engine, outputs
+
+    check.smallest_pool = 40 + max(lengths) + new_tokens
+    return check
+
+
+def test_batched(case):
+    case(enable_prefix_caching=False)
+
+
+@pytest.mark.parametrize("budget", [7, 33])
+def test_chunked(case, budget):
+    case(max_num_batched_tokens=budget, max_num_seqs=4)
+
+
+def test_cached(case):
+    _, outputs = case(runs=2)
+    assert outputs[0][0].cached_tokens == 32
+    assert outputs[2][0].cached_tokens >= 128
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_preempted(case, caching):
+    engine, _ = case(kv_cache_tokens=case.smallest_pool, enable_prefix_caching=caching)
+    assert metric(engine.metrics, "num_preemptions_total") > 0
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_on_any_number_of_threads(case, threads):
+    case(threads=threads)

@@ -1,0 +1,73 @@
+import asyncio
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from hookspecs import ConfigError, EngineError, RequestError
+from host import LLM, SamplingParams
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_checkpoint, samples):
+    with LLM(tiny_checkpoint(), plugins=["shortest_first"], chunk=2, max_model_len=64) as llm:
+        yield llm
+
+
+def test_it_answers_as_a_server_does(llm, serve):
+    settings = {"n": 2, "seed": 3, "max_tokens": 9, "logprobs": 1, "prompt_logprobs": 1}
+    results = llm.generate(["abc", [7, 8]], SamplingParams(**settings))
+    choices = serve().complete(["abc", [7, 8]], return_token_ids=True, **settings)["choices"]
+    outputs = [output for result in results for output in result.outputs]
+    for output, choice in zip(outputs, choices, strict=True):
+        assert (output.text, output.token_ids) == (choice["text"], choice["token_ids"])
+        own = [odds[id].logprob for id, odds in zip(output.token_ids, output.logprobs, strict=True)]
+        assert own == choice["logprobs"]["token_logprobs"]
+    assert (
+        results[1].prompt_logprobs[1][8].logprob == choices[2]["prompt_logprobs"][1]["8"]["logprob"]
+    )
+
+
+def test_chat_runs_to_the_end_of_the_context_inside_an_event_loop(llm):
+    async def notebook_cell():
+        return llm.chat([{"role": "user", "content": "hi"}], ignore_eos=True, priority=1)
+
+    [result] = asyncio.run(notebook_cell())
+    assert len(result.prompt_token_ids) + len(result.outputs[0].token_ids) == 64
+
+
+def test_mistakes_raise_and_do_no_harm(llm):
+    with pytest.raises(RequestError, match="temperature"):
+        llm.generate("a", temperature=-1)
+    with pytest.raises(RequestError, match="64 tokens"):
+        llm.generate(["a", "a" * 100])
+    with pytest.raises(ConfigError, match="did you mean max_model_len"):
+        LLM(max_model_length=5)
+    with pytest.raises(ConfigError, match="port is an option of the server"):
+        LLM(port=1)
+    assert llm.generate([]) == []
+    assert len(llm.generate([5, 6], max_tokens=1)) == 1
+
+
+def test_closing_ends_the_engine(tiny_checkpoint):
+    before = psutil.Process().children()
+    llm = LLM(tiny_checkpoint(), ops="reference")
+    assert len(llm.generate("a", max_tokens=3, ignore_eos=True)[0].outputs[0].token_ids) == 3
+    llm.close()
+    llm.close()
+    assert psutil.Process().children() == before
+    with pytest.raises(EngineError, match="closed"):
+        llm.generate("a")
+
+
+def test_a_script_needs_no_main_guard_and_no_close(tiny_checkpoint, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys\nfrom host import LLM\nllm = LLM(sys.argv[1])\n"
+        "print(llm.generate('abc', max_tokens=1)[0].prompt_token_ids)"
+    )
+    result = subprocess.run(
+        [sys.executable, script, tiny_checkpoint()], capture_output=True, timeout=120
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"[67, 68, 69]\n", b"")

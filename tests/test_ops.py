@@ -1,0 +1,199 @@
+"""Every build of the kernels that this processor runs, against the reference."""
+
+import math
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hookspecs import ConfigError
+from host.models.rope import RopeParameters, rope_table
+from host.ops import native, select_ops
+from host.ops.interface import BLOCK_TOKENS, AttentionLayer, Norm, PagedBatch, Sampling
+from host.ops.reference import ReferenceOps
+
+REFERENCE = ReferenceOps()
+seeds = st.integers(0, 2**16)
+
+
+@pytest.fixture(scope="module", params=native.variants())
+def ops(request):
+    return native.NativeOps(request.param, threads=2)
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@given(
+    rows=st.integers(1, 120),
+    inputs=st.integers(1, 100) | st.just(1500),
+    parts=st.lists(st.integers(1, 90), min_size=1, max_size=3),
+    dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+    gated=st.booleans(),
+    bias=st.booleans(),
+    normed=st.booleans(),
+    seed=seeds,
+)
+def test_linear(ops, rows, inputs, parts, dtype, gated, bias, normed, seed):
+    torch.manual_seed(seed)
+    parts = parts[:1] * 2 if gated else parts
+    ours, theirs = (each.linear(inputs, parts, dtype, gated=gated) for each in (ops, REFERENCE))
+    for part, outputs in enumerate(parts):
+        weight, offsets = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
+        for layer in ours, theirs:
+            layer.load(part, weight)
+            if bias:
+                layer.load_bias(part, offsets)
+    x = torch.randn(rows, inputs)
+    norm = Norm(torch.randn(inputs), 1e-5) if normed else None
+
+    result = ours(x, norm)
+    torch.testing.assert_close(result, theirs(x, norm), atol=1e-4, rtol=1e-4)
+    assert torch.equal(result, torch.cat([ours(part, norm) for part in x.split(seed % 7 + 1)]))
+    if not gated:
+        residual = torch.randn(rows, sum(parts))
+        expected = residual + ours(x)
+        ours.add_to(residual, x)
+        assert torch.equal(residual, expected)
+        ids = torch.randint(sum(parts), [rows], dtype=torch.int32)
+        assert torch.equal(ours.rows(ids), theirs.rows(ids))
+
+
+def attend(ops, layer, kv_heads, dtype, sequences, step):
+    """Feed all sequences `step` tokens at a time, through shuffled blocks that hold stale data."""
+    counts = [math.ceil(len(qkv) / BLOCK_TOKENS) for qkv in sequences]
+    shape = ops.kv_block_shape(2, kv_heads, layer.rope.shape[1])
+    cache = (torch.randn(sum(counts), *shape) * 100).to(dtype)
+    block_ids = torch.randperm(sum(counts), dtype=torch.int32)
+    outputs = [[] for _ in sequences]
+    for start in range(0, max(map(len, sequences)), step):
+        pieces = {i: q[start : start + step] for i, q in enumerate(sequences) if len(q) > start}
+        chunks, row = [], 0
+        for index, piece in pieces.items():
+            chunks.append([row, len(piece), start, sum(counts[:index])])
+            row += len(piece)
+        batch = PagedBatch(cache, int32(chunks), block_ids)
+        out = ops.attention(torch.cat(list(pieces.values())), layer, batch)
+        for index, piece in zip(pieces, out.split([chunk[1] for chunk in chunks]), strict=True):
+            outputs[index].append(piece)
+    return torch.cat([piece for output in outputs for piece in output])
+
+
+@given(
+    lengths=st.lists(st.integers(1, 300), min_size=1, max_size=3),
+    kv_heads=st.integers(1, 3),
+    group=st.sampled_from([1, 2, 3, 4, 7]),
+    head_dim=st.sampled_from([2, 8, 24, 64, 80, 100]),
+    window=st.none() | st.integers(1, 200),
+    normed=st.booleans(),
+    dtype=st.sampled_from([torch.float32, torch.float16]),
+    step=st.integers(1, 70),
+    seed=seeds,
+)
+def test_attention(ops, lengths, kv_heads, group, head_dim, window, normed, dtype, step, seed):
+    torch.manual_seed(seed)
+    rope = rope_table(RopeParameters(), 10_000.0, head_dim, 300)
+    norms = tuple(Norm(torch.randn(head_dim), 1e-5) for _ in "qk") if normed else None
+    layer = AttentionLayer(1, kv_heads * group, rope, window, norms)
+    sequences = [torch.randn(n, (group + 2) * kv_heads * head_dim) for n in lengths]
+
+    whole = attend(ops, layer, kv_heads, dtype, sequences, 300)
+    expected = attend(REFERENCE, layer, kv_heads, dtype, sequences, 300)
+    tolerance = 2e-5 if dtype == torch.float32 else 2e-3  # A key may round the other way.
+    torch.testing.assert_close(whole, expected, atol=tolerance, rtol=0)
+    assert torch.equal(whole, attend(ops, layer, kv_heads, dtype, sequences, step))
+
+
+def test_the_float16_cache_rounds_to_nearest_and_saturates(ops):
+    torch.manual_seed(0)
+    values = torch.randn(64, 512) * 10 ** torch.linspace(-9, 6, 512)
+    layer = AttentionLayer(0, 1, rope_table(RopeParameters(), 1e4, 512, 64), window=1)
+    qkv = torch.cat([torch.zeros(64, 1024), values], dim=1)
+    cached = attend(ops, layer, 1, torch.float16, [qkv], 64)
+    assert torch.equal(cached, values.clamp(-65504, 65504).half().float())
+
+
+@given(vocab=st.integers(1, 3000), spread=st.floats(0.1, 50), seed=seeds)
+def test_log_softmax(ops, vocab, spread, seed):
+    torch.manual_seed(seed)
+    logits = torch.randn(3, vocab) * spread
+    torch.testing.assert_close(ops.log_softmax(logits), REFERENCE.log_softmax(logits))
+
+
+@given(
+    vocab=st.integers(1, 3000),
+    temperature=st.sampled_from([0, 0.01, 0.7, 1, 100]),
+    min_p=st.sampled_from([0, 0.05, 1]),
+    top_k=st.sampled_from([-1, 0, 1, 5, 100, 5000]),
+    top_p=st.sampled_from([0, 0.3, 0.9, 1]),
+    ties=st.booleans(),
+    seed=seeds,
+)
+def test_sampling_picks_what_the_reference_does(
+    ops, vocab, temperature, min_p, top_k, top_p, ties, seed
+):
+    torch.manual_seed(seed)
+    logits = torch.randn(4, vocab) * 3
+    logits = logits.round() if ties else logits
+    logits[:, 1::7] = -torch.inf
+    settings = [Sampling(temperature, min_p, top_k, top_p, float(u)) for u in torch.rand(4)]
+    assert ops.sample(logits, settings) == REFERENCE.sample(logits, settings)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "min_p", "top_k", "top_p", "shares"),
+    [
+        (1, 0, 0, 1, [10, 40, 20, 30]),
+        (0.5, 0, 0, 1, [1, 16, 4, 9]),
+        (1, 0.6, 0, 1, [0, 4, 0, 3]),
+        (1, 0, 3, 1, [0, 4, 2, 3]),
+        (1, 0, 0, 0.71, [0, 4, 2, 3]),
+        (1, 0, 3, 0.75, [0, 4, 0, 3]),
+    ],
+)
+def test_even_draws_give_the_filtered_distribution(ops, temperature, min_p, top_k, top_p, shares):
+    draws = 6300
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().repeat(draws, 1)
+    settings = [Sampling(temperature, min_p, top_k, top_p, (i + 0.5) / draws) for i in range(draws)]
+    counts = Counter(ops.sample(logits, settings))
+    assert [counts[token] for token in range(4)] == [s * draws // sum(shares) for s in shares]
+
+
+def test_the_binding_refuses_what_would_reach_outside_a_tensor(ops):
+    linear = ops.linear(8, [16], torch.float32)
+    for x in torch.zeros(2, 9), torch.zeros(8, 2).T, torch.zeros(2, 8).double(), torch.zeros(8):
+        with pytest.raises(ValueError):
+            linear(x)
+    for ids in [-1], [64]:
+        with pytest.raises(ValueError):
+            linear.rows(int32(ids))
+
+    layer = AttentionLayer(0, 1, rope_table(RopeParameters(), 1e4, 16, 40))
+    cache = torch.zeros(2, *ops.kv_block_shape(1, 1, 16))
+    ops.attention(
+        torch.zeros(2, 48), layer, PagedBatch(cache, int32([[0, 2, 38, 0]]), int32([0, 1]))
+    )
+    for chunk, blocks in [
+        ([0, 2, 39, 0], [0, 1]),
+        ([0, 2, 38, 1], [0, 1]),
+        ([0, 2, 38, 0], [0, 2]),
+        ([0, 3, 0, 0], [0]),
+        ([1, 2, 0, 0], [0]),
+    ]:
+        with pytest.raises(ValueError):
+            ops.attention(
+                torch.zeros(2, 48), layer, PagedBatch(cache, int32([chunk]), int32(blocks))
+            )
+
+
+def test_without_the_extension_the_reference_serves_with_a_warning(monkeypatch, caplog):
+
+    monkeypatch.setitem(sys.modules, "host.ops._portable", None)
+    assert select_ops("auto", 2).name == "reference"
+    assert "native kernels are missing" in caplog.text
+    with pytest.raises(ConfigError, match="--ops native"):
+        select_ops("native", 2)

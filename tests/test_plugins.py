@@ -1,0 +1,141 @@
+"""Plugins that pip has installed, through the loader and through real servers."""
+
+import json
+import sys
+
+import httpx
+import pytest
+
+from hookspecs import ConfigError
+from host.loader import load_plugins
+from support import only_error, random_prompt, run_host
+
+pytestmark = pytest.mark.usefixtures("samples")
+
+
+@pytest.fixture(scope="module")
+def server(serve):
+    plugins = "shortest_first,outer,inner"
+    return serve(
+        "--plugins", plugins, "--chunk", "50", "--api-key", "k", "--metrics-prefix", "mine"
+    )
+
+
+@pytest.fixture(scope="module")
+def plain(serve):
+    return serve()
+
+
+def test_only_the_named_plugins_are_imported(monkeypatch):
+    monkeypatch.delitem(sys.modules, "broken_samples", raising=False)
+    assert [plugin.name for plugin in load_plugins(["all-types", "shortest_first"])] == [
+        "all_types",
+        "shortest_first",
+    ]
+    assert "broken_samples" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("shortest_frist", r"installed: all_types, .*did you mean shortest_first\?"),
+        ("outer,outer", "named twice"),
+        ("doubled", "(?=.*hookhost-test-samples 1.0)(?=.*hookhost-test-twin 2.0)"),
+        ("unimportable", "unimportable cannot be loaded: ModuleNotFoundError"),
+        ("not_a_plugin", "not a subclass"),
+        ("no_version", "requires_api"),
+        ("from_the_future", r"needs plugin API 1\.99"),
+        ("misspelt", r"host_worker_inti is not a hook; did you mean host_worker_init\?"),
+        ("unmarked", "lacks the @hookimpl mark"),
+        ("asynchronous", "never awaited"),
+        ("keyword_only", "takes worker=None"),
+        ("with_default", "takes worker=None"),
+        ("var_keywords", r"takes \*\*kwargs"),
+        ("wrong_argument", "takes engine.* may take worker"),
+        ("pushy", "tryfirst"),
+        ("takes_port", "--port is taken by the host"),
+        ("all_types,same_flags", "same_flags: its flag --share is taken by plugin all_types"),
+    ],
+)
+def test_the_loader_refuses(names, message):
+    with pytest.raises(ConfigError, match=message):
+        load_plugins(names.split(","))
+
+
+def test_host_plugins_lists_the_working_and_explains_the_broken():
+    listed = {entry["name"]: entry for entry in json.loads(run_host("plugins", "--json").stdout)}
+    assert "host_scheduling_policy" in listed["shortest_first"]["hooks"]
+    assert listed["all_types"]["summary"] == "Has an option of each type."
+    assert listed["all_types"]["options"][0]["changes_results"] is True
+    assert "no_such_module" in listed["unimportable"]["error"]
+    text = run_host("plugins").stdout
+    assert "--chunk (default 16): Most tokens of a prompt in a step." in text
+    assert "cannot load: plugin misspelt" in text
+
+
+def test_a_policy_steers_the_steps_and_changes_no_output(server, plain):
+    server.http.get("/chunks")
+    asked = {"prompt": [random_prompt(3000), random_prompt(60)], "seed": 1, "logprobs": 2}
+    assert server.complete(**asked)["choices"] == plain.complete(**asked)["choices"]
+    chunks = [(name[-1], count) for name, count in server.http.get("/chunks").json()]
+    short = chunks.index(("1", 50))
+    assert chunks[short + 1] == ("1", 10)
+    assert chunks[short + 2 :] == [("0", 50)] * (60 - short) != []
+    assert server.metric("sample_steps_total") >= 62
+
+
+def test_a_policy_that_raises_is_named_and_replaced(server):
+    assert (
+        server.complete("abc", max_tokens=1, break_policy=True)["usage"]["completion_tokens"] == 1
+    )
+    assert server.metric("scheduler_plan_fallbacks_total", reason="error") == 1
+    assert "plugin shortest_first failed in plan" in server.log
+
+
+def test_wrappers_nest_in_the_order_given_and_run_to_their_end(server, plain):
+    def first_odds(target, prompt, **fields):
+        reply = target.complete(prompt, max_tokens=1, temperature=0, logprobs=0, **fields)
+        return reply["choices"][0]["logprobs"]["token_logprobs"]
+
+    before = server.metric("sample_ended_10_total")
+    assert first_odds(server, [5], mode="append") == first_odds(plain, [5, 10, 20])
+    assert server.metric("sample_ended_10_total") == before + 1
+
+
+def test_a_wrapper_may_answer_by_itself(server):
+    assert server.complete("abc", mode="canned")["choices"][0]["text"] == "HI"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("mode", "status"), [("refuse", 429), ("crash", 500), ("poison", 400)])
+def test_a_wrapper_s_error_harms_only_its_request(server, mode, status, stream):
+    response = server.http.post(
+        "/v1/completions", json={"prompt": "a", "mode": mode, "stream": stream}
+    )
+    assert response.status_code == response.json()["error"]["code"] == status
+    assert server.complete("abc", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_a_plugin_s_route_is_guarded_and_its_errors_have_openai_s_shape(server):
+    assert httpx.get(f"{server.url}/chunks").status_code == 401
+    for value, status in ("-1", 400), ("x", 422):
+        error = server.http.get("/chunks", params={"least": value}).json()["error"]
+        assert (error["code"], error["param"]) == (status, "least")
+
+
+def test_admin_routes_need_the_flag(plain):
+    assert plain.http.post("/reset_prefix_cache").status_code == 404
+    assert plain.http.get("/server_info").status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("shortest_first,longest_first", "shortest_first and longest_first each give a scheduling"),
+        ("route_thief", "the host and plugin route_thief both claim GET /version"),
+        ("shortest_first --chunk 9999", "plugin shortest_first: --chunk exceeds the token budget"),
+    ],
+)
+def test_a_clash_stops_the_start(tiny_checkpoint, flags, message):
+    result = run_host("serve", tiny_checkpoint(), "--port", "0", "--plugins", *flags.split())
+    assert message in only_error(result)

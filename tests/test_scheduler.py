@@ -1,0 +1,260 @@
+"""The core without a model."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from hookspecs import Config, StepPlan, TokenLogprobs
+from hookspecs.testing import FakeClock
+from host.engine.blocks import BlockPool
+from host.engine.core import Core
+from host.metrics import Registry
+from host.worker.step import CacheGroup, CacheLayout, ChunkResult
+from support import metric, request
+
+BLOCK = 4
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 5
+
+
+class Rig:
+    """A core whose worker stores in each slot the prefix that led to it, and checks every read."""
+
+    def __init__(self, blocks=64, plan=None, recurrent=False, **options):
+        self.config = Config(**{"max_num_seqs": 4, "max_num_batched_tokens": 16} | options)
+        groups = [CacheGroup("kv", "attention", blocks)]
+        if recurrent:
+            groups.append(CacheGroup("state", "recurrent", self.config.max_num_seqs))
+        self.clock, self.metrics = FakeClock(), Registry("host")
+        self.core = Core(
+            self.config, CacheLayout(BLOCK, groups), self.execute, self.clock, self.metrics
+        )
+        self.slots, self.states, self.reports, self.outputs = {}, {}, [], []
+        self.plan = plan or (lambda view: StepPlan())
+        self.observe = self.reports.append
+        self.core.planner.use(self, "the test")
+
+    def execute(self, chunks):
+        assert 0 < len(chunks) <= self.config.max_num_seqs
+        assert sum(c.end - c.start for c in chunks) <= self.config.max_num_batched_tokens
+        self.clock.advance(0.25)
+        for chunk in chunks:
+            assert chunk.start < chunk.end
+            for position in range(chunk.end):
+                slot = chunk.block_ids[0][position // BLOCK], position % BLOCK
+                if position >= chunk.start:
+                    self.slots[slot] = chunk.tokens[: position + 1]
+                assert self.slots[slot] == chunk.tokens[: position + 1]
+            for [block] in chunk.block_ids[1:]:
+                assert chunk.start == 0 or self.states[block] == chunk.tokens[: chunk.start]
+                self.states[block] = chunk.tokens[: chunk.end]
+        return [
+            ChunkResult(
+                next_token(chunk.tokens) if chunk.sample else None,
+                prompt_logprobs=[TokenLogprobs(position, 1) for position in chunk.score],
+            )
+            for chunk in chunks
+        ]
+
+    def add(self, prompt, **fields):
+        ticket = len(self.outputs)
+        self.outputs.append([])
+        self.core.add(ticket, request(list(prompt), str(ticket), **{"max_tokens": 1} | fields))
+        return ticket
+
+    def step(self):
+        for ticket, output in self.core.step().items():
+            self.outputs[ticket].append(output)
+        self.check_books()
+        return self.reports[-1]
+
+    def drain(self, limit=5000):
+        for _ in range(limit):
+            if not self.core.has_work:
+                return
+            self.step()
+        raise AssertionError("requests did not end")
+
+    def check_books(self):
+        scheduler = self.core.scheduler
+        assert len(scheduler.running) <= self.config.max_num_seqs
+        assert set(scheduler.running) == {
+            s for s in scheduler.decoding + scheduler.prefills if s.block_ids
+        }
+        for group, pool in enumerate(self.core.cache.pools):
+            held = Counter(block for s in scheduler.running for block in s.block_ids[group])
+            assert held == {block: users for block, users in enumerate(pool._users) if users}
+            assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.size))
+
+
+def wild_plan(rng):
+    def plan(view):
+        if rng.random() < 0.05:
+            raise ValueError("a bug")
+        limits = [rng.choice([None, 0, 1, 3, 100]) for _ in range(3)]
+        return StepPlan(
+            run_decodes=rng.random() < 0.7,
+            prefill_token_limit=limits[0],
+            max_prefills=limits[1],
+            chunk_token_limit=limits[2],
+            prefill_order=rng.sample(list(view.prefills), rng.randint(0, len(view.prefills))),
+        )
+
+    return plan
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_nothing_leaks_and_every_request_ends_rightly(seed):
+    rng = random.Random(seed)
+    blocks, seqs = rng.randint(3, 24), rng.randint(1, 8)
+    rig = Rig(
+        blocks,
+        plan=wild_plan(rng) if seed % 2 else None,
+        recurrent=seed % 5 == 0,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=rng.randint(seqs, 30),
+        enable_prefix_caching=seed % 7 != 0,
+    )
+    stems = [rng.choices(range(5), k=blocks * BLOCK) for _ in range(3)]
+    asked, aborted = [], set()
+    for _ in range(250):
+        action = rng.random()
+        if action < 0.25:
+            length = rng.randint(1, blocks * BLOCK - 1)
+            prompt = [*rng.choice(stems)[: length - 1], rng.randrange(5)]
+            fields = {
+                "max_tokens": rng.randint(0, blocks * BLOCK - length),
+                "stop_token_ids": [0] if rng.random() < 0.2 else [],
+                "prompt_logprobs": rng.choice([None, None, 0]),
+            }
+            rig.add(prompt, priority=rng.choice([0, 0, 0, -1, 1]), **fields)
+            asked.append((prompt, fields))
+        elif action < 0.32 and asked:
+            ticket = rng.randrange(len(asked))  # It may have ended, or been aborted before.
+            rig.core.abort(ticket)
+            aborted.add(ticket)
+            rig.check_books()
+        elif action < 0.33:
+            rig.core.cache.forget_prefixes()
+        elif rig.core.has_work:
+            rig.step()
+    rig.drain(20_000)
+
+    assert rig.core.cache.usage == 0
+    assert metric(rig.metrics, "num_requests_") == 0
+    for ticket, (prompt, fields) in enumerate(asked):
+        expected = []
+        while len(expected) < fields["max_tokens"] and not set(expected[-1:]) & {
+            *fields["stop_token_ids"]
+        }:
+            expected.append(next_token(prompt + expected))
+        outputs = rig.outputs[ticket]
+        tokens = [token for output in outputs for token in output.token_ids]
+        assert tokens == (expected[: len(tokens)] if ticket in aborted else expected)
+        if ticket not in aborted:
+            assert [bool(o.finish_reason) for o in outputs] == [False] * (len(outputs) - 1) + [True]
+            if fields["prompt_logprobs"] is not None:
+                assert [p.logprob for p in outputs[0].prompt_logprobs] == list(
+                    range(len(prompt) - 1)
+                )
+
+
+def test_a_double_free_is_caught():
+    pool = BlockPool(2)
+    blocks = pool.take(1)
+    pool.release(blocks)
+    with pytest.raises(RuntimeError, match="freed twice"):
+        pool.release(blocks)
+
+
+def test_decodes_ride_along_with_chunks_of_a_long_prompt():
+    rig = Rig()
+    rig.add([1], max_tokens=9)
+    first = rig.step()
+    rig.add(range(40))
+    steps = [first] + [rig.step() for _ in range(4)]
+    assert [
+        (s.kind, s.decode_tokens, s.prefill_tokens, s.prefill_starts, s.contended) for s in steps
+    ] == [
+        ("prefill", 0, {"0": 1}, {"0": 0}, False),
+        ("mixed", 1, {"1": 15}, {"1": 0}, True),
+        ("mixed", 1, {"1": 15}, {"1": 15}, True),
+        ("mixed", 1, {"1": 10}, {"1": 30}, True),
+        ("decode", 1, {}, {}, False),
+    ]
+    assert {step.service_seconds for step in steps} == {0.25}
+
+
+def test_priority_beats_both_arrival_and_the_policy():
+    rig = Rig(plan=lambda view: StepPlan(prefill_order=view.prefills[::-1], max_prefills=1))
+    for token, priority in enumerate([0, 0, -1, 1]):
+        rig.add([token], priority=priority)
+    rig.drain()
+    assert [name for report in rig.reports for name in report.prefill_tokens] == list("2103")
+
+
+def test_an_urgent_request_preempts_and_an_equal_one_waits():
+    rig = Rig(max_num_seqs=1)
+    rig.add([1], max_tokens=9)
+    rig.step()
+    rig.add([2])
+    waited = rig.step()
+    assert (waited.kind, waited.contended) == ("decode", False)
+    rig.add([3], priority=-1)
+    assert rig.step().prefill_tokens == {"2": 1}
+    assert metric(rig.metrics, "num_preemptions_total") == 1
+
+
+def test_small_requests_do_not_pass_a_large_one_that_waits_for_blocks():
+    rig = Rig(blocks=4)
+    rig.add([1], max_tokens=3)
+    rig.step()
+    rig.add(range(15))
+    rig.add([2])
+    rig.drain()
+    assert [name for report in rig.reports for name in report.prefill_tokens] == list("012")
+
+
+def test_a_prefix_that_arrives_several_times_at_once_is_computed_once():
+    rig = Rig(max_num_batched_tokens=100)
+    for _ in range(3):
+        rig.add(range(21))
+    rig.add(range(21), cache_salt="another tenant")
+    rig.drain()
+    assert [outputs[0].cached_tokens for outputs in rig.outputs] == [0, 20, 20, 0]
+    assert metric(rig.metrics, "prefix_cache_hits_total") == 40
+    assert metric(rig.metrics, "prefix_cache_queries_total") == 84
+
+
+def test_eviction_takes_the_end_of_the_oldest_prefix():
+    rig = Rig(blocks=6)
+    for prompt in [1] * 9, [2] * 9, [3] * 9, [2] * 9, [1] * 9:
+        rig.add(prompt)
+        rig.drain()
+    assert [outputs[0].cached_tokens for outputs in rig.outputs] == [0, 0, 0, 8, 4]
+
+
+@pytest.mark.parametrize(
+    ("plan", "reason"),
+    [
+        (lambda view: 1 / 0, "error"),
+        (lambda view: None, "error"),
+        (lambda view: StepPlan(prefill_token_limit=2.5), "error"),
+        (lambda view: StepPlan(max_prefills=-1), "error"),
+        (lambda view: StepPlan(prefill_order=["0"]), "error"),
+        (lambda view: StepPlan(prefill_order=(1 / 0 for _ in "x")), "error"),
+        (lambda view: view.prefills.clear(), "error"),
+        (lambda view: setattr(view.prefills[0], "computed_tokens", 5), "error"),
+        (lambda view: StepPlan(prefill_token_limit=0), "empty"),
+    ],
+)
+def test_a_bad_plan_is_counted_and_replaced(plan, reason, caplog):
+    rig = Rig(plan=plan)
+    rig.add(range(20))
+    rig.drain()
+    assert [report.prefill_tokens for report in rig.reports] == [{"0": 16}, {"0": 4}]
+    assert metric(rig.metrics, f'scheduler_plan_fallbacks_total{{reason="{reason}"}}') == 2
+    assert len(caplog.records) == (reason == "error")
