@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from hookspecs import Config, ConfigError
+from hookspecs import Config, ConfigError, Options
 from host.loader import PluginClass
 from host.options import build_options, options_of
 from host.validation import suggest
@@ -19,7 +19,7 @@ class Settings(msgspec.Struct, frozen=True):
 
 def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass]) -> Settings:
     """Hand each value to the host or the plugin that declares it."""
-    kinds = [Config, *(plugin.cls.Options for plugin in plugins)]
+    kinds: list[type[Options]] = [Config, *(plugin.cls.Options for plugin in plugins)]
     known = [name for kind in kinds for name in options_of(kind)]
     for name in values.keys() - known:
         raise ConfigError(f"unknown option {name!r}{suggest(name, known)}")

@@ -28,7 +28,7 @@ def make_case(family, tiny_checkpoint):
     folder = find_model(REAL_MODEL) if real else tiny_checkpoint(family)
     dtype = {"qwen2": "float16", "qwen3": "bfloat16"}.get(family, "auto")
     shared = random_prompt(40)
-    lengths, new_tokens = ([0, 20, 95, 21], 12) if real else ([0, 20, 250, 110, 1, 23], 60)
+    lengths, new_tokens = ([20, 21, 95, 0], 12) if real else ([0, 20, 250, 110, 1, 23], 60)
     requests = [
         request(
             shared + random_prompt(n, i),

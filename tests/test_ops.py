@@ -66,8 +66,10 @@ def test_linear(ops, rows, inputs, parts, dtype, gated, bias, normed, seed):
 def attend(ops, layer, kv_heads, dtype, sequences, step):
     """Feed all sequences `step` tokens at a time, through shuffled blocks that hold stale data."""
     counts = [math.ceil(len(qkv) / BLOCK_TOKENS) for qkv in sequences]
-    shape = ops.kv_block_shape(2, kv_heads, layer.rope.shape[1])
-    cache = (torch.randn(sum(counts), *shape) * 100).to(dtype)
+    block = ops.kv_block(2, kv_heads, layer.rope.shape[1], dtype)
+    cache = (torch.randn(sum(counts), *block.shape) * 1e4).to(
+        block.dtype
+    )  # As scales, some are NaN.
     block_ids = torch.randperm(sum(counts), dtype=torch.int32)
     outputs = [[] for _ in sequences]
     for start in range(0, max(map(len, sequences)), step):
@@ -103,18 +105,19 @@ def test_attention(ops, lengths, kv_heads, group, head_dim, window, normed, dtyp
 
     whole = attend(ops, layer, kv_heads, dtype, sequences, 300)
     expected = attend(REFERENCE, layer, kv_heads, dtype, sequences, 300)
-    tolerance = 2e-5 if dtype == torch.float32 else 2e-3  # A key may round the other way.
+    tolerance = 2e-5 if dtype == torch.float32 else 1e-3
     torch.testing.assert_close(whole, expected, atol=tolerance, rtol=0)
     assert torch.equal(whole, attend(ops, layer, kv_heads, dtype, sequences, step))
 
 
-def test_the_float16_cache_rounds_to_nearest_and_saturates(ops):
+def test_the_16_bit_cache_keeps_15_bits_of_a_vector_of_any_size(ops):
     torch.manual_seed(0)
-    values = torch.randn(64, 512) * 10 ** torch.linspace(-9, 6, 512)
+    values = torch.randn(64, 512) * 10 ** torch.linspace(-5, 30, 64)[:, None]
+    values[0] = 0
     layer = AttentionLayer(0, 1, rope_table(RopeParameters(), 1e4, 512, 64), window=1)
     qkv = torch.cat([torch.zeros(64, 1024), values], dim=1)
-    cached = attend(ops, layer, 1, torch.float16, [qkv], 64)
-    assert torch.equal(cached, values.clamp(-65504, 65504).half().float())
+    errors = attend(ops, layer, 1, torch.bfloat16, [qkv], 64) - values
+    assert (errors.abs() <= values.abs().amax(1, keepdim=True) * 1.02 * 2**-16).all()
 
 
 @given(vocab=st.integers(1, 3000), spread=st.floats(0.1, 50), seed=seeds)
@@ -173,7 +176,7 @@ def test_the_binding_refuses_what_would_reach_outside_a_tensor(ops):
             linear.rows(int32(ids))
 
     layer = AttentionLayer(0, 1, rope_table(RopeParameters(), 1e4, 16, 40))
-    cache = torch.zeros(2, *ops.kv_block_shape(1, 1, 16))
+    cache = torch.zeros(2, *ops.kv_block(1, 1, 16, torch.float32).shape)
     ops.attention(
         torch.zeros(2, 48), layer, PagedBatch(cache, int32([[0, 2, 38, 0]]), int32([0, 1]))
     )

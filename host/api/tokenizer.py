@@ -29,7 +29,7 @@ def _load(folder: Path) -> Any:
 def _declared_eos(folder: Path) -> set[int]:
     files = [folder / "generation_config.json", folder / "config.json"]
     values = (read_json(file).get("eos_token_id") for file in files if file.exists())
-    found = next((value for value in values if value is not None), [])
+    found: Any = next((value for value in values if value is not None), [])
     return set(found) if isinstance(found, list) else {found}
 
 

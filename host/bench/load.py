@@ -5,6 +5,7 @@ import random
 import time
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from typing import Any
 
 from host.remote import Remote, RemoteError
 
@@ -78,7 +79,7 @@ class Load:
             "ignore_eos": True,
             "stream_options": {"include_usage": True},
         }
-        usage = {}
+        usage: dict[str, Any] = {}
         try:
             async with aclosing(self._remote.stream("/v1/completions", body)) as events:
                 async for event in events:

@@ -90,9 +90,9 @@ class Decoder:
         hidden, depth = config.hidden_size, config.num_hidden_layers
         scaling = config.rope_scaling or config.rope_parameters or RopeParameters()
         rope = rope_table(scaling, config.rope_theta, config.head_size, build.max_positions)
-        block = build.ops.kv_block_shape(depth, config.kv_heads, config.head_size)
+        block = build.ops.kv_block(depth, config.kv_heads, config.head_size, build.dtype)
 
-        self.state_groups = [StateGroup("attention", "attention", block, build.kv_dtype)]
+        self.state_groups = [StateGroup("attention", "attention", block)]
         self.embedding = self.head = build.linear(hidden, {"model.embed_tokens": config.vocab_size})
         self.layers = [Layer(config, build, index, rope) for index in range(depth)]
         self.norm = build.norm("model.norm", hidden, config.rms_norm_eps)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from hookspecs import Count
-from host.ops.interface import Linear, Norm, Ops, PagedBatch
+from host.ops.interface import Block, Linear, Norm, Ops, PagedBatch
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,7 @@ class StateGroup:
 
     name: str
     kind: Literal["attention", "recurrent"]
-    block_shape: tuple[int, ...]
-    dtype: torch.dtype
+    block: Block
 
 
 @dataclass
@@ -39,11 +38,6 @@ class Builder:
     dtype: torch.dtype
     max_positions: int
     weights: dict[str, Weight] = field(default_factory=dict)
-
-    @property
-    def kv_dtype(self) -> torch.dtype:
-        # A bfloat16 cache would make five times the error in logprobs.
-        return torch.float32 if self.dtype == torch.float32 else torch.float16
 
     def linear(
         self, inputs: int, parts: Mapping[str, int], *, bias: bool = False, gated: bool = False

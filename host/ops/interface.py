@@ -1,5 +1,6 @@
 """The operations that models are written against. Activations are float32, one row to a token."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -45,6 +46,17 @@ class PagedBatch:
     """int32: the sequences' block tables, end to end."""
 
 
+class Block(NamedTuple):
+    """One block of a cache. A cache is a tensor of them, and begins as zeros."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 class Sampling(NamedTuple):
     """How to pick a token from one row of logits. The filters apply in this order."""
 
@@ -83,8 +95,8 @@ class Ops(Protocol):
         self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gated: bool = False
     ) -> Linear: ...
 
-    def kv_block_shape(self, layers: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        """The shape of one block. A cache is a tensor of them, and begins as zeros."""
+    def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
+        """How the KV of a model with weights of `dtype` is stored."""
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch) -> Tensor:
         """Apply RoPE, write keys and values to the cache, and attend. It may overwrite `qkv`."""

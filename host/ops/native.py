@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hookspecs import ConfigError
-from host.ops.interface import AttentionLayer, Linear, Norm, PagedBatch, Sampling
+from host.ops.interface import AttentionLayer, Block, Linear, Norm, PagedBatch, Sampling
 from host.ops.memory import Arena
 
 NO_WINDOW = 2**31 - 1
@@ -82,13 +82,15 @@ class NativeOps:
     ) -> Linear:
         return PackedLinear(self, inputs, parts, dtype, gated)
 
-    def kv_block_shape(self, layers: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
         if head_dim > self.kernels.MAX_HEAD_DIM:
             raise ConfigError(
                 f"head_dim {head_dim} is above the native kernels' {self.kernels.MAX_HEAD_DIM}; "
                 "use --ops reference"
             )
-        return layers, kv_heads, self.kernels.head_elements(head_dim)
+        stored = torch.float32 if dtype == torch.float32 else torch.int16
+        head = self.kernels.head_bytes(head_dim, dtype == torch.float32) // stored.itemsize
+        return Block((layers, kv_heads, head), stored)
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch) -> Tensor:
         out = torch.empty(qkv.shape[0], layer.heads * layer.rope.shape[1])

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from host.ops.interface import BLOCK_TOKENS, AttentionLayer, Linear, Norm, PagedBatch, Sampling
+from host.ops.interface import (
+    BLOCK_TOKENS,
+    AttentionLayer,
+    Block,
+    Linear,
+    Norm,
+    PagedBatch,
+    Sampling,
+)
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -75,12 +83,11 @@ class ReferenceOps:
     ) -> Linear:
         return ReferenceLinear(inputs, parts, dtype, gated)
 
-    def kv_block_shape(self, layers: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        return layers, BLOCK_TOKENS, 2 * kv_heads, head_dim
+    def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
+        return Block((layers, BLOCK_TOKENS, 2 * kv_heads, head_dim), torch.float32)
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch) -> Tensor:
         cache = batch.cache[:, layer.index]
-        limit = torch.finfo(cache.dtype).max
         kv_heads, head_dim = cache.shape[2] // 2, cache.shape[3]
         outputs = []
         for first_row, rows, start, first_block in batch.chunks.tolist():
@@ -94,9 +101,8 @@ class ReferenceOps:
             positions = torch.arange(start + rows)
             blocks = batch.block_ids[first_block + positions // BLOCK_TOKENS]
             offsets = positions % BLOCK_TOKENS
-            new = torch.cat([k, v], dim=1).clamp(-limit, limit)
-            cache[blocks[start:], offsets[start:]] = new.to(cache.dtype)
-            keys, values = cache[blocks, offsets].float().transpose(0, 1).chunk(2)
+            cache[blocks[start:], offsets[start:]] = torch.cat([k, v], dim=1)
+            keys, values = cache[blocks, offsets].transpose(0, 1).chunk(2)
 
             distance = positions[start:, None] - positions
             visible = (distance >= 0) & (distance < (layer.window or len(positions)))

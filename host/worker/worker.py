@@ -57,7 +57,9 @@ class Worker:
 
         tokens = _cache_tokens(config, [g for g in model.state_groups if g.kind == "attention"])
         blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": config.max_num_seqs}
-        caches = [lazy_zeros((blocks[g.kind], *g.block_shape), g.dtype) for g in model.state_groups]
+        caches = [
+            lazy_zeros((blocks[g.kind], *g.block.shape), g.block.dtype) for g in model.state_groups
+        ]
         groups = [CacheGroup(g.name, g.kind, blocks[g.kind]) for g in model.state_groups]
 
         self.run = Runner(ops, model, caches).run
@@ -88,7 +90,7 @@ def _require_memory(what: str, size: int) -> None:
 
 
 def _cache_tokens(config: Config, groups: list[StateGroup]) -> int:
-    block_bytes = sum(math.prod(group.block_shape) * group.dtype.itemsize for group in groups)
+    block_bytes = sum(group.block.nbytes for group in groups)
     affordable = min(DEFAULT_CACHE_BYTES, machine.free_memory() // 2) // block_bytes * BLOCK_TOKENS
     tokens = config.kv_cache_tokens or max(affordable, config.max_model_len or BLOCK_TOKENS)
     _require_memory(f"a KV cache of {tokens} tokens", tokens * block_bytes // BLOCK_TOKENS)

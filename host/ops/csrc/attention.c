@@ -8,7 +8,8 @@
 
 #include "tile.h"
 
-enum { SPAN = 4 * BLOCK_TOKENS, TASK_QUERIES = 8 * TILE_ROWS };
+enum { SPAN_BLOCKS = 4, SPAN = SPAN_BLOCKS * BLOCK_TOKENS, TASK_QUERIES = 8 * TILE_ROWS };
+enum { ROW = MAX_HEAD_DIM + PANEL };  // Padded, or a tile's rows would share their cache sets.
 
 typedef struct {
     const Chunk *chunk;
@@ -22,16 +23,17 @@ typedef struct {
 } Work;
 
 typedef struct {
-    _Alignas(CACHE_LINE) float q[TASK_QUERIES][MAX_HEAD_DIM + PANEL];  // Padded against cache aliasing.
-    float out[TASK_QUERIES][MAX_HEAD_DIM + PANEL];
+    _Alignas(CACHE_LINE) float q[TASK_QUERIES][ROW];
+    float out[TASK_QUERIES][ROW];
     float top[TASK_QUERIES], total[TASK_QUERIES];  // The largest score so far, and the sum of weights.
     int position[TASK_QUERIES];
 } Queries;
 
 // One tile of queries in one span. Between them, they see the positions from `begin` to `end` - 1.
+// Positions count from the span's start.
 typedef struct {
     const Attention *a;
-    const Task *task;
+    const Block *blocks;  // The span's, then those of the next span, to prefetch.
     Queries *queries;
     int first, span, begin, end;
     float (*scores)[SPAN];
@@ -41,15 +43,20 @@ static int first_seen(const Attention *a, int position) { return max(position + 
 
 INLINE void score(const Tile *t, int rows, Type type) {
     const int panels = min(panels_for(rows), BLOCK_TOKENS / PANEL), size = type_size(type);
-    const int dim = t->a->head_dim, width = panels * PANEL;
+    const int width = panels * PANEL, step = BLOCK_TOKENS * size;
     for (int at = t->begin / width * width; at < t->end; at += width) {
-        const char *keys = keys_at(t->a, t->task->chunk, t->task->head, at);
-        const Operand w = {keys + at % BLOCK_TOKENS * size, BLOCK_TOKENS * size, PANEL * size,
-                           keys + dim * BLOCK_TOKENS * size, BLOCK_TOKENS * size};  // Its values are next.
+        const Block *block = &t->blocks[at / BLOCK_TOKENS];
+        const int slot = at % BLOCK_TOKENS;
+        const Operand w = {block->keys + slot * size, step, PANEL * size, block->values + slot * size, step};
+        __builtin_prefetch(block->key_scales + slot);
+        __builtin_prefetch(block->value_scales + slot);
         Sums sums;
         FOR_SUMS(rows, panels) sums[r][p][v] = splat(0);
-        accumulate(sums, rows, panels, type, t->queries->q[t->first], MAX_HEAD_DIM + PANEL, w, dim);
-        FOR_SUMS(rows, panels) store(&t->scores[r][at - t->span + p * PANEL + v * LANES], sums[r][p][v]);
+        accumulate(sums, rows, panels, type, t->queries->q[t->first], ROW, w, t->a->head_dim);
+        FOR_SUMS(rows, panels) {
+            const int i = p * PANEL + v * LANES;
+            store(&t->scores[r][at + i], sums[r][p][v] * load(block->key_scales + slot + i));
+        }
     }
 }
 
@@ -57,7 +64,7 @@ INLINE void score(const Tile *t, int rows, Type type) {
 static void weigh(const Tile *t, int r) {
     Queries *queries = t->queries;
     const int query = t->first + r, position = queries->position[query];
-    const int from = (t->begin - t->span) / LANES * LANES, to = ceil_div(t->end - t->span, LANES) * LANES;
+    const int from = t->begin / LANES * LANES, to = ceil_div(t->end, LANES) * LANES;
     float *scores = t->scores[r];
     for (int i = from; i < min(first_seen(t->a, position) - t->span, to); i++) scores[i] = -INFINITY;
     for (int i = max(position + 1 - t->span, from); i < to; i++) scores[i] = -INFINITY;
@@ -73,7 +80,7 @@ static void weigh(const Tile *t, int r) {
     vec total = {0};
     for (int i = from; i < to; i += LANES) {
         const vec weights = exp_negative(load(scores + i) - offset);
-        store(scores + i, weights);
+        store(scores + i, weights * load(t->blocks[i / BLOCK_TOKENS].value_scales + i % BLOCK_TOKENS));
         total += weights;
     }
     queries->total[query] += lane_sum(total);
@@ -81,18 +88,16 @@ static void weigh(const Tile *t, int r) {
 
 // Adds the weighted values to `panels` panels of the output, from `column` on.
 INLINE void mix(const Tile *t, int rows, int panels, Type type, int column) {
-    const Task *task = t->task;
     const int size = type_size(type), step = value_width(t->a->head_dim) * size;
-    const int last = task->chunk->start + task->chunk->rows - 1;
-    float(*out)[MAX_HEAD_DIM + PANEL] = t->queries->out + t->first;
+    float(*out)[ROW] = t->queries->out + t->first;
     Sums sums;
     FOR_SUMS(rows, panels) sums[r][p][v] = load(&out[r][column + p * PANEL + v * LANES]);
     for (int at = t->begin, end; at < t->end; at = end) {
         end = min((at / BLOCK_TOKENS + 1) * BLOCK_TOKENS, t->end);
-        const char *next_keys = keys_at(t->a, task->chunk, task->head, min(at + SPAN, last));
-        const Operand w = {values_at(t->a, task->chunk, task->head, at) + column * size, step,
-                           PANEL * size, next_keys + column * size, step};
-        accumulate(sums, rows, panels, type, &t->scores[0][at - t->span], SPAN, w, end - at);
+        const Block *block = &t->blocks[at / BLOCK_TOKENS];
+        const Operand w = {block->values + at % BLOCK_TOKENS * step + column * size, step, PANEL * size,
+                           block[SPAN_BLOCKS].keys + column * size, step};
+        accumulate(sums, rows, panels, type, &t->scores[0][at], SPAN, w, end - at);
     }
     FOR_SUMS(rows, panels) store(&out[r][column + p * PANEL + v * LANES], sums[r][p][v]);
 }
@@ -108,7 +113,7 @@ INLINE void run_tile(const Tile *t, int rows, Type type) {
 }
 
 static void float32_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, FLOAT32)); }
-static void float16_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, FLOAT16)); }
+static void int16_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, INT16)); }
 
 // Where a task's query stands in an array with `heads` heads to a row.
 static size_t query_offset(const Attention *a, const Task *task, int query, int heads) {
@@ -132,14 +137,19 @@ static void run_task(const void *argument, int index) {
         queries.total[i] = 0;
         queries.position[i] = task->chunk->start + (task->first + i) / (a->heads / a->kv_heads);
     }
-    const int *position = queries.position;
-    for (int span = first_seen(a, position[0]) / SPAN * SPAN; span <= position[count - 1]; span += SPAN)
+    const int *position = queries.position, last = position[count - 1];
+    for (int span = first_seen(a, position[0]) / SPAN * SPAN; span <= last; span += SPAN) {
+        Block blocks[2 * SPAN_BLOCKS];
+        for (int i = 0; i < 2 * SPAN_BLOCKS; i++)
+            blocks[i] = block_at(a, task->chunk, task->head, min(span + i * BLOCK_TOKENS, last));
         for (int i = 0; i < tiles; i++) {
             const int first = tile_start(count, tiles, i), rows = tile_start(count, tiles, i + 1) - first;
-            const Tile tile = {a, task, &queries, first, span, max(first_seen(a, position[first]), span),
-                               min(position[first + rows - 1] + 1, span + SPAN), scores};
-            if (tile.begin < tile.end) (a->cache_type == FLOAT32 ? float32_tile : float16_tile)(&tile, rows);
+            const int begin = max(first_seen(a, position[first]) - span, 0);
+            const int end = min(position[first + rows - 1] + 1 - span, SPAN);
+            const Tile tile = {a, blocks, &queries, first, span, begin, end, scores};
+            if (begin < end) (a->cache_type == FLOAT32 ? float32_tile : int16_tile)(&tile, rows);
         }
+    }
     for (int i = 0; i < count; i++) {
         float *out = a->out + query_offset(a, task, i, a->heads);
         const float scale = 1 / queries.total[i];

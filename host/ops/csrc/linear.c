@@ -12,7 +12,7 @@ typedef struct {
 } Work;
 
 INLINE vec silu(vec x) {
-    const vec e = exp_negative(-larger(x, -x));
+    const vec e = exp_negative(-magnitude(x));
     return choose(x < 0, x * e, x) / (e + 1);
 }
 

@@ -20,7 +20,7 @@ static bool is_packed(Tensor t) { return t.shape[0] % PANEL_GROUP == 0 && t.shap
 static Matrix as_matrix(Tensor t) { return (Matrix){t.data, t.type, t.shape[0], t.shape[1]}; }
 
 static PyObject *move_rows(PyObject *args, bool packing) {
-    Tensor matrix = {3, .any_float = true}, rows = {2, .any_float = packing}, outputs = {1, .integer = true};
+    Tensor matrix = {3, FLOATS}, rows = {2, packing ? FLOATS : F32}, outputs = {1, I32};
     if (!PyArg_ParseTuple(args, "O&O&O&", ARG(matrix), ARG(rows), ARG(outputs))) return NULL;
     REQUIRE(is_packed(matrix) && all_below(outputs, matrix.shape[0] * PANEL));
     REQUIRE(rows.shape[0] == outputs.shape[0] && rows.shape[1] == matrix.shape[1]);
@@ -34,8 +34,8 @@ static PyObject *py_pack(PyObject *self, PyObject *args) { return move_rows(args
 static PyObject *py_unpack(PyObject *self, PyObject *args) { return move_rows(args, false); }
 
 static PyObject *py_linear(PyObject *self, PyObject *args) {
-    Tensor out = {2}, x = {2}, matrix = {3, .any_float = true};
-    Tensor bias = {1, .optional = true}, norm = {1, .optional = true};
+    Tensor out = {2, F32}, x = {2, F32}, matrix = {3, FLOATS};
+    Tensor bias = {1, F32 | NONE}, norm = {1, F32 | NONE};
     float eps;
     int ending;
     if (!PyArg_ParseTuple(args, "O&O&O&O&O&fi", ARG(out), ARG(x), ARG(matrix), ARG(bias), ARG(norm), &eps,
@@ -67,9 +67,9 @@ static bool chunks_fit(const Attention *a, int num_block_ids, int positions) {
 }
 
 static PyObject *py_attention(PyObject *self, PyObject *args) {
-    Tensor out = {2}, qkv = {2}, cache = {4, .any_float = true}, rope = {2};
-    Tensor chunks = {2, .integer = true}, block_ids = {1, .integer = true};
-    Tensor q_norm = {1, .optional = true}, k_norm = {1, .optional = true};
+    Tensor out = {2, F32}, qkv = {2, F32}, cache = {4, F32 | I16}, rope = {2, F32};
+    Tensor chunks = {2, I32}, block_ids = {1, I32};
+    Tensor q_norm = {1, F32 | NONE}, k_norm = {1, F32 | NONE};
     int layer, window;
     float eps;
     if (!PyArg_ParseTuple(args, "O&O&O&iO&O&O&iO&O&f", ARG(out), ARG(qkv), ARG(cache), &layer, ARG(chunks),
@@ -79,7 +79,7 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     REQUIRE(dim % 2 == 0 && dim <= MAX_HEAD_DIM && window >= 1);
     REQUIRE(out.shape[1] == heads * dim && heads % kv_heads == 0);
     REQUIRE(qkv.shape[0] == out.shape[0] && qkv.shape[1] == (heads + 2 * kv_heads) * dim);
-    REQUIRE(cache.type != BFLOAT16 && cache.shape[3] == head_elements(dim));
+    REQUIRE(cache.shape[3] == head_bytes(dim, cache.type) / type_size(cache.type));
     REQUIRE(layer >= 0 && layer < cache.shape[1]);
     REQUIRE((!q_norm.data || q_norm.shape[0] == dim) && (!k_norm.data || k_norm.shape[0] == dim));
     REQUIRE(chunks.shape[1] * sizeof(int32_t) == sizeof(Chunk) && all_below(block_ids, cache.shape[0]));
@@ -98,13 +98,15 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
-static PyObject *py_head_elements(PyObject *self, PyObject *args) {
-    int dim;
-    return PyArg_ParseTuple(args, "i", &dim) ? PyLong_FromLong(head_elements(dim)) : NULL;
+static PyObject *py_head_bytes(PyObject *self, PyObject *args) {
+    int dim, exact;
+    if (!PyArg_ParseTuple(args, "ip", &dim, &exact)) return NULL;
+    REQUIRE(dim >= 1 && dim <= MAX_HEAD_DIM);
+    return PyLong_FromLong(head_bytes(dim, exact ? FLOAT32 : INT16));
 }
 
 static PyObject *py_log_softmax(PyObject *self, PyObject *args) {
-    Tensor out = {2}, logits = {2};
+    Tensor out = {2, F32}, logits = {2, F32};
     if (!PyArg_ParseTuple(args, "O&O&", ARG(out), ARG(logits))) return NULL;
     REQUIRE(out.shape[0] == logits.shape[0] && out.shape[1] == logits.shape[1] && out.data != logits.data);
     WITHOUT_GIL(log_softmax(out.data, logits.data, logits.shape[0], logits.shape[1]));
@@ -112,7 +114,7 @@ static PyObject *py_log_softmax(PyObject *self, PyObject *args) {
 }
 
 static PyObject *py_sample(PyObject *self, PyObject *args) {
-    Tensor tokens = {1, .integer = true}, logits = {2}, settings = {2};
+    Tensor tokens = {1, I32}, logits = {2, F32}, settings = {2, F32};
     if (!PyArg_ParseTuple(args, "O&O&O&", ARG(tokens), ARG(logits), ARG(settings))) return NULL;
     const int rows = logits.shape[0], vocab = logits.shape[1];
     REQUIRE(tokens.shape[0] == rows && settings.shape[0] == rows);
@@ -146,7 +148,7 @@ static PyMethodDef methods[] = {
     {"linear", py_linear, METH_VARARGS, "linear(out, x, matrix, bias, norm, eps, ending)"},
     {"attention", py_attention, METH_VARARGS,
      "attention(out, qkv, cache, layer, chunks, block_ids, rope, window, q_norm, k_norm, eps)"},
-    {"head_elements", py_head_elements, METH_VARARGS, "head_elements(head_dim): a head's part of a block"},
+    {"head_bytes", py_head_bytes, METH_VARARGS, "head_bytes(head_dim, float32): a head's part of a block"},
     {"log_softmax", py_log_softmax, METH_VARARGS, "log_softmax(out, logits)"},
     {"sample", py_sample, METH_VARARGS, "sample(tokens, logits, settings)"},
     {"set_threads", py_set_threads, METH_VARARGS, "set_threads(count), for calls from this thread"},

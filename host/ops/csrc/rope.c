@@ -6,6 +6,7 @@
 #include "simd.h"
 
 enum { TASK_ROWS = 8 };
+static const float SMALLEST_RANGE = 1e-6f;  // Keeps a scale, and its products, from being denormal.
 
 static void rotate(const Attention *a, float *head, const float *norm, int position, float scale) {
     const int half = a->head_dim / 2;
@@ -18,17 +19,21 @@ static void rotate(const Attention *a, float *head, const float *norm, int posit
     }
 }
 
-// Element i of `head` goes to element `first + i * step` of `to`.
-static void write_head(const Attention *a, void *to, int first, int step, const float *head) {
+// Writes element i of `head` to element `first + i * step` of `to`, and returns their scale.
+static float write_head(const Attention *a, void *to, int first, int step, const float *head) {
     const int count = a->head_dim;
     if (a->cache_type == FLOAT32) {
         for (int i = 0; i < count; i++) ((float *)to)[first + i * step] = head[i];
-        return;
+        return 1;
     }
+    vec tops = splat(SMALLEST_RANGE);
+    for (int i = 0; i < count; i += LANES) tops = larger(magnitude(load_some(head + i, count - i, 0)), tops);
+    const float top = lane_max(tops);
     for (int i = 0; i < count; i += LANES) {
-        const hvec half = to_half(load_some(head + i, count - i, 0));
-        for (int j = 0; j < min(LANES, count - i); j++) ((uint16_t *)to)[first + (i + j) * step] = half[j];
+        const uvec whole = (uvec)(load_some(head + i, count - i, 0) * (INT16_MAX / top) + ROUNDER);
+        for (int j = 0; j < min(LANES, count - i); j++) ((uint16_t *)to)[first + (i + j) * step] = whole[j];
     }
+    return top / INT16_MAX;
 }
 
 static void rows_task(const void *argument, int index) {
@@ -43,8 +48,10 @@ static void rows_task(const void *argument, int index) {
         for (int h = 0; h < a->heads; h++) rotate(a, q + h * dim, a->q_norm, position, 1 / sqrtf(dim));
         for (int h = 0; h < a->kv_heads; h++) {
             rotate(a, k + h * dim, a->k_norm, position, 1);
-            write_head(a, keys_at(a, chunk, h, position), position % BLOCK_TOKENS, BLOCK_TOKENS, k + h * dim);
-            write_head(a, values_at(a, chunk, h, position), 0, 1, v + h * dim);
+            const Block block = block_at(a, chunk, h, position);
+            const int slot = position % BLOCK_TOKENS;
+            block.key_scales[slot] = write_head(a, block.keys, slot, BLOCK_TOKENS, k + h * dim);
+            block.value_scales[slot] = write_head(a, block.values, slot * value_width(dim), 1, v + h * dim);
         }
     }
 }

@@ -60,7 +60,7 @@ static void keep_best(float *weights, const float *logits, int vocab, float top,
         widest = widest << DIGIT_BITS | digit;
     }
     for (int i = 0; i < vocab; i += LANES) {
-        const uvec gaps = (uvec)(top - load_some(logits + i, vocab - i, top)) & 0x7fffffff;
+        const uvec gaps = (uvec)magnitude(top - load_some(logits + i, vocab - i, top));
         const vec kept = choose(gaps <= widest, load_some(weights + i, vocab - i, 0), splat(0));
         store_some(weights + i, kept, vocab - i);
     }

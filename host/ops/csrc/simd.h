@@ -21,6 +21,10 @@ typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef uint16_t hvec __attribute__((vector_size(LANES * 2)));
+typedef int16_t svec __attribute__((vector_size(LANES * 2)));
+
+// Adding this rounds a float to a whole number, and leaves that number in the sum's lowest bits.
+#define ROUNDER 0x1.8p23f
 
 INLINE vec splat(float value) { return value - (vec){0}; }
 
@@ -70,6 +74,8 @@ INLINE vec larger(vec a, vec b) {
 #endif
 }
 
+INLINE vec magnitude(vec v) { return (vec)((uvec)v & 0x7fffffff); }
+
 // Float16 values must be finite.
 INLINE vec load_half(const void *from) {
     hvec half;
@@ -79,27 +85,22 @@ INLINE vec load_half(const void *from) {
 #elif defined(__aarch64__)
     return vcvt_f32_f16((float16x4_t)half);
 #else
-    const uvec bits = __builtin_convertvector(half, uvec), magnitude = (bits & 0x7fff) << 13;
-    const vec normal = (vec)(magnitude + (112 << 23));  // The exponents' biases are 15 and 127.
-    const vec tiny = (vec)(magnitude + (113 << 23)) - 0x1p-14f;
+    const uvec bits = __builtin_convertvector(half, uvec), unsigned_bits = (bits & 0x7fff) << 13;
+    const vec normal = (vec)(unsigned_bits + (112 << 23));  // The exponents' biases are 15 and 127.
+    const vec tiny = (vec)(unsigned_bits + (113 << 23)) - 0x1p-14f;
     return (vec)((uvec)choose((bits & 0x7c00) == 0, tiny, normal) | (bits & 0x8000) << 16);
 #endif
 }
 
-// Rounds to the nearest float16, and saturates instead of overflowing.
-INLINE hvec to_half(vec v) {
-    const vec limit = splat(65504.0f);
-    v = -larger(-larger(v, -limit), -limit);
+INLINE vec load_int16(const void *from) {
+    svec values;
+    memcpy(&values, from, sizeof values);
 #if defined(__AVX2__)
-    return (hvec)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+    return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32((__m128i)values));
 #elif defined(__aarch64__)
-    return (hvec)vcvt_f16_f32(v);
+    return vcvtq_f32_s32(vmovl_s16(values));
 #else
-    const uvec bits = (uvec)v & 0x7fffffff, sign = (uvec)v >> 16 & 0x8000;
-    const uvec normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-    const uvec tiny = (uvec)((vec)bits + 0.5f) & 0xffff;  // Near 0.5, floats step by 2^-24 too.
-    const uvec half = (uvec)choose((vec)bits < 0x1p-14f, (vec)tiny, (vec)normal);
-    return __builtin_convertvector(half | sign, hvec);
+    return __builtin_convertvector(__builtin_convertvector(values, ivec), vec);
 #endif
 }
 
@@ -117,8 +118,7 @@ INLINE float lane_max(vec v) {
 
 // e^x for x <= 0, to about 2e-7. It is exactly 0 below -60, so that no product is denormal.
 INLINE vec exp_negative(vec x) {
-    const vec rounder = splat(0x1.8p23f);
-    const vec shifted = fused(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    const vec shifted = fused(x, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
     const vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
     vec series = fused(splat(1.0f / 720), r, splat(1.0f / 120));
     series = fused(series, r, splat(1.0f / 24));

@@ -41,18 +41,19 @@ static int refuse(const char *why) {
 
 int to_tensor(PyObject *object, void *out) {
     Tensor *tensor = out;
-    if (object == Py_None && tensor->optional) return 1;
+    if (object == Py_None && tensor->types & NONE) return 1;
     const Exchange *exchange = exchange_of(Py_TYPE(object));
     View view;
     if (!exchange || exchange->view(object, &view)) return 0;
     if (view.device_type != DEVICE_CPU) return refuse("a tensor is not on the CPU");
     if (view.dims != tensor->dims) return refuse("a tensor has the wrong number of dimensions");
 
-    if (view.code == (tensor->integer ? CODE_INT : CODE_FLOAT) && view.bits == 32)
-        tensor->type = tensor->integer ? INT32 : FLOAT32;
-    else if (tensor->any_float && view.bits == 16 && (view.code == CODE_FLOAT || view.code == CODE_BFLOAT))
-        tensor->type = view.code == CODE_FLOAT ? FLOAT16 : BFLOAT16;
-    else return refuse("a tensor has the wrong type");
+    if (view.code == CODE_FLOAT) tensor->type = view.bits == 32 ? FLOAT32 : FLOAT16;
+    else if (view.code == CODE_BFLOAT) tensor->type = BFLOAT16;
+    else tensor->type = view.bits == 32 ? INT32 : INT16;
+    const bool known = view.code == CODE_FLOAT || view.code == CODE_BFLOAT || view.code == CODE_INT;
+    if (!known || view.bits != 8 * type_size(tensor->type) || !(tensor->types & 1 << tensor->type))
+        return refuse("a tensor has the wrong type");
 
     int64_t elements = 1;
     for (int i = view.dims - 1; i >= 0; i--) {

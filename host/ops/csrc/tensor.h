@@ -6,10 +6,12 @@
 
 enum { MAX_DIMS = 4 };
 
+// Sets of types that an argument may have. NONE admits None, which leaves `data` NULL.
+enum { F32 = 1 << FLOAT32, I16 = 1 << INT16, I32 = 1 << INT32, NONE = 2 * I32 };
+enum { FLOATS = F32 | 1 << FLOAT16 | 1 << BFLOAT16 };
+
 typedef struct {
-    int dims;      // Set these two to say what is expected:
-    bool integer;  // int32, or else float32,
-    bool any_float, optional;  // unless 16-bit floats, or None, will do too.
+    int dims, types;  // The caller sets these two, to say what it expects.
     void *data;
     Type type;
     int shape[MAX_DIMS];

@@ -38,6 +38,7 @@ INLINE int tile_start(int rows, int tiles, int index) { return rows * index / ti
 INLINE vec load_panel(const char *at, int v, Type type) {
     if (type == FLOAT32) return load(at + v * sizeof(vec));
     if (type == FLOAT16) return load_half(at + v * sizeof(hvec));
+    if (type == INT16) return load_int16(at + v * sizeof(svec));
     const uvec pairs = (uvec)load(at + v % (PANEL_VECS / 2) * sizeof(vec));
     return (vec)(v < PANEL_VECS / 2 ? pairs << 16 : pairs & 0xffff0000);
 }
