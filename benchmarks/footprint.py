@@ -59,9 +59,8 @@ def main(port: str, *commands: str) -> None:
     for command, samples in zip(commands, zip(*rounds, strict=True), strict=True):
         print(command)
         for name, values in zip(FIGURES, zip(*samples, strict=True), strict=True):
-            print(
-                f"  {name}: {statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
-            )
+            middle, low, high = statistics.median(values), min(values), max(values)
+            print(f"  {name}: {middle:.1f} ({low:.1f} to {high:.1f})")
 
 
 if __name__ == "__main__":

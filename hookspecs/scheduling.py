@@ -34,7 +34,7 @@ class RequestView(Protocol):
 
 
 class SchedulerView(Protocol):
-    """The live queues, each in order of priority and then arrival."""
+    """The live queues, each in order of priority and then arrival. They may be kept."""
 
     @property
     def token_budget(self) -> int:
@@ -49,6 +49,10 @@ class SchedulerView(Protocol):
     @property
     def prefills(self) -> Sequence[RequestView]:
         """Begun and waiting alike, and preempted requests until they have caught up."""
+
+    @property
+    def begun(self) -> Sequence[RequestView]:
+        """Those of `prefills` that are running. It stays short however many requests wait."""
 
 
 class StepPlan(Struct, frozen=True, kw_only=True):
@@ -72,6 +76,8 @@ class StepReport(Struct, frozen=True, kw_only=True):
     kind: StepKind
     """"restore" and "transfer" steps move state and compute no tokens."""
     decode_tokens: int
+    decode_context: int = 0
+    """The computed tokens of the requests that decoded, summed."""
     prefill_tokens: Mapping[str, int]
     """Tokens computed, by request id."""
     prefill_starts: Mapping[str, int] = {}

@@ -11,8 +11,8 @@ import msgspec
 import pluggy
 
 from hookspecs import Config, ConfigError, hooks
+from hookspecs.metrics import Registry
 from host.loader import load_plugins
-from host.metrics import Registry
 from host.settings import Settings
 from host.validation import describe
 

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from hookspecs import Config, GenerateRequest, SamplingParams
+from hookspecs.metrics import Registry
 from host.engine.core import Core
-from host.metrics import Registry
 from host.plugins import Plugins, Services
 from host.settings import Settings
 
@@ -46,11 +46,6 @@ def request(prompt, name="r", priority=0, cache_salt=None, **sampling):
         priority=priority,
         cache_salt=cache_salt,
     )
-
-
-def metric(registry, name):
-    lines = registry.render().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"host:{name}"))
 
 
 class Engine:

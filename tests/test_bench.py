@@ -24,7 +24,7 @@ def test_two_servers_are_measured_in_alternating_rounds(serve, tiny_checkpoint, 
     turns = [line.split(": ")[0] for line in result.stderr.splitlines() if ", A, " in line]
     assert [turn.split()[-1] for turn in turns] == [first.url, second.url, second.url, first.url]
     results = json.loads(path.read_text())["results"]
-    assert [row["workload"] for row in results] == list("ABCDD")
+    assert [row["workload"] for row in results] == list("ABCDDD")
     for row in results:
         assert row["figure"] in result.stdout
         assert [len(spread["rounds"]) for spread in row["values"] + row["speedups"]] == [2, 2, 2]
@@ -35,6 +35,15 @@ def test_two_servers_are_measured_in_alternating_rounds(serve, tiny_checkpoint, 
     again = ["bench", first.url, "--workloads", "c", "--rounds", 1, "--seed", 1, "--json", "-"]
     assert json.loads(run_host(*again).stdout)["results"][0]["speedups"] == []
     assert "had a prompt in its cache" in only_error(run_host(*again))
+
+
+def test_named_servers_are_plotted(serve, tiny_checkpoint, tmp_path):
+    server = serve(model=tiny_checkpoint(vocab_size=20_000, num_hidden_layers=2))
+    flags = ["--workloads", "D0,E", "--rounds", 1, "--plot", tmp_path / "plot.svg"]
+    result = run_host("bench", f"$[mine]$={server.url}", *flags)
+    assert "$[mine]$" in result.stdout
+    assert "short first token" in result.stdout
+    assert "E: $[mine]$" in (tmp_path / "plot.svg").read_text()
 
 
 def test_a_server_that_is_not_there_gives_one_line():

@@ -3,7 +3,7 @@
 import pytest
 
 from host.model_files import find_model
-from support import REAL_MODEL, Engine, metric, random_prompt, request
+from support import REAL_MODEL, Engine, random_prompt, request
 
 SAMPLING = [
     {"temperature": 0},
@@ -71,7 +71,7 @@ def test_cached(case):
 @pytest.mark.parametrize("caching", [True, False])
 def test_preempted(case, caching):
     engine, _ = case(kv_cache_tokens=case.smallest_pool, enable_prefix_caching=caching)
-    assert metric(engine.metrics, "num_preemptions_total") > 0
+    assert engine.metrics.value("num_preemptions_total") > 0
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])

@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 
 from hookspecs import Config, StepPlan, TokenLogprobs
+from hookspecs.metrics import Registry
 from hookspecs.testing import FakeClock
 from host.engine.blocks import BlockPool
 from host.engine.core import Core
-from host.metrics import Registry
 from host.worker.step import CacheGroup, CacheLayout, ChunkResult
-from support import metric, request
+from support import request
 
 BLOCK = 4
 
@@ -84,6 +84,7 @@ class Rig:
         assert set(scheduler.running) == {
             s for s in scheduler.decoding + scheduler.prefills if s.block_ids
         }
+        assert scheduler.begun == [s for s in scheduler.prefills if s.block_ids]
         for group, pool in enumerate(self.core.cache.pools):
             held = Counter(block for s in scheduler.running for block in s.block_ids[group])
             assert held == {block: users for block, users in enumerate(pool._users) if users}
@@ -144,7 +145,9 @@ def test_nothing_leaks_and_every_request_ends_rightly(seed):
     rig.drain(20_000)
 
     assert rig.core.cache.usage == 0
-    assert metric(rig.metrics, "num_requests_") == 0
+    assert (
+        rig.metrics.value("num_requests_running") == rig.metrics.value("num_requests_waiting") == 0
+    )
     for ticket, (prompt, fields) in enumerate(asked):
         expected = []
         while len(expected) < fields["max_tokens"] and not set(expected[-1:]) & {
@@ -205,7 +208,16 @@ def test_an_urgent_request_preempts_and_an_equal_one_waits():
     assert (waited.kind, waited.contended) == ("decode", False)
     rig.add([3], priority=-1)
     assert rig.step().prefill_tokens == {"2": 1}
-    assert metric(rig.metrics, "num_preemptions_total") == 1
+    assert rig.metrics.value("num_preemptions_total") == 1
+
+
+def test_a_request_that_could_preempt_counts_as_contending():
+    rig = Rig(max_num_seqs=1, plan=lambda view: StepPlan(prefill_token_limit=0))
+    rig.add([1], max_tokens=9)
+    rig.step()
+    rig.add([2], priority=-1)
+    report = rig.step()
+    assert (report.kind, report.decode_context, report.contended) == ("decode", 1, True)
 
 
 def test_small_requests_do_not_pass_a_large_one_that_waits_for_blocks():
@@ -225,8 +237,8 @@ def test_a_prefix_that_arrives_several_times_at_once_is_computed_once():
     rig.add(range(21), cache_salt="another tenant")
     rig.drain()
     assert [outputs[0].cached_tokens for outputs in rig.outputs] == [0, 20, 20, 0]
-    assert metric(rig.metrics, "prefix_cache_hits_total") == 40
-    assert metric(rig.metrics, "prefix_cache_queries_total") == 84
+    assert rig.metrics.value("prefix_cache_hits_total") == 40
+    assert rig.metrics.value("prefix_cache_queries_total") == 84
 
 
 def test_eviction_takes_the_end_of_the_oldest_prefix():
@@ -256,5 +268,5 @@ def test_a_bad_plan_is_counted_and_replaced(plan, reason, caplog):
     rig.add(range(20))
     rig.drain()
     assert [report.prefill_tokens for report in rig.reports] == [{"0": 16}, {"0": 4}]
-    assert metric(rig.metrics, f'scheduler_plan_fallbacks_total{{reason="{reason}"}}') == 2
+    assert rig.metrics.value("scheduler_plan_fallbacks_total", reason=reason) == 2
     assert len(caplog.records) == (reason == "error")

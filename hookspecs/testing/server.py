@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
+
+from hookspecs.metrics import read_metric
 
 T = TypeVar("T")
 
@@ -66,16 +67,7 @@ class Server:
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the samples with this name, less its prefix, and these labels."""
-        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
-        values = [
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name.partition(":")[2] == name and labels.items() <= sample.labels.items()
-        ]
-        if not values:
-            raise KeyError(f"no metric {name} with labels {labels}")
-        return sum(values)
+        return read_metric(self.http.get("/metrics").raise_for_status().text, name, **labels)
 
     def stop(self) -> int:
         """Send SIGTERM, and return the exit status."""

@@ -7,13 +7,13 @@ from contextvars import ContextVar
 from typing import Any
 
 from hookspecs import ConfigError, Generate, GenerateOutput, GenerateRequest
+from hookspecs.metrics import Registry
 from host.api.admission import Admission
 from host.api.request_metrics import RequestMetrics
 from host.api.tokenizer import Tokenizer
 from host.engine.client import EngineClient
 from host.engine.launcher import EngineProcess
 from host.engine.messages import Ready
-from host.metrics import Registry
 from host.plugins import PluginContext, Services
 
 admitted: ContextVar[asyncio.Event] = ContextVar("admitted")

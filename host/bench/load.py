@@ -28,6 +28,10 @@ class Stream:
         return self.arrivals[0] - self.sent
 
 
+Traces = dict[str, dict[int, list[Stream]]]
+"""The streams of each workload, by the server's number."""
+
+
 class Load:
     """The requests of one workload on one server. Leaving it cancels those that still run."""
 

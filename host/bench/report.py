@@ -1,5 +1,6 @@
 """A benchmark's results, for JSON and as a table."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -35,6 +36,7 @@ class Result(Struct):
 
 
 class Server(Struct):
+    name: str
     url: str
     model: str
 
@@ -50,10 +52,14 @@ def _number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
+def _ratio(above: float, below: float) -> float:
+    return above / below if below else math.inf
+
+
 def summarize(workload: str, figure: Figure, values: Sequence[Sequence[float]]) -> Result:
-    power = 1 if figure.higher_is_better else -1
+    order = 1 if figure.higher_is_better else -1
     speedups = [
-        Spread.of([(ours / theirs) ** power for ours, theirs in zip(values[0], other, strict=True)])
+        Spread.of([_ratio(*pair[::order]) for pair in zip(values[0], other, strict=True)])
         for other in values[1:]
     ]
     return Result(workload, figure.name, figure.unit, [Spread.of(v) for v in values], speedups)
@@ -64,9 +70,9 @@ def table(report: Report) -> Table:
     caption = f"Medians of {report.rounds} rounds, with the lowest and highest. Seed {report.seed}."
     result = Table("", "Figure", caption=caption)
     for server in report.servers:
-        result.add_column(Text(server.url))
+        result.add_column(Text(server.name))
     for server in others:
-        result.add_column(Text("First's speed-up" + (f" on {server.url}" if others[1:] else "")))
+        result.add_column(Text("First's speed-up" + (f" on {server.name}" if others[1:] else "")))
     for row in report.results:
         values = [value.text(f" {row.unit}") for value in row.values]
         result.add_row(row.workload, row.figure, *values, *(s.text("x") for s in row.speedups))

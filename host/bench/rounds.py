@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
 
-from host.bench.load import Load
+from host.bench.load import Load, Traces
 from host.bench.report import Report, Server, summarize
 from host.bench.workloads import WORKLOADS, Figure, warm_up
 from host.remote import Remote
@@ -14,19 +14,25 @@ SILENCE_SECONDS = 600
 
 
 async def measure(
-    urls: Sequence[str],
+    targets: Sequence[str],
     workloads: Sequence[str],
     rounds: int,
     seed: int,
     model: str | None,
     api_key: str | None,
-) -> Report:
+) -> tuple[Report, Traces]:
+    """A target is a URL, or NAME=URL. The traces are the last round's."""
+    names, urls = zip(*(target.rpartition("=")[::2] for target in targets), strict=True)
+    traces: Traces = defaultdict(dict)
     samples: dict[tuple[str, Figure], list[list[float]]] = defaultdict(lambda: [[] for _ in urls])
     async with AsyncExitStack() as stack:
         remotes = [Remote(url, api_key, SILENCE_SECONDS) for url in urls]
         for remote in remotes:
             stack.push_async_callback(remote.aclose)
-        servers = [Server(remote.url, model or await remote.first_model()) for remote in remotes]
+        servers = [
+            Server(name or remote.url, remote.url, model or await remote.first_model())
+            for name, remote in zip(names, remotes, strict=True)
+        ]
 
         for turn in range(rounds):
             for name in workloads:
@@ -38,9 +44,10 @@ async def measure(
                         await warm_up(load)
                     async with aclosing(Load(remote, server.model, prompts)) as load:
                         figures = await WORKLOADS[name].run(load)
+                    traces[name][index] = load.streams
                     for figure, value in figures.items():
                         samples[name, figure][index].append(value)
                     found = ", ".join(f"{f.name} {v:.3g} {f.unit}" for f, v in figures.items())
-                    print(f"round {turn + 1}, {name}, {server.url}: {found}", file=sys.stderr)
+                    print(f"round {turn + 1}, {name}, {server.name}: {found}", file=sys.stderr)
     results = [summarize(name, figure, values) for (name, figure), values in samples.items()]
-    return Report(seed, rounds, servers, results)
+    return Report(seed, rounds, servers, results), traces

@@ -1,11 +1,13 @@
 """The standard loads, and the figures that each gives."""
 
+import asyncio
+import statistics
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-from host.bench.load import Load
+from host.bench.load import Load, Stream
 
 SHORT, LONG = 128, 2048
 
@@ -18,6 +20,9 @@ class Figure:
     @property
     def higher_is_better(self) -> bool:
         return self.unit.endswith("/s")
+
+
+LATER_FIRST_TOKEN = Figure("later first token", "s")
 
 
 @dataclass(frozen=True)
@@ -43,16 +48,41 @@ async def long_prompt(load: Load) -> dict[Figure, float]:
     return {Figure("first token", "s"): stream.first_token_seconds}
 
 
+async def _two_long_prompts(load: Load) -> list[Stream]:
+    prompts = [load.start(LONG, 1) for _ in range(2)]
+    await load.finish(*prompts)
+    return prompts
+
+
 async def interference(load: Load) -> dict[Figure, float]:
     running = [load.start(SHORT, LONG) for _ in range(4)]
     await load.advance(running, 8)
-    prompts = [load.start(LONG, 1) for _ in range(2)]
-    await load.finish(*prompts)
+    prompts = await _two_long_prompts(load)
     await load.advance(running, 2)  # The gap that the prompts opened must close to be counted.
-    gaps = [b - a for s in running for a, b in pairwise(s.arrivals) if b > prompts[0].sent]
+    began, seconds = prompts[0].sent, max(stream.first_token_seconds for stream in prompts)
+    gaps = [b - a for stream in running for a, b in pairwise(stream.arrivals) if b > began]
+    meanwhile = sum(began < at <= began + seconds for stream in running for at in stream.arrivals)
     return {
         Figure("worst gap", "s"): max(gaps),
-        Figure("later first token", "s"): max(stream.first_token_seconds for stream in prompts),
+        LATER_FIRST_TOKEN: seconds,
+        Figure("streams meanwhile", "tokens/s"): meanwhile / seconds,
+    }
+
+
+async def no_interference(load: Load) -> dict[Figure, float]:
+    return {LATER_FIRST_TOKEN: max(s.first_token_seconds for s in await _two_long_prompts(load))}
+
+
+async def latecomer(load: Load) -> dict[Figure, float]:
+    prompts = [load.start(LONG, 1) for _ in range(4)]
+    await asyncio.sleep(0.25)
+    short = load.start(SHORT, 1)
+    await load.finish(short, *prompts)
+    waits = [stream.first_token_seconds for stream in prompts]
+    return {
+        Figure("short first token", "s"): short.first_token_seconds,
+        Figure("median long first token", "s"): statistics.median(waits),
+        Figure("last long first token", "s"): max(waits),
     }
 
 
@@ -61,5 +91,7 @@ WORKLOADS = {
     "B": Workload("16 such clients at once", partial(throughput, 16)),
     "C": Workload("one prompt of 2,048 tokens", long_prompt),
     "D": Workload("4 running streams, then two prompts of 2,048 tokens", interference),
+    "D0": Workload("those two prompts with no streams running", no_interference),
+    "E": Workload("four prompts of 2,048 tokens, and one of 128 just after", latecomer),
 }
 DEFAULT_WORKLOADS = "A,B,C,D"

@@ -3,6 +3,8 @@
 import argparse
 import asyncio
 import secrets
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
@@ -20,14 +22,21 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser(
         "host bench",
         "Measure OpenAI-compatible servers in alternating rounds, each against the first.",
-        epilog="workloads:\n" + "\n".join(f"  {n}  {w.summary}" for n, w in WORKLOADS.items()),
+        epilog="workloads:\n" + "\n".join(f"  {n:3} {w.summary}" for n, w in WORKLOADS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("urls", nargs="*", default=[DEFAULT_URL], metavar="URL", help=f"Default: {DEFAULT_URL}.")
+    add(
+        "urls",
+        nargs="*",
+        default=[DEFAULT_URL],
+        metavar="URL",
+        help="Or NAME=URL. Default: port 8000.",
+    )
     add("--workloads", default=DEFAULT_WORKLOADS, metavar="A,B", help="Default: %(default)s.")
     add("--rounds", type=positive_int, default=3, metavar="N", help="Default: %(default)s.")
     add("--json", metavar="FILE", help="Write the results as JSON too; - prints only that.")
+    add("--plot", type=Path, metavar="FILE", help="Draw the last round's tokens: .png or .svg.")
     add("--model", help="Default: each server's first.")
     add("--api-key", metavar="KEY", help="Sent to every server.")
     add("--seed", type=int, help="Default: a new one, so that no prompt is in a server's cache.")
@@ -55,14 +64,23 @@ def run(argv: list[str]) -> None:
     args = _parse(argv)
     if args.json not in (None, "-"):
         _write(Path(args.json), b"", "ab")  # Fail now, and not after the measurements.
+    if args.plot:
+        if args.plot.suffix not in (".png", ".svg"):
+            raise ConfigError(f"--plot {args.plot} must end in .png or .svg")
+        if not find_spec("matplotlib"):
+            raise ConfigError("--plot needs matplotlib: pip install matplotlib")
+        _write(args.plot, b"", "ab")
     seed = secrets.randbits(32) if args.seed is None else args.seed
-    report = asyncio.run(
+    report, traces = asyncio.run(
         measure(args.urls, args.workloads, args.rounds, seed, args.model, args.api_key)
     )
     if args.json == "-":
         print(_json(report).decode(), end="")
-        return
-    console = Console()
-    Console(width=None if console.is_terminal else 200).print(table(report))
-    if args.json:
-        _write(Path(args.json), _json(report))
+    else:
+        Console(width=None if sys.stdout.isatty() else 250).print(table(report))
+        if args.json:
+            _write(Path(args.json), _json(report))
+    if args.plot:
+        from host.bench.plot import draw_arrivals
+
+        _write(args.plot, draw_arrivals(report.servers, traces, args.plot.suffix[1:]))

@@ -46,6 +46,7 @@ class Core:
         batch = self.planner.next_batch()
         counts = batch.decodes | batch.prefills
         starts = {sequence.request.request_id: sequence.computed for sequence in batch.prefills}
+        context = sum(sequence.computed for sequence in batch.decodes)
         could_prefill = bool(batch.prefills) or self.scheduler.can_prefill()
         contended = could_prefill and bool(self.scheduler.decoding)
 
@@ -67,6 +68,7 @@ class Core:
                 step_id=self._steps,
                 kind=kind,
                 decode_tokens=len(batch.decodes),
+                decode_context=context,
                 prefill_tokens={s.request.request_id: n for s, n in batch.prefills.items()},
                 prefill_starts=starts,
                 service_seconds=seconds,

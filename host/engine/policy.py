@@ -65,6 +65,10 @@ class LiveView:
     def prefills(self) -> QueueView:
         return QueueView(self._scheduler.prefills)
 
+    @property
+    def begun(self) -> QueueView:
+        return QueueView(self._scheduler.begun)
+
 
 class Planner:
     def __init__(self, scheduler: Scheduler, metrics: Metrics) -> None:

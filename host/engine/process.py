@@ -11,12 +11,12 @@ import msgspec
 from prometheus_client import disable_created_metrics
 
 from hookspecs import ConfigError
+from hookspecs.metrics import Registry
 from host.engine.core import Core
 from host.engine.lifetime import Lifetime, Stop
 from host.engine.messages import Launch, Ready
 from host.engine.service import Service
 from host.logs import configure_logging
-from host.metrics import Registry
 from host.plugins import Plugins, Services
 from host.validation import describe
 

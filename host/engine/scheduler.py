@@ -35,7 +35,7 @@ class Batch:
 class Scheduler:
     """Every sequence is in `decoding` or in `prefills`; those with blocks are in `running` too.
 
-    All three are sorted by rank. A sequence only ever preempts one of lower rank, and each fits
+    All are sorted by rank. A sequence only ever preempts one of lower rank, and each fits
     the cache alone, so the first always finishes.
     """
 
@@ -44,6 +44,7 @@ class Scheduler:
         self.decoding: list[Sequence] = []
         self.prefills: list[Sequence] = []
         self.running: list[Sequence] = []
+        self.begun: list[Sequence] = []  # Both in `prefills` and running.
         self._slots = config.max_num_seqs
         self._cache = cache
 
@@ -71,13 +72,14 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if not _remove(self.decoding, sequence):
             _remove(self.prefills, sequence)
+            _remove(self.begun, sequence)
         if _remove(self.running, sequence):
             self._cache.release(sequence)
 
     def can_prefill(self) -> bool:
-        if len(self.running) > len(self.decoding):
-            return True
-        return bool(self.prefills) and self._has_room(self.prefills[0])
+        if self.begun or not self.prefills:
+            return bool(self.begun)
+        return self._has_room(self.prefills[0]) or self._may_preempt(self.prefills[0])
 
     def schedule(self, plan: StepPlan, order: Iterable[Sequence] | None = None) -> Batch:
         """`order` is all of `prefills`, as the plan ranks them."""
@@ -92,7 +94,8 @@ class Scheduler:
         self._cache.publish(sequence, count)
         if output and output.finish_reason:
             self.remove(sequence)
-        elif output and _remove(self.prefills, sequence):
+        elif output and _remove(self.begun, sequence):
+            _remove(self.prefills, sequence)
             bisect.insort(self.decoding, sequence, key=RANK)
         return output
 
@@ -129,13 +132,17 @@ class Scheduler:
     def _has_room(self, sequence: Sequence) -> bool:
         return self.free_slots > 0 and self._cache.fits(sequence)
 
+    def _may_preempt(self, waiting: Sequence) -> bool:
+        return waiting.request.priority < self.running[-1].request.priority
+
     def _admit(self, sequence: Sequence, batch: Batch) -> bool:
         while not self._has_room(sequence):
-            if self.running[-1].request.priority <= sequence.request.priority:
+            if not self._may_preempt(sequence):
                 return False
             self._preempt_last(batch)
         self._cache.admit(sequence)
         bisect.insort(self.running, sequence, key=RANK)
+        bisect.insort(self.begun, sequence, key=RANK)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             if self._cache.reuses_prefixes:

@@ -115,6 +115,10 @@ INLINE void run_tile(const Tile *t, int rows, Type type) {
 static void float32_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, FLOAT32)); }
 static void int16_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, INT16)); }
 
+static int position_of(const Attention *a, const Task *task, int query) {
+    return task->chunk->start + (task->first + query) / (a->heads / a->kv_heads);
+}
+
 // Where a task's query stands in an array with `heads` heads to a row.
 static size_t query_offset(const Attention *a, const Task *task, int query, int heads) {
     const int group = a->heads / a->kv_heads, number = task->first + query;
@@ -135,10 +139,10 @@ static void run_task(const void *argument, int index) {
         memset(queries.out[i], 0, value_width(dim) * sizeof(float));
         queries.top[i] = -INFINITY;
         queries.total[i] = 0;
-        queries.position[i] = task->chunk->start + (task->first + i) / (a->heads / a->kv_heads);
+        queries.position[i] = position_of(a, task, i);
     }
-    const int *position = queries.position, last = position[count - 1];
-    for (int span = first_seen(a, position[0]) / SPAN * SPAN; span <= last; span += SPAN) {
+    const int *position = queries.position, last = position_of(a, task, count - 1);
+    for (int span = first_seen(a, position_of(a, task, 0)) / SPAN * SPAN; span <= last; span += SPAN) {
         Block blocks[2 * SPAN_BLOCKS];
         for (int i = 0; i < 2 * SPAN_BLOCKS; i++)
             blocks[i] = block_at(a, task->chunk, task->head, min(span + i * BLOCK_TOKENS, last));

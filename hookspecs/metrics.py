@@ -1,8 +1,9 @@
-"""One process's metrics."""
+"""One process's metrics. The host makes one of these; a plugin's tests may too."""
 
 from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
 
 
 class Registry:
@@ -26,5 +27,21 @@ class Registry:
         )
 
     def render(self) -> bytes:
-        """Prometheus's text format, with the colons in names left as they are."""
+        """Prometheus's text format."""
         return generate_latest(self._registry)
+
+    def value(self, name: str, **labels: str) -> float:
+        return read_metric(self.render().decode(), name, **labels)
+
+
+def read_metric(text: str, name: str, **labels: str) -> float:
+    """The sum of the samples with this name, less its prefix, and these labels."""
+    values = [
+        sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name.partition(":")[2] == name and labels.items() <= sample.labels.items()
+    ]
+    if not values:
+        raise KeyError(f"no metric {name} with labels {labels}")
+    return sum(values)

@@ -1,0 +1,101 @@
+"""Times a scheduling plugin directly: within workload B, and with long queues.
+
+Usage: python benchmarks/policy_cost.py MODEL --plugins NAME [FLAGS OF host serve]
+"""
+
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from hookspecs import GenerateRequest, SamplingParams
+from hookspecs.metrics import Registry
+from host.cli.serve import parse_settings
+from host.engine.core import Core, Execute
+from host.engine.service import EngineContext
+from host.model_files import find_model
+from host.plugins import Plugins, Services
+from host.worker.step import Chunk, ChunkResult
+from host.worker.worker import Worker
+
+
+def timed(function: Callable[..., Any], samples: list[float]) -> Callable[..., Any]:
+    def call(*arguments: object) -> Any:
+        began = time.perf_counter()
+        result = function(*arguments)
+        samples.append(time.perf_counter() - began)
+        return result
+
+    return call
+
+
+def request(number: int, prompt_tokens: int, max_tokens: int) -> GenerateRequest:
+    return GenerateRequest(
+        request_id=str(number),
+        prompt_token_ids=random.choices(range(100, 250), k=prompt_tokens),
+        sampling=SamplingParams(max_tokens=max_tokens, temperature=0),
+    )
+
+
+def main() -> None:
+    settings = parse_settings(sys.argv[1:])
+    [name] = settings.plugins
+
+    def services() -> Services:
+        return Services(
+            settings.config, Plugins(settings), Registry("host"), Path(), print, ExitStack()
+        )
+
+    worker = Worker(services(), find_model(settings.config.model))
+
+    def start(execute: Execute, clock: Callable[[], float]) -> tuple[Core, Any]:
+        own = services()
+        core = Core(worker.config, worker.layout, execute, clock, own.metrics)
+        context = EngineContext(name, own, core, {})
+        own.plugins.call(name, "host_engine_init", engine=context)
+        return core, own.plugins.call(name, "host_scheduling_policy", engine=context)
+
+    def measure(core: Core, policy: Any, steps: int) -> tuple[list[float], list[float]]:
+        plans: list[float] = []
+        reports: list[float] = []
+        watched: Any = SimpleNamespace(
+            plan=timed(policy.plan, plans), observe=timed(policy.observe, reports)
+        )
+        core.planner.use(watched, name)
+        while core.has_work and len(plans) < steps:
+            core.step()
+        return plans, reports
+
+    core, policy = start(worker.run, time.monotonic)
+    for ticket in range(16):
+        core.add(ticket, request(ticket, 128, 128))
+    began = time.perf_counter()
+    own_seconds = sum(map(sum, measure(core, policy, steps=10**6)))
+    part = own_seconds / (time.perf_counter() - began)
+    print(f"workload B: the policy takes {part:.2%} of the time")
+
+    now = [0.0]
+
+    def pretend(chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        now[0] += 0.01 + 0.001 * sum(chunk.end - chunk.start for chunk in chunks)
+        return [ChunkResult(7 if chunk.sample else None) for chunk in chunks]
+
+    for waiting in 100, 1000, 10_000:
+        core, policy = start(pretend, lambda: now[0])
+        for ticket in range(2 + waiting):
+            core.add(ticket, request(ticket, *((8, 4000) if ticket < 2 else (2048, 1))))
+        whole: list[float] = []
+        core.planner.next_batch = timed(core.planner.next_batch, whole)
+        plans, reports = measure(core, policy, steps=400)
+        parts = {"plan": plans, "plan and the host's part": whole, "observe": reports}
+        slow = (f"{n} {1000 * statistics.quantiles(s, n=20)[-1]:.2f} ms" for n, s in parts.items())
+        print(f"{waiting:,} waiting, 95th percentile:", ", ".join(slow))
+
+
+if __name__ == "__main__":
+    main()

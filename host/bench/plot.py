@@ -1,0 +1,46 @@
+"""Draws when each request's tokens arrived."""
+
+import io
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from host.bench.load import Stream, Traces
+from host.bench.report import Server
+
+
+def draw_arrivals(servers: Sequence[Server], traces: Traces, kind: str) -> bytes:
+    """A panel for each workload and server, as a png or an svg."""
+    figure = Figure(figsize=(8 * len(traces), 0.5 + 1.9 * len(servers)), layout="constrained")
+    panels = figure.subplots(len(servers), len(traces), sharex="col", sharey="col", squeeze=False)
+    for column, (workload, by_server) in enumerate(traces.items()):
+        for row, streams in by_server.items():
+            panel = panels[row, column]
+            panel.set_title(f"{workload}: {servers[row].name}", loc="left", parse_math=False)
+            _draw(panel, streams)
+        panels[-1, column].set_xlabel("seconds")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    image = io.BytesIO()
+    figure.savefig(image, format=kind)
+    return image.getvalue()
+
+
+def _draw(panel: Axes, streams: Sequence[Stream]) -> None:
+    began = min(stream.sent for stream in streams)
+    seconds = sorted(at - began for stream in streams for at in stream.arrivals)
+    panel.step([0, *seconds], range(len(seconds) + 1), where="post", label="tokens of all requests")
+    longest = max(stream.prompt_tokens for stream in streams)
+    firsts = [s.arrivals[0] - began for s in streams if s.prompt_tokens == longest and s.arrivals]
+    label = f"first token of a {longest:,}-token prompt"
+    panel.vlines(
+        firsts,
+        0,
+        1,
+        colors="tab:orange",
+        linestyles="dashed",
+        label=label,
+        transform=panel.get_xaxis_transform(),
+    )
+    panel.set_ylabel("tokens")
+    panel.grid(alpha=0.3)

@@ -1,0 +1,92 @@
+"""Learns how long a step takes, from the steps that the engine runs.
+
+    seconds = fixed + a * streams + b * their context + c * prompt tokens + d * their context
+
+The last term is what makes a chunk dearer deep in a long prompt. The weights are a least-squares
+fit of the relative error, kept at zero or above. They change slowly, so a `pace` beside them
+follows the machine's speed from step to step.
+"""
+
+import math
+from operator import add, mul
+
+from hookspecs import StepReport
+
+TERMS = 5
+MEMORY = 0.99
+"""What is kept of the past at each step of the same sort."""
+SWEEPS = 3
+SLOWER_WEIGHT, FASTER_WEIGHT = 0.3, 0.1
+"""The pace follows a slowdown sooner than a recovery, since only overshooting breaks a promise."""
+FIRST_CHUNK = 4
+TRUST_DECAY = 0.98
+
+
+def _terms(report: StepReport) -> list[float]:
+    chunks = report.prefill_tokens
+    context = sum(n * (report.prefill_starts.get(name, 0) + n / 2) for name, n in chunks.items())
+    return [1, report.decode_tokens, report.decode_context, sum(chunks.values()), context]
+
+
+class Evidence:
+    """The normal equations of recent steps: a row for each term, with its target at the end."""
+
+    def __init__(self) -> None:
+        self.rows = [[0.0] * (TERMS + 1) for _ in range(TERMS)]
+
+    def add(self, terms: list[float], seconds: float) -> None:
+        scaled = [*(term / seconds for term in terms), 1.0]
+        self.rows = [
+            [MEMORY * old + own * other for old, other in zip(row, scaled, strict=True)]
+            for row, own in zip(self.rows, scaled, strict=False)
+        ]
+
+
+class CostModel:
+    def __init__(self) -> None:
+        self._weights = [0.0] * TERMS
+        self._pace = 1.0
+        # Apart, so that hours of decoding do not wash out what is known about prefill.
+        self._decodes, self._prefills = Evidence(), Evidence()
+        self._largest_tried = FIRST_CHUNK / 2
+
+    def learn(self, report: StepReport) -> None:
+        terms, tokens = _terms(report), sum(report.prefill_tokens.values())
+        (self._prefills if tokens else self._decodes).add(terms, report.service_seconds)
+        self._fit()
+
+        ratio = report.service_seconds / (self._pace * sum(map(mul, self._weights, terms)))
+        self._pace *= min(max(ratio, 0.5), 2) ** (SLOWER_WEIGHT if ratio > 1 else FASTER_WEIGHT)
+        if tokens:
+            self._largest_tried = max(tokens, self._largest_tried * TRUST_DECAY)
+
+    def decode_seconds(self, streams: int, context: int) -> float:
+        """The length of a step with no prefill in it."""
+        fixed, a, b, _, _ = self._weights
+        return self._pace * (fixed + a * streams + b * context)
+
+    def decode_part(self, report: StepReport) -> float:
+        """The fraction of a mixed step that its decodes would have taken alone."""
+        parts = list(map(mul, self._weights, _terms(report)))
+        return sum(parts[:3]) / sum(parts)
+
+    def tokens_within(self, seconds: float, depth: int) -> int:
+        """The chunk that adds `seconds` to a step, `depth` tokens into its prompt. At least 1."""
+        *_, c, d = self._weights
+        first, budget = c + d * depth, seconds / self._pace
+        # Solves first * n + d * n * n / 2 = budget, in a form that holds for d = 0 too.
+        divisor = first + math.sqrt(first * first + 2 * d * budget)
+        fitting = 2 * budget / divisor if divisor else math.inf
+        # The model is not trusted far beyond what it has seen.
+        return max(int(min(fitting, 2 * self._largest_tried)), 1)
+
+    def _fit(self) -> None:
+        """Coordinate descent from the last answer, so what the evidence leaves open stays put."""
+        weights = self._weights
+        pairs = zip(self._decodes.rows, self._prefills.rows, strict=True)
+        rows = [list(map(add, *pair)) for pair in pairs]
+        for _ in range(SWEEPS):
+            for term, row in enumerate(rows):
+                if row[term] > 1e-12:
+                    error = row[TERMS] - sum(map(mul, row, weights))
+                    weights[term] = max(weights[term] + error / row[term], 0)

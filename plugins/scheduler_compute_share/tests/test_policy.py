@@ -1,0 +1,401 @@
+"""The policy on a fake clock, through the protocol alone."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass
+
+import pytest
+
+from hookhost_scheduler_compute_share.options import ShareOptions
+from hookhost_scheduler_compute_share.policy import SharePolicy
+from hookhost_scheduler_compute_share.share import Pressure, Turns, steer
+from hookspecs import GenerateRequest, SamplingParams, StepPlan, StepReport
+from hookspecs.metrics import Registry
+from hookspecs.testing import FakeClock
+
+
+@dataclass(eq=False)
+class Request:
+    request: GenerateRequest
+    arrival_time: float
+    remaining_tokens: int
+    computed_tokens: int = 0
+    running: bool = False
+    blocked: bool = False
+    cached: int = 0
+
+
+class Engine:
+    """A scheduler's view, and a machine on which a token costs 4 times more at depth 3,000."""
+
+    token_budget = 512
+
+    def __init__(self, streams=4, slots=32, **options):
+        self.clock, self.metrics, self.slots = FakeClock(), Registry("host"), slots
+        self.policy = SharePolicy(ShareOptions(**options), slots, self.clock, self.metrics)
+        self.decoding, self.prefills, self.reports = [], [], []
+        self.slowdown = lambda: 1
+        self.names = map(str, itertools.count())
+        for _ in range(streams):
+            self.decoding.append(Request(self.named(), 0, 1, 128, running=True))
+        self.names = map(str, itertools.count())
+
+    @property
+    def begun(self):
+        return [r for r in self.prefills if r.running]
+
+    @property
+    def free_sequence_slots(self):
+        return self.slots - len(self.decoding) - len(self.begun)
+
+    def named(self, priority=0):
+        name, sampling = next(self.names), SamplingParams()
+        return GenerateRequest(
+            request_id=name, prompt_token_ids=[], sampling=sampling, priority=priority
+        )
+
+    def add(self, *lengths, priority=0, **fields):
+        self.prefills += [Request(self.named(priority), self.clock(), n, **fields) for n in lengths]
+        self.prefills.sort(key=lambda r: r.request.priority)
+
+    def chunks(self, plan):
+        limit = plan.prefill_token_limit
+        budget, chunks = (
+            min(self.token_budget - len(self.decoding), 512 if limit is None else limit),
+            {},
+        )
+        order = dict.fromkeys([*(plan.prefill_order or []), *self.prefills])
+        for r in sorted(order, key=lambda r: r.request.priority):
+            able = not r.blocked and (r.running or self.free_sequence_slots)
+            if able and budget and len(chunks) != plan.max_prefills:
+                if not r.running:
+                    r.running, r.computed_tokens = True, r.cached
+                    r.remaining_tokens -= r.cached
+                chunks[r] = min(r.remaining_tokens, budget, plan.chunk_token_limit or budget)
+                budget -= chunks[r]
+        return chunks
+
+    def step(self):
+        plan = self.policy.plan(self)
+        assert plan.run_decodes
+        chunks = self.chunks(plan)
+        assert chunks or self.decoding
+        seconds = 0.01 + 0.001 * len(self.decoding)
+        seconds += sum(n * (0.001 + 1e-6 * (r.computed_tokens + n / 2)) for r, n in chunks.items())
+        seconds *= self.slowdown()
+        self.clock.advance(seconds)
+        report = StepReport(
+            step_id=len(self.reports),
+            kind="decode" if not chunks else "mixed" if self.decoding else "prefill",
+            decode_tokens=len(self.decoding),
+            decode_context=sum(r.computed_tokens for r in self.decoding),
+            prefill_tokens={r.request.request_id: n for r, n in chunks.items()},
+            prefill_starts={r.request.request_id: r.computed_tokens for r in chunks},
+            service_seconds=seconds,
+            contended=bool(self.decoding) and not all(r.blocked for r in self.prefills),
+        )
+        for r in self.decoding:
+            r.computed_tokens += 1
+        for r, n in chunks.items():
+            r.computed_tokens += n
+            r.remaining_tokens -= n
+        self.prefills[:] = [r for r in self.prefills if r.remaining_tokens]
+        self.reports.append(report)
+        self.policy.observe(report)
+        return report
+
+    def run(self, steps):
+        return [self.step() for _ in range(steps)]
+
+    def drain(self):
+        first = len(self.reports)
+        while self.prefills:
+            self.step()
+            assert len(self.reports) < 100_000
+        return self.reports[first:]
+
+    def metric(self, name, **labels):
+        return self.metrics.value(f"scheduler_{name}", **labels)
+
+    def billed(self):
+        return [self.metric("compute_seconds_total", **{"class": c}) for c in ("prefill", "decode")]
+
+
+def seconds(reports, *kinds):
+    return sum(r.service_seconds for r in reports if not kinds or r.kind in kinds)
+
+
+# The share
+
+
+@pytest.mark.parametrize("share", [0.05, 0.2, 0.4, 0.8, 0.95])
+@pytest.mark.parametrize("prompts", [[2048], [3000, 3000], [300] * 10])
+def test_prefill_gets_its_share_of_contended_time(share, prompts):
+    engine = Engine(prefill_compute_share=share)
+    engine.run(5)
+    engine.add(*prompts)
+    reports = engine.drain()
+    assert seconds(reports, "mixed") / seconds(reports) == pytest.approx(share, abs=0.01)
+    assert engine.billed() == pytest.approx([seconds(reports, "mixed"), seconds(reports, "decode")])
+
+
+def test_decode_wins_a_tie_and_no_debt_outlives_contention():
+    engine = Engine()
+    for _ in range(2):
+        engine.add(30)
+        assert [report.kind for report in engine.run(3)] == ["decode", "mixed", "decode"]
+
+
+def test_a_clock_leads_by_at_most_its_last_charge():
+    turns = Turns()
+    for _ in range(100):
+        turns.charge(0.5, 1, 0)
+    turns.charge(0.5, 0, 1)
+    assert not turns.prefill_is_next
+    for _ in range(100):
+        turns.charge(0.5, 0, 1)
+    assert turns.prefill_is_next
+    turns.charge(0.5, 1, 0)
+    assert not turns.prefill_is_next
+
+
+def test_with_no_stream_running_prefill_goes_at_full_speed():
+    engine = Engine(streams=0, max_decode_gap_ms=20)
+    engine.add(100, 1436)
+    assert [r.prefill_tokens for r in engine.drain()] == [
+        {"0": 100, "1": 412},
+        {"1": 512},
+        {"1": 512},
+    ]
+    assert engine.billed() == [0, 0]
+
+
+def test_time_spent_queued_behind_another_batch_is_not_billed():
+    def run(queued):
+        engine = Engine(max_decode_gap_ms=100)
+        engine.add(1000)
+
+        def queue():
+            engine.clock.advance(queued)
+            return 1
+
+        engine.slowdown = queue
+        return engine.drain(), engine.billed()
+
+    assert run(queued=5) == run(queued=0)
+
+
+@pytest.mark.parametrize("kind", ["restore", "transfer"])
+def test_a_restore_or_transfer_is_not_billed_and_takes_nobody_s_turn(kind):
+    def run(interleaved):
+        engine = Engine(max_parallel_prefills=2, max_decode_gap_ms=100)
+        engine.add(500, 500, 500)
+        while engine.prefills:
+            engine.step()
+            if interleaved:
+                fields = {"decode_tokens": 0, "prefill_tokens": {"0": 0}, "service_seconds": 9}
+                contended = len(engine.reports) % 2 == 0
+                engine.policy.observe(
+                    StepReport(step_id=10**6, kind=kind, contended=contended, **fields)
+                )
+        return engine.reports, engine.billed()
+
+    assert run(interleaved=True) == run(interleaved=False)
+
+
+def test_a_full_cache_neither_stalls_streams_nor_builds_a_debt():
+    engine = Engine()
+    engine.add(2000, blocked=True)
+    assert {report.decode_tokens for report in engine.run(200)} == {4}
+    assert engine.billed() == [0, 0]
+    engine.prefills[0].blocked = False
+    assert [report.kind for report in engine.run(4)] == ["decode", "mixed", "decode", "decode"]
+
+
+def test_a_live_change_drops_the_debt_and_null_turns_sharing_off():
+    engine = Engine(prefill_compute_share=0.01)
+    engine.add(5000)
+    engine.run(3)
+    assert engine.policy.set_share(0.01, None)["effective_prefill_compute_share"] == 0.01
+    assert [report.kind for report in engine.run(3)] == ["decode", "mixed", "decode"]
+    engine.policy.set_share(None, None)
+    assert {report.kind for report in engine.drain()} == {"mixed"}
+    assert engine.metric("prefill_compute_share") == 0
+
+
+# auto
+
+
+def test_steering_has_a_dead_band_a_half_life_a_top_speed_and_bounds():
+    assert steer(0.7, 1.09, 100, 2) == steer(0.7, 0.91, 100, 2) == 0.7
+    target = 0.4 + 0.4 * math.tanh(math.log(1.5))
+    assert steer(0.5, 1.5, 2, 2) == pytest.approx((0.5 + target) / 2)
+    assert steer(0.2, 1000, 0.5, 2) == pytest.approx(0.225)
+    assert steer(0.8, 0.001, 0.5, 0.5) == pytest.approx(0.7)
+    assert steer(0.5, 1e9, 1000, 2) == pytest.approx(0.8)
+    assert steer(0.5, 1e-9, 1000, 2) == pytest.approx(0.2)
+
+
+def test_pressures():
+    pressure = Pressure()
+    pressure.prefilled(100, 1)
+    assert not pressure.measured
+    pressure.prefilled(100, 6)
+    pressure.decoded(10, 0.5)
+    assert (pressure.on_decode(10.1), pressure.on_decode(12)) == (1, 4)
+    old, nearly_done = Request(None, 0, 1000), Request(None, 10, 10)
+    assert pressure.on_prefill(12, [old, nearly_done]) == pytest.approx(1 + 2 / (10 * 0.02))
+
+
+def test_auto_waits_for_both_classes_and_then_rises_as_a_prompt_ages():
+    engine = Engine(prefill_compute_share="auto", max_decode_gap_ms=100)
+    engine.add(6000)
+    engine.clock.advance(100)
+    shares = []
+    while engine.prefills:
+        engine.step()
+        shares.append(engine.metric("prefill_compute_share"))
+    assert shares[0] == 0.4
+    assert shares == sorted(shares)
+    assert 0.79 < shares[-1] <= 0.8
+
+
+def test_auto_falls_while_long_chunks_hold_streams_up_and_sooner_if_responsive():
+    def share_after_a_chunk(half_life):
+        engine = Engine(prefill_compute_share="auto", prefill_compute_half_life=half_life)
+        engine.add(10_000)
+        engine.run(2)
+        return engine.metric("prefill_compute_share")
+
+    assert 0.2 <= share_after_a_chunk("responsive") < share_after_a_chunk(None) < 0.4
+
+
+# Lanes
+
+
+def served(engine, steps):
+    return [report.prefill_tokens for report in engine.run(steps)]
+
+
+def test_one_lane_serves_in_order_of_arrival():
+    engine = Engine(streams=0)
+    engine.add(1024, 10)
+    assert served(engine, 3) == [{"0": 512}, {"0": 512}, {"1": 10}]
+
+
+def test_lanes_split_the_budget_and_rotate():
+    engine = Engine(streams=0, max_parallel_prefills=2)
+    engine.add(2000, 2000, 2000)
+    assert [list(step) for step in served(engine, 3)] == [["0", "1"], ["2", "0"], ["1", "0"]]
+    engine.add(12)
+    assert served(engine, 1) == [{"3": 12, "2": 500}]
+
+
+def test_priority_comes_before_turns():
+    engine = Engine(streams=0, max_parallel_prefills=2, prefill_policy="decode-aware")
+    engine.add(10, 2000)
+    engine.add(3000, 3000, priority=-1)
+    assert served(engine, 3) == [{"2": 256, "3": 256}] * 3
+
+
+def test_a_blocked_head_hands_its_lane_on():
+    engine = Engine(streams=0, max_parallel_prefills=2)
+    engine.add(2000, blocked=True)
+    engine.add(2000, 2000)
+    assert served(engine, 2) == [{"1": 256, "2": 256}] * 2
+
+
+def test_prompts_without_a_slot_do_not_shape_the_split():
+    engine = Engine(streams=0, slots=2, max_parallel_prefills=2)
+    engine.add(2000, 2000, 10, 10)
+    assert served(engine, 2) == [{"0": 256, "1": 256}] * 2
+
+
+@pytest.mark.parametrize(("streams", "first"), [(2, "3"), (3, "0")])
+def test_decode_aware_favours_the_nearest_prompt_only_below_the_target(streams, first):
+    options = {"prefill_policy": "decode-aware", "decode_refill_target": 3}
+    engine = Engine(streams, max_parallel_prefills=2, prefill_compute_share=None, **options)
+    engine.add(5000, 5000, 5000, 900)
+    assert next(iter(served(engine, 1)[0])) == first
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_the_queue_is_read_at_most_a_few_times_however_long(lanes):
+    class Counted(list):
+        reads = 0
+
+        def __iter__(self):
+            for item in super().__iter__():
+                self.reads += 1
+                yield item
+
+    engine = Engine(
+        1, max_parallel_prefills=lanes, max_decode_gap_ms=100, prefill_compute_share=None
+    )
+    engine.add(*[100] * 10_000)
+    view = type("View", (), {"token_budget": 512, "free_sequence_slots": 31, "begun": []})
+    view.decoding, view.prefills = engine.decoding, Counted(engine.prefills)
+    assert engine.policy.plan(view) != StepPlan(prefill_token_limit=0)
+    assert view.prefills.reads < 100
+
+
+# The gap
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("warm", [0, 50])
+def test_chunks_shrink_with_depth_and_keep_the_gap_from_a_cold_start(lanes, warm):
+    engine = Engine(prefill_compute_share=0.7, max_decode_gap_ms=100, max_parallel_prefills=lanes)
+    engine.run(warm)
+    engine.add(4000, 4000)
+    reports = engine.drain()
+    assert max(report.service_seconds for report in reports) <= 0.1
+    assert engine.metric("decode_gap_misses_total") == 0
+    sizes = [sum(r.prefill_tokens.values()) for r in reports if r.kind == "mixed"]
+    assert max(sizes) > 3 * sizes[-5] > 30
+
+    alone = Engine(streams=0)
+    alone.add(4000, 4000)
+    assert seconds(reports) / seconds(alone.drain()) == pytest.approx(1 / 0.7, rel=0.05)
+
+
+def test_a_prompt_that_turns_out_to_be_cached_deep_keeps_the_gap():
+    engine = Engine(max_decode_gap_ms=100)
+    engine.add(3000)
+    engine.drain()
+    engine.add(20)
+    engine.add(8000, cached=7000)
+    assert max(report.service_seconds for report in engine.drain()) <= 0.1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_gap_holds_on_a_noisy_machine_whose_speed_drifts(seed):
+    rng = random.Random(seed)
+    engine = Engine(prefill_compute_share=0.7, max_decode_gap_ms=100)
+    phase = rng.uniform(0, math.tau)
+    engine.slowdown = lambda: 1.4 ** math.sin(phase + engine.clock() / 3) * rng.uniform(0.85, 1.15)
+    engine.run(20)
+    engine.add(2048, 2048, 2048)
+    lengths = sorted(r.service_seconds for r in engine.drain() if r.kind == "mixed")
+    assert lengths[-1] < 0.15
+    assert lengths[len(lengths) // 2] > 0.07
+
+
+def test_what_is_known_about_prefill_survives_a_long_time_without_any():
+    engine = Engine(max_decode_gap_ms=100)
+    engine.add(2000)
+    engine.drain()
+    engine.run(5000)
+    engine.add(2000)
+    mixed = [r.service_seconds for r in engine.drain() if r.kind == "mixed"]
+    assert all(0.08 < length <= 0.1 for length in mixed[2:-8])
+
+
+def test_prefill_advances_under_an_impossible_target_and_metrics_say_so():
+    engine = Engine(max_decode_gap_ms=1)
+    engine.add(300)
+    reports = engine.drain()
+    assert engine.metric("decode_gap_unreachable") == 1
+    assert engine.metric("decode_gap_misses_total") == len(reports) < 200
+    assert max(report.service_seconds for report in reports[10:]) < 1.3 * 0.014

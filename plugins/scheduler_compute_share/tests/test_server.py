@@ -1,0 +1,142 @@
+"""The plugin in a real server."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from hookspecs.testing import wait_until
+
+PLUGIN = ("--plugins", "scheduler_compute_share")
+ROUTE = "/prefill_fairness"
+SHARE, HALF_LIFE = "prefill_compute_share", "prefill_compute_half_life"
+EVERYTHING = (
+    *("--prefill-compute-share", "auto", "--prefill-compute-half-life", "responsive"),
+    *("--max-parallel-prefills", "auto", "--prefill-policy", "decode-aware"),
+    *("--decode-refill-target", "3", "--max-decode-gap-ms", "20"),
+    *("--admin", "--kv-cache-tokens", "3000"),
+)
+
+
+@pytest.fixture(scope="module")
+def server(serve):
+    return serve(*PLUGIN, *EVERYTHING)
+
+
+def mixed_load(server, meanwhile=lambda: None):
+    """Streams, then long prompts that do not all fit the smaller cache."""
+    settings = {"seed": 1, "logprobs": 2, "ignore_eos": True}
+    with ThreadPoolExecutor() as pool:
+        streams = pool.submit(server.complete, ["a", "b"], max_tokens=1000, **settings)
+        wait_until(lambda: server.metric("num_requests_running") or streams.done())
+        prompts = [[token] * length for token, length in enumerate([1500, 900, 40, 1200], start=3)]
+        long = pool.submit(server.complete, prompts, **settings)
+        meanwhile()
+        return streams.result()["choices"], long.result()["choices"]
+
+
+def test_naming_the_plugin_turns_it_on(serve):
+    server = serve(*PLUGIN)
+    assert server.http.get(ROUTE).json() == {
+        "prefill_compute_share": 0.4,
+        "prefill_compute_half_life": None,
+        "max_parallel_prefills": 1,
+        "prefill_policy": "round-robin",
+        "decode_refill_target": "auto",
+        "max_decode_gap_ms": None,
+        "effective_prefill_compute_share": 0.4,
+        "effective_prefill_compute_half_life": None,
+        "effective_max_parallel_prefills": 1,
+        "effective_prefill_policy": "round-robin",
+        "effective_decode_refill_target": 1,
+        "decode_pressure": 1,
+        "prefill_pressure": 1,
+        "runnable_decodes": 0,
+    }
+    assert server.http.post(ROUTE, json={SHARE: 0.5}).status_code == 405  # It needs --admin.
+
+
+def test_outputs_are_those_of_a_plain_server_even_across_live_updates(serve, server):
+    def update():
+        for share in 0.9, None, 0.3, "auto":
+            assert server.http.post(ROUTE, json={SHARE: share}).json()["applied"]
+
+    expected = mixed_load(serve())
+    for shared, meanwhile in (serve(*PLUGIN), lambda: None), (server, update):
+        assert mixed_load(shared, meanwhile) == expected
+        for kind in "prefill", "decode":
+            assert shared.metric("scheduler_compute_seconds_total", **{"class": kind}) > 0
+            assert shared.metric("scheduler_compute_pressure", **{"class": kind}) == 1
+        assert shared.metric("scheduler_local_prefill_backlog_tokens") == 0
+        assert shared.metric("kv_cache_usage_perc") == 0
+        assert len(shared.log.splitlines()) == 1
+
+
+def test_an_urgent_prompt_preempts_whoever_s_turn_it_is(serve):
+    server = serve(*PLUGIN, "--max-num-seqs", "1")
+    with ThreadPoolExecutor() as pool:
+        stream = pool.submit(server.complete, "a", n=2, max_tokens=2000, ignore_eos=True)
+        wait_until(lambda: server.metric("num_requests_running"))
+        server.complete("b", priority=-1)
+        assert server.metric("num_preemptions_total") == 1
+        assert stream.result()["usage"]["completion_tokens"] == 4000
+
+
+def test_an_update_replaces_both_values(server):
+    config = server.http.post(ROUTE, json={SHARE: "auto", HALF_LIFE: 3}).json()["config"]
+    assert (config[f"effective_{SHARE}"], config[f"effective_{HALF_LIFE}"]) == (0.4, 3)
+    assert config["effective_max_parallel_prefills"] == 4
+    config = server.http.post(ROUTE, json={SHARE: 0.25}).json()["config"]
+    assert (config[SHARE], config[HALF_LIFE]) == (0.25, None)
+    assert server.http.get(ROUTE).json() == config
+    assert server.metric("scheduler_prefill_compute_share") == 0.25
+
+
+@pytest.mark.parametrize(
+    ("body", "field"),
+    [
+        *(
+            (f'{{"{SHARE}": {v}}}', SHARE)
+            for v in ("0", "1", "NaN", "1e999", "true", '"0.5"', "[]", "9" * 400)
+        ),
+        *(
+            (f'{{"{SHARE}": "auto", "{HALF_LIFE}": {v}}}', HALF_LIFE)
+            for v in ("0", "-1", "NaN", "Infinity", '"fast"', '"\\ud800"')
+        ),
+        (f'{{"{SHARE}": 0.5, "{HALF_LIFE}": 1}}', HALF_LIFE),
+        (f'{{"{SHARE}": 0.5, "max_parallel_prefills": 2}}', "max_parallel_prefills"),
+        ('{"\\ud800": 1}', "?"),
+        ("[]", None),
+        ("", None),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_refused_update_changes_nothing(server, body, field):
+    before = server.http.get(ROUTE).json()
+    response = server.http.post(ROUTE, content=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (422, field)
+    assert server.http.get(ROUTE).json() == before
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(f"--prefill-compute-share {value}" for value in ("0", "1", "nan", "half")),
+        *(f"--prefill-compute-half-life {v} --prefill-compute-share auto" for v in ("0", "inf")),
+        "--prefill-compute-half-life smooth",
+        "--max-parallel-prefills 0",
+        "--max-parallel-prefills 8 --max-num-seqs 4",
+        "--prefill-policy decode-aware",
+        "--prefill-policy decode-aware --max-parallel-prefills auto --max-num-seqs 1",
+        "--decode-refill-target 2 --max-parallel-prefills 2",
+        "--decode-refill-target 200 --max-parallel-prefills 2 --prefill-policy decode-aware",
+        *(f"--max-decode-gap-ms {value}" for value in ("0", "-5", "nan", "inf")),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(flags):
+    command = [sys.executable, "-m", "host", "serve", "/no/model", "--port", "0", *PLUGIN]
+    result = subprocess.run([*command, *flags.split()], capture_output=True, text=True, timeout=60)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert line.startswith(f"error: plugin scheduler_compute_share: {flags.split()[0]}")
