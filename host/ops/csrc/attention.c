@@ -161,15 +161,25 @@ static void run_task(const void *argument, int index) {
     }
 }
 
+// Queries in each of a chunk's tasks. A small chunk is cut finer, or threads would wait for one.
+static int task_queries(const Attention *a, const Chunk *chunk) {
+    const int queries = chunk->rows * (a->heads / a->kv_heads);
+    const int pieces = ceil_div(2 * thread_count(), a->kv_heads);
+    return min(ceil_div(queries, pieces * TILE_ROWS) * TILE_ROWS, TASK_QUERIES);
+}
+
 bool attend(const Attention *a) {
     const int group = a->heads / a->kv_heads;
-    Task *tasks = malloc(sizeof(Task) * a->kv_heads * (a->rows * group / TASK_QUERIES + a->num_chunks));
+    Task *tasks = malloc(sizeof(Task) * a->kv_heads * (a->rows * group / TILE_ROWS + a->num_chunks));
     if (!tasks) return false;
     int count = 0;
     for (int head = 0; head < a->kv_heads; head++)
-        for (const Chunk *chunk = a->chunks; chunk < a->chunks + a->num_chunks; chunk++)
-            for (int first = 0; first < chunk->rows * group; first += TASK_QUERIES)
-                tasks[count++] = (Task){chunk, head, first, min(TASK_QUERIES, chunk->rows * group - first)};
+        for (int i = a->num_chunks - 1; i >= 0; i--) {  // Prefills stand last, and take longest.
+            const Chunk *chunk = &a->chunks[i];
+            const int queries = chunk->rows * group, size = task_queries(a, chunk);
+            for (int first = 0; first < queries; first += size)
+                tasks[count++] = (Task){chunk, head, first, min(size, queries - first)};
+        }
     for_each_task(count, run_task, &(Work){a, tasks});
     free(tasks);
     return true;

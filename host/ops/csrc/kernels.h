@@ -23,10 +23,17 @@ static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // threads.c: runs task(work, 0) to task(work, count - 1) on the OpenMP pool.
 enum { MAX_THREADS = 1024 };
+int thread_count(void);
 void for_each_task(int count, void (*task)(const void *work, int index), const void *work);
 
-// pack.c: a weight matrix is stored as [panels][inputs][PANEL]. In bfloat16, outputs j and j + 8
-// of a panel share a 32-bit word, so that one shift and one mask widen both.
+// Where element `i` of a row of panels is stored. In bfloat16 and int16, elements j and j + 8 of a
+// panel share a 32-bit word, so that one shift and one mask widen both.
+static inline unsigned slot_of(unsigned i, Type type) {
+    if (type != BFLOAT16 && type != INT16) return i;
+    return i / PANEL * PANEL + i % (PANEL / 2) * 2 + i % PANEL / (PANEL / 2);
+}
+
+// pack.c: a weight matrix is stored as [panels][inputs][PANEL].
 typedef struct {
     void *data;
     Type type;

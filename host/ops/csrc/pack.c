@@ -24,8 +24,7 @@ static void pack_task(const void *argument, int index) {
     const Matrix matrix = work->matrix;
     const int size = type_size(matrix.type);
     for (int i = index * TASK_ROWS; i < min((index + 1) * TASK_ROWS, work->count); i++) {
-        int slot = work->outputs[i] % PANEL;
-        if (matrix.type == BFLOAT16) slot = slot % (PANEL / 2) * 2 + slot / (PANEL / 2);
+        const int slot = slot_of(work->outputs[i] % PANEL, matrix.type);
         char *to = panel_of(matrix, work->outputs[i]) + slot * size;
         const char *from = (char *)work->rows + (size_t)i * matrix.inputs * size;
         if (size == 2) scatter(to, from, matrix.inputs, 2);

@@ -6,7 +6,7 @@
 #include "simd.h"
 
 enum { TASK_ROWS = 8 };
-static const float SMALLEST_RANGE = 1e-6f;  // Keeps a scale, and its products, from being denormal.
+static const float SMALLEST_RANGE = 1e-6f;  // Keeps the scale of a vector of zeros finite.
 
 static void rotate(const Attention *a, float *head, const float *norm, int position, float scale) {
     const int half = a->head_dim / 2;
@@ -19,8 +19,8 @@ static void rotate(const Attention *a, float *head, const float *norm, int posit
     }
 }
 
-// Writes element i of `head` to element `first + i * step` of `to`, and returns their scale.
-static float write_head(const Attention *a, void *to, int first, int step, const float *head) {
+// Writes element i of `head` as element `first + i * step` of `to`, and returns their scale.
+INLINE float write_head(const Attention *a, void *to, int first, int step, const float *head) {
     const int count = a->head_dim;
     if (a->cache_type == FLOAT32) {
         for (int i = 0; i < count; i++) ((float *)to)[first + i * step] = head[i];
@@ -31,9 +31,9 @@ static float write_head(const Attention *a, void *to, int first, int step, const
     const float top = lane_max(tops);
     for (int i = 0; i < count; i += LANES) {
         const uvec whole = (uvec)(load_some(head + i, count - i, 0) * (INT16_MAX / top) + ROUNDER);
-        for (int j = 0; j < min(LANES, count - i); j++) ((uint16_t *)to)[first + (i + j) * step] = whole[j];
+        for (int j = 0; j < min(LANES, count - i); j++) ((uint16_t *)to)[slot_of(first + (i + j) * step, INT16)] = whole[j];
     }
-    return top / INT16_MAX;
+    return top / INT16_MAX / 65536;
 }
 
 static void rows_task(const void *argument, int index) {

@@ -21,7 +21,6 @@ typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef uint16_t hvec __attribute__((vector_size(LANES * 2)));
-typedef int16_t svec __attribute__((vector_size(LANES * 2)));
 
 // Adding this rounds a float to a whole number, and leaves that number in the sum's lowest bits.
 #define ROUNDER 0x1.8p23f
@@ -92,18 +91,6 @@ INLINE vec load_half(const void *from) {
 #endif
 }
 
-INLINE vec load_int16(const void *from) {
-    svec values;
-    memcpy(&values, from, sizeof values);
-#if defined(__AVX2__)
-    return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32((__m128i)values));
-#elif defined(__aarch64__)
-    return vcvtq_f32_s32(vmovl_s16(values));
-#else
-    return __builtin_convertvector(__builtin_convertvector(values, ivec), vec);
-#endif
-}
-
 INLINE float lane_sum(vec v) {
     float sum = v[0];
     UNROLL for (int i = 1; i < LANES; i++) sum += v[i];
@@ -116,7 +103,7 @@ INLINE float lane_max(vec v) {
     return top;
 }
 
-// e^x for x <= 0, to about 2e-7. It is exactly 0 below -60, so that no product is denormal.
+// e^x for x <= 0, to about 2e-7. It is exactly 0 below -50, so that no product is denormal.
 INLINE vec exp_negative(vec x) {
     const vec shifted = fused(x, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
     const vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
@@ -126,7 +113,7 @@ INLINE vec exp_negative(vec x) {
     series = fused(series, r, splat(0.5f));
     series = fused(series, r, splat(1.0f));
     series = fused(series, r, splat(1.0f));
-    return (vec)(((uvec)series + ((uvec)shifted << 23)) & (uvec)(x > -60.0f));
+    return (vec)(((uvec)series + ((uvec)shifted << 23)) & (uvec)(x > -50.0f));
 }
 
 // The largest of `count` floats, ignoring NaNs.

@@ -10,8 +10,10 @@ typedef struct {
     int end;
 } Run;
 
+int thread_count(void) { return min(omp_get_max_threads(), MAX_THREADS); }
+
 void for_each_task(int count, void (*task)(const void *work, int index), const void *work) {
-    const int threads = min(omp_get_max_threads(), MAX_THREADS);
+    const int threads = thread_count();
     if (count <= 1 || threads == 1) {
         for (int index = 0; index < count; index++) task(work, index);
         return;

@@ -34,13 +34,13 @@ INLINE int panels_for(int rows) {
 // Where tile `index` begins, when `rows` are cut into `tiles` of nearly equal height.
 INLINE int tile_start(int rows, int tiles, int index) { return rows * index / tiles; }
 
-// Vector `v` of the PANEL values at `at`.
+// Vector `v` of the PANEL values at `at`. An int16 comes out 65,536 times as large.
 INLINE vec load_panel(const char *at, int v, Type type) {
     if (type == FLOAT32) return load(at + v * sizeof(vec));
     if (type == FLOAT16) return load_half(at + v * sizeof(hvec));
-    if (type == INT16) return load_int16(at + v * sizeof(svec));
     const uvec pairs = (uvec)load(at + v % (PANEL_VECS / 2) * sizeof(vec));
-    return (vec)(v < PANEL_VECS / 2 ? pairs << 16 : pairs & 0xffff0000);
+    const uvec word = v < PANEL_VECS / 2 ? pairs << 16 : pairs & 0xffff0000;
+    return type == BFLOAT16 ? (vec)word : __builtin_convertvector((ivec)word, vec);
 }
 
 typedef struct {
