@@ -49,7 +49,7 @@ class ApiContext(Context, Protocol):
     async def call_engine(self, name: str, /, **kwargs: object) -> Any:
         """Call what this plugin exposed in the engine. Values travel as MessagePack.
 
-        A `RequestError` raised there is raised here; any other becomes an `EngineError`.
+        A `RequestError` raised there is raised here; any other error becomes one with status 500.
         """
 
 

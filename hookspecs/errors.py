@@ -9,10 +9,14 @@ class RequestError(ValueError):
     """One request is refused. Its client gets `status`, the message and the field's name."""
 
     def __init__(self, message: str, field: str | None = None, status: int = 400) -> None:
+        if not (isinstance(field, str | None) and isinstance(status, int) and 400 <= status < 600):
+            raise TypeError(
+                f"expected a field's name and an error status, not {field!r}, {status!r}"
+            )
         super().__init__(message)
         self.field = field
         self.status = status
 
 
 class EngineError(RuntimeError):
-    """The engine has stopped, or could not do what it was asked."""
+    """The engine has stopped."""

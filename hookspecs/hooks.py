@@ -35,8 +35,9 @@ def host_routes(api: ApiContext) -> APIRouter | None:
 def host_wrap_generate(api: ApiContext, generate: Generate) -> Generate | None:
     """API process, once. Return a wrapper that every request passes through.
 
-    The first plugin listed is outermost, so it is asked last. The wrapper may raise
-    `RequestError` to refuse a request; any exception harms only that request.
+    The first plugin listed is outermost, so it is asked last. The wrapper may change the request,
+    and the reply then follows the changed one; a further request of its own needs another
+    `request_id`. It may raise `RequestError` to refuse; any exception harms only that request.
     """
 
 

@@ -9,8 +9,6 @@ from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-import msgspec
-
 from hookspecs import (
     Config,
     ConfigError,
@@ -28,10 +26,11 @@ from host.api.logprobs import Logprob, LogprobWriter
 from host.engine.launcher import EngineProcess
 from host.loader import load_plugins
 from host.settings import build_settings
-from host.validation import check, convert
+from host.validation import convert, to_plain
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]
+Prompts: Any = str | list[str | int | list[int]]
 Conversation = Sequence[Mapping[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
@@ -94,11 +93,11 @@ class LLM:
         `sampling_params` is one for all, or one for each. Keywords replace its fields, or set the
         requests' `priority`, `cache_salt` or `session_id`.
         """
-        many: Any = prompts
-        if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)):
-            many = [prompts]
+        many = convert(to_plain(prompts), Prompts)
+        if isinstance(many, str) or (many and isinstance(many[0], int)):
+            many = [many]
         encode = self._frontend.tokenizer.encode
-        tokens = [encode(prompt) if isinstance(prompt, str) else list(prompt) for prompt in many]
+        tokens = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in many]
         return self._run(tokens, sampling_params or SamplingParams(), changes)
 
     def chat(
@@ -135,7 +134,7 @@ class LLM:
     ) -> list[RequestOutput]:
         if not self._finalizer.alive:
             raise EngineError("this LLM is closed")
-        each = [sampling] * len(prompts) if isinstance(sampling, SamplingParams) else sampling
+        each = [sampling] * len(prompts) if not isinstance(sampling, Sequence) else sampling
         if len(each) != len(prompts):
             raise RequestError(f"{len(each)} sampling_params for {len(prompts)} prompts")
         extras = {
@@ -145,7 +144,7 @@ class LLM:
             GenerateRequest(
                 request_id=new_id("llm"),
                 prompt_token_ids=prompt,
-                sampling=check(msgspec.structs.replace(params, **changes)),
+                sampling=convert(to_plain(params) | to_plain(changes), SamplingParams),
                 **extras,
             )
             for prompt, params in zip(prompts, each, strict=True)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from hookspecs import ConfigError, Options
-from host.validation import suggest
+from host.validation import from_plain, suggest
 
 T = TypeVar("T", bound=Options)
 
@@ -50,7 +50,7 @@ class Option:
         try:
             if isinstance(value, float) and not math.isfinite(value):
                 raise msgspec.ValidationError("Expected a finite number")
-            return msgspec.convert(value, self.type)
+            return msgspec.convert(value, self.type, dec_hook=from_plain)
         except msgspec.ValidationError as error:
             choices = f" (named values: {', '.join(self.choices)})" if self.choices else ""
             raise ConfigError(f"{flag(self.name)} {value!r}: {error}{choices}") from None

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import pluggy
 
 from hookspecs import Config, ConfigError, hooks
 from hookspecs.metrics import Registry
 from host.loader import load_plugins
 from host.settings import Settings
-from host.validation import describe
+from host.validation import convert, describe
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +39,8 @@ class Plugins:
         for plugin in load_plugins(self.names):
             manager = self._managers[plugin.name] = pluggy.PluginManager("host")
             manager.add_hookspecs(hooks)
-            options = msgspec.convert(settings.plugins[plugin.name], plugin.cls.Options)
             with blame(plugin.name, "__init__"):
+                options = convert(settings.plugins[plugin.name], plugin.cls.Options)
                 manager.register(plugin.cls(options), plugin.name)
 
     def call(self, name: str, hook: str, **arguments: object) -> Any:

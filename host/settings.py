@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from hookspecs import Config, ConfigError, Options
+from hookspecs import Config, ConfigError, Options, RequestError
 from host.loader import PluginClass
 from host.options import build_options, options_of
-from host.validation import suggest
+from host.validation import suggest, to_plain
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -28,8 +28,8 @@ def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass])
     chosen = {}
     for plugin, options in zip(plugins, theirs, strict=True):
         try:
-            chosen[plugin.name] = msgspec.to_builtins(build_options(plugin.cls.Options, options))
-        except ConfigError as error:
+            chosen[plugin.name] = to_plain(build_options(plugin.cls.Options, options))
+        except (ConfigError, RequestError) as error:
             raise ConfigError(f"plugin {plugin.name}: {error}") from None
     return Settings(_fit_together(build_options(Config, own), own), chosen)
 

@@ -3,7 +3,8 @@
 import difflib
 import re
 from collections.abc import Iterable
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,10 +13,32 @@ from hookspecs import RequestError
 T = TypeVar("T")
 
 
+def _simplify(value: object) -> object:
+    if isinstance(value, Path):
+        return str(value)
+    if hasattr(value, "tolist"):  # From numpy or torch.
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def to_plain(value: object) -> Any:
+    try:
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=_simplify)
+    except TypeError as error:
+        raise RequestError(str(error)) from None
+
+
+def from_plain(kind: type, value: object) -> object:
+    """The one type beyond msgspec's own that an option may have."""
+    if kind is Path and isinstance(value, str | Path):
+        return Path(value)
+    raise TypeError(f"Expected `{kind.__name__}`, got `{type(value).__name__}`")
+
+
 def convert(data: object, kind: type[T]) -> T:
     """Build `kind` from plain values, or raise a `RequestError` that names the field at fault."""
     try:
-        return msgspec.convert(data, kind, str_keys=True)
+        return msgspec.convert(data, kind, str_keys=True, dec_hook=from_plain)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `")
         path = where.partition("$")[2].strip(".`")
@@ -27,10 +50,7 @@ def convert(data: object, kind: type[T]) -> T:
 
 def check(value: T) -> T:
     """Hold a struct to its constraints, which its constructor does not."""
-    try:
-        return convert(msgspec.to_builtins(value, str_keys=True), type(value))
-    except TypeError as error:
-        raise RequestError(f"{type(value).__name__}: {error}") from None
+    return convert(to_plain(value), type(value))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

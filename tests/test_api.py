@@ -45,6 +45,8 @@ BAD_COMPLETIONS = [
     ("max_tokens", 2046),
     ("max_tokens", 10**30),
     ("min_tokens", 5000),
+    ("max_completion_tokens", 2046),
+    ("prompt", ["a"] * 5000),
     ("seed", 2**64),
     ("priority", 2**70),
     ("stop", ""),
@@ -73,6 +75,7 @@ BAD_CHATS = [
     ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
     ("messages", [{"role": "user", "content": "a" * 3000}]),
     ("top_logprobs", 2),
+    ("max_completion_tokens", 2046),
     ("tools", [{"type": "function", "function": {"name": "f"}}]),
     ("response_format", {"type": "json_object"}),
     ("chat_template_kwargs", {"chat_template": "x"}),
@@ -169,6 +172,9 @@ def test_what_ends_a_reply(server):
     assert tokens(server, **wants_eos, ignore_eos=True) == [[EOS] * 6]
     [late] = tokens(server, **wants_eos, min_tokens=3)
     assert late.index(EOS) == 3 == len(late) - 1
+
+    nothing_left = {"prompt": "a", "min_tokens": 1, "stop_token_ids": list(range(259))}
+    assert server.http.post("/v1/completions", json=nothing_left).status_code == 400
 
     [letter] = server.http.post("/tokenize", json={"prompt": "z"}).json()["tokens"]
     wants_z = {"logit_bias": {letter: 100}, "max_tokens": 6}

@@ -73,8 +73,12 @@ def test_a_request_that_outlasts_the_shutdown_gets_an_error(scene):
     with scene.start() as server, ThreadPoolExecutor() as pool:
         reply = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
         wait_until(lambda: server.metric("num_requests_running"))
-        assert server.stop() == 0
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as dawdler:
+            dawdler.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            server.http.get("/health")
+            assert server.stop() == 0
         assert "shutting down" in reply.result().json()["error"]["message"]
+    assert len(server.log.splitlines()) == 1
 
 
 def test_when_the_engine_dies_clients_get_errors_and_the_server_exits(scene):

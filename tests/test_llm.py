@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
@@ -46,6 +47,11 @@ def test_mistakes_raise_and_do_no_harm(llm):
         LLM(max_model_length=5)
     with pytest.raises(ConfigError, match="port is an option of the server"):
         LLM(port=1)
+    with pytest.raises(RequestError, match="temprature"):
+        llm.generate("a", temprature=1)
+    with pytest.raises(RequestError, match="surrogate"):
+        llm.generate("\ud800")
+    assert llm.generate(np.array([5, 6]), top_p=np.float64(0.5))[0].prompt_token_ids == [5, 6]
     assert llm.generate([]) == []
     assert len(llm.generate([5, 6], max_tokens=1)) == 1
 

@@ -32,6 +32,7 @@ VARIANTS = {
         {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     ),
     "odd shapes": ("llama", {"hidden_size": 60, "intermediate_size": 77, "head_dim": 10}),
+    "listed windows": ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 2}),
     "no window": ("mistral", {"sliding_window": None}),
     "upper windows": (
         "qwen2",

@@ -166,6 +166,14 @@ def test_even_draws_give_the_filtered_distribution(ops, temperature, min_p, top_
     assert [counts[token] for token in range(4)] == [s * draws // sum(shares) for s in shares]
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_broken_logits_still_give_a_token_of_the_vocabulary(ops, value, temperature):
+    for each in ops, REFERENCE:
+        [token] = each.sample(torch.full((1, 300), value), [Sampling(temperature, 0, 5, 0.5, 0.9)])
+        assert 0 <= token < 300
+
+
 def test_the_binding_refuses_what_would_reach_outside_a_tensor(ops):
     linear = ops.linear(8, [16], torch.float32)
     for x in torch.zeros(2, 9), torch.zeros(8, 2).T, torch.zeros(2, 8).double(), torch.zeros(8):

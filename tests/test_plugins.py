@@ -15,9 +15,18 @@ pytestmark = pytest.mark.usefixtures("samples")
 
 @pytest.fixture(scope="module")
 def server(serve):
-    plugins = "shortest_first,outer,inner"
+    plugins = "shortest_first,outer,inner,all_types"
     return serve(
-        "--plugins", plugins, "--chunk", "50", "--api-key", "k", "--metrics-prefix", "mine"
+        "--plugins",
+        plugins,
+        "--folder",
+        "/a",
+        "--chunk",
+        "50",
+        "--api-key",
+        "k",
+        "--metrics-prefix",
+        "mine",
     )
 
 
@@ -102,6 +111,26 @@ def test_wrappers_nest_in_the_order_given_and_run_to_their_end(server, plain):
     assert server.metric("sample_ended_10_total") == before + 1
 
 
+def test_the_reply_follows_the_request_as_wrappers_changed_it(server):
+    [stopped] = server.complete("abc", mode="stop", logit_bias={43: 100})["choices"]
+    assert (stopped["text"], stopped["stop_reason"]) == ("", "II")
+    reply = server.complete("abc", mode="append", echo=True, logprobs=0, max_tokens=0)
+    [echoed] = reply["choices"]
+    assert echoed["text"] == "".join(echoed["logprobs"]["tokens"]) == "abc(2"
+    assert len(echoed["logprobs"]["token_logprobs"]) == reply["usage"]["prompt_tokens"] == 5
+
+
+def test_a_bug_in_an_exposed_function_harms_only_its_caller(server):
+    assert server.http.get("/chunks?least=9").status_code == 500
+    assert server.http.get("/chunks").status_code == 200
+
+
+def test_a_router_that_fails_to_start_stops_the_server(tiny_checkpoint):
+    result = run_host("serve", tiny_checkpoint(), "--port=0", "--plugins=doomed", "--doom=lifespan")
+    assert (result.returncode, "Serving" in result.stderr) == (1, False)
+    assert "failed in its lifespan" in result.stderr.splitlines()[-1]
+
+
 def test_a_wrapper_may_answer_by_itself(server):
     assert server.complete("abc", mode="canned")["choices"][0]["text"] == "HI"
 
@@ -132,6 +161,7 @@ def test_admin_routes_need_the_flag(plain):
     ("flags", "message"),
     [
         ("shortest_first,longest_first", "shortest_first and longest_first each give a scheduling"),
+        ("doomed", "host:num_preemptions_total exists in both"),
         ("route_thief", "the host and plugin route_thief both claim GET /version"),
         ("shortest_first --chunk 9999", "plugin shortest_first: --chunk exceeds the token budget"),
     ],

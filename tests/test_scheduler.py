@@ -199,8 +199,9 @@ def test_priority_beats_both_arrival_and_the_policy():
     assert [name for report in rig.reports for name in report.prefill_tokens] == list("2103")
 
 
-def test_an_urgent_request_preempts_and_an_equal_one_waits():
-    rig = Rig(max_num_seqs=1)
+@pytest.mark.parametrize("budget", [1, 16])
+def test_an_urgent_request_preempts_and_an_equal_one_waits(budget):
+    rig = Rig(max_num_seqs=1, max_num_batched_tokens=budget)
     rig.add([1], max_tokens=9)
     rig.step()
     rig.add([2])

@@ -27,13 +27,15 @@ def parse(line):
 def test_each_type_of_option_becomes_a_flag():
     settings = parse(
         "--plugins all-types --share 1e-1 some/model --label 007 --no-loud --peers a:1,2 --peers c "
-        '--sizes 1,2 --extra {"x":1} --served-model-name 123 --no-enable-prefix-caching'
+        '--sizes 1,2 --folder /a --extra {"x":1} --served-model-name 123 --no-enable-prefix-caching'
     )
     assert settings.plugins["all_types"] == {
         "share": 0.1,
         "label": "007",
         "loud": False,
         "peers": ("a:1", "2", "c"),
+        "folder": "/a",
+        "limit": float("inf"),
         "sizes": (1, 2),
         "extra": {"x": 1},
     }

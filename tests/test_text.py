@@ -44,6 +44,11 @@ def test_exactly_the_text_before_a_stop_string_is_sent(tokenizer, text, stop):
     assert "".join(stream(tokenizer, tokenizer.encode(text), [stop])) == text.partition(stop)[0]
 
 
+def test_tokenizer_json_is_used_as_it_stands(tokenizer):
+    backend = Backend.from_file(str(find_model(REAL_MODEL) / "tokenizer.json"))
+    assert tokenizer.encode("1 22  333") == backend.encode("1 22  333").ids
+
+
 def test_special_tokens_are_skipped_on_request(tokenizer):
     tokens = tokenizer.encode("a<|im_start|>b")
     assert "".join(stream(tokenizer, tokens, skip=True)) == "ab"

@@ -34,9 +34,12 @@ class Admission:
             problem = f"min_tokens {sampling.min_tokens} exceeds max_tokens {max_tokens}"
             raise RequestError(problem, "min_tokens")
         eos = [] if sampling.ignore_eos else [id for id in self.eos_ids if id < self.vocab_size]
-        sampling = msgspec.structs.replace(
-            sampling, max_tokens=max_tokens, stop_token_ids=sorted({*sampling.stop_token_ids, *eos})
-        )
+        stop_ids = sorted({*sampling.stop_token_ids, *eos})
+        if sampling.min_tokens and len(stop_ids) == self.vocab_size:
+            raise RequestError(
+                "every token is a stop token, so min_tokens cannot be met", "min_tokens"
+            )
+        sampling = msgspec.structs.replace(sampling, max_tokens=max_tokens, stop_token_ids=stop_ids)
         return msgspec.structs.replace(request, sampling=sampling)
 
     def require_tokens(self, field: str, token_ids: Iterable[int]) -> None:

@@ -49,6 +49,7 @@ class StreamOptions(Struct, frozen=True):
 class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_fields=False):
     model: str | None = None
     max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     priority: Integer = 0
@@ -57,10 +58,15 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
     def to_request(
         self, request_id: str, prompt: Sequence[int], extensions: dict[str, Any], **changes: Any
     ) -> GenerateRequest:
         fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__}
+        fields["max_tokens"] = self.token_limit
         return GenerateRequest(
             request_id=request_id,
             prompt_token_ids=prompt,
@@ -123,7 +129,6 @@ class Chat(Struct, frozen=True, kw_only=True):
 class ChatBody(GenerationBody, frozen=True, kw_only=True):
     """It comes with the fields of `Chat`."""
 
-    max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
     echo: bool = False

@@ -37,14 +37,10 @@ def chat_routes(frontend: Frontend) -> APIRouter:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.echo:
             raise RequestError("echo is supported only on /v1/completions", "echo")
-        limit = (
-            body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        )
         generate = body.to_request(
             new_id("chatcmpl"),
             await asyncio.to_thread(chat.encode, frontend.tokenizer),
             fields,
-            max_tokens=limit,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
         return ChatReply(frontend, body, [generate])

@@ -14,6 +14,7 @@ from host.api.generation import Delta
 from host.api.reply import Reply
 
 DEFAULT_MAX_TOKENS = 16
+MAX_CHOICES = 4096
 
 Prompt = str | list[int]
 
@@ -25,6 +26,9 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
     prompts: list[Prompt] = [item for item in body.prompt if not isinstance(item, int)]
     if tokens and prompts:
         raise RequestError("prompt mixes token ids with whole prompts", "prompt")
+    if len(prompts) * body.n > MAX_CHOICES:
+        problem = f"{len(prompts)} prompts with n = {body.n} make over {MAX_CHOICES} choices"
+        raise RequestError(problem, "prompt")
     return prompts or [tokens]
 
 
@@ -37,6 +41,7 @@ class CompletionReply(Reply):
         super().__init__(frontend, body, requests)
         self._tokenizer = frontend.tokenizer
         self._echoed = _prompts(body) if body.echo else None
+        self._sent = requests
         self._echo_lengths: dict[int, int] = {}
 
     def choice_fields(self, delta: Delta) -> dict[str, Any]:
@@ -44,8 +49,16 @@ class CompletionReply(Reply):
         odds: list[TokenLogprobs | None] = list(delta.logprobs)
         offsets = []
         if self._echoed and delta.first:
-            prompt, prompt_ids = self._echoed[delta.index // self.asked.n], self.prompt_of(delta)
-            echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+            number, prompt_ids = delta.index // self.asked.n, self.prompt_of(delta)
+            prompt, unchanged = (
+                self._echoed[number],
+                prompt_ids == self._sent[number].prompt_token_ids,
+            )
+            echo = (
+                prompt
+                if isinstance(prompt, str) and unchanged
+                else self._tokenizer.decode(prompt_ids)
+            )
             self._echo_lengths[delta.index] = len(echo)
             text, tokens = echo + text, [*prompt_ids, *tokens]
             odds = [None, *(delta.prompt_logprobs or []), *odds]
@@ -77,7 +90,7 @@ def completion_routes(frontend: Frontend) -> APIRouter:
                     frontend.tokenizer.encode(prompt, body.add_special_tokens) if prompt else []
                 )
             changes = {}
-            if body.max_tokens is None:
+            if body.token_limit is None:
                 room = frontend.admission.max_model_len - len(prompt)
                 changes["max_tokens"] = max(min(max(DEFAULT_MAX_TOKENS, body.min_tokens), room), 1)
             if body.echo and body.logprobs is not None:

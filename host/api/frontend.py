@@ -1,7 +1,6 @@
 """The API process's side of a running engine, shared by the HTTP routes and `LLM`."""
 
-import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -16,8 +15,8 @@ from host.engine.launcher import EngineProcess
 from host.engine.messages import Ready
 from host.plugins import PluginContext, Services
 
-admitted: ContextVar[asyncio.Event] = ContextVar("admitted")
-"""Set once the task's request has passed every wrapper and check, so its status can be sent."""
+on_admission: ContextVar[Callable[[GenerateRequest], None]] = ContextVar("on_admission")
+"""Told once the task's request has passed every wrapper and check, and what it has become."""
 
 
 class ApiContext(PluginContext):
@@ -57,10 +56,10 @@ class Frontend:
     async def _submit(self, request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
         """The one place where a request reaches the engine."""
         self.engine.require_alive()
-        request = self.admission.admit(request)
-        if event := admitted.get(None):
-            event.set()
-        async with aclosing(self.engine.generate(request)) as outputs:
+        complete = self.admission.admit(request)
+        if notify := on_admission.get(None):
+            notify(request)
+        async with aclosing(self.engine.generate(complete)) as outputs:
             async for output in outputs:
                 yield output
 

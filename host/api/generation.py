@@ -8,7 +8,6 @@ from typing import Self
 import msgspec
 
 from hookspecs import (
-    EngineError,
     FinishReason,
     GenerateOutput,
     GenerateRequest,
@@ -16,9 +15,11 @@ from hookspecs import (
     TokenLogprobs,
 )
 from host.api.detokenizer import Detokenizer
-from host.api.frontend import Frontend, admitted
+from host.api.frontend import Frontend, on_admission
 from host.api.request_metrics import Stopwatch
 from host.api.tokenizer import Tokenizer
+
+SUBMITTED_AT_ONCE = 32
 
 
 @dataclass
@@ -51,18 +52,27 @@ class Choice:
 
     def __init__(self, index: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
         self.index = index
-        self.request = request
         self.generated = self.cached_tokens = 0
+        self.accepted = asyncio.Event()
+        self._tokenizer = tokenizer
+        self._first = True
+        self._follow(request)
+
+    def admitted(self, request: GenerateRequest) -> None:
+        """Take on what wrappers have changed, unless this is a further request of their own."""
+        if self._first and request.request_id == self.request.request_id:
+            self._follow(request)
+            self.accepted.set()
+
+    def _follow(self, request: GenerateRequest) -> None:
+        self.request = request
         self._sampling = sampling = request.sampling
         stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
         if "" in stops:
             raise RequestError("a stop string is empty", "stop")
-        self._text = Detokenizer(tokenizer, sampling.skip_special_tokens, stops)
-        self._stop_ids = {
-            *sampling.stop_token_ids,
-            *(() if sampling.ignore_eos else tokenizer.eos_ids),
-        }
-        self._first = True
+        self._text = Detokenizer(self._tokenizer, sampling.skip_special_tokens, stops)
+        eos_ids = () if sampling.ignore_eos else self._tokenizer.eos_ids
+        self._stop_ids = {*sampling.stop_token_ids, *eos_ids}
 
     def read(self, output: GenerateOutput) -> Delta:
         delta = Delta(self.index, self._first, finish_reason=output.finish_reason)
@@ -108,11 +118,13 @@ class Generation:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        events = [asyncio.Event() for _ in self.choices]
-        self._tasks = list(map(asyncio.create_task, map(self._run, self.choices, events)))
         try:
-            for event in events:
-                await event.wait()
+            for choice in self.choices:
+                self._tasks.append(asyncio.create_task(self._run(choice)))
+                if len(self._tasks) % SUBMITTED_AT_ONCE == 0:
+                    await asyncio.sleep(0)  # Other clients' streams go on meanwhile.
+            for choice in self.choices:
+                await choice.accepted.wait()
                 if self._error:
                     raise self._error
         except BaseException:
@@ -142,21 +154,21 @@ class Generation:
                 whole[delta.index].extend(delta)
         return [whole[choice.index] for choice in self.choices]
 
-    async def _run(self, choice: Choice, accepted: asyncio.Event) -> None:
-        admitted.set(accepted)
+    async def _run(self, choice: Choice) -> None:
+        on_admission.set(choice.admitted)
         watch = Stopwatch(self._frontend.request_metrics, len(choice.request.prompt_token_ids))
         try:
             outputs = self._frontend.generate(choice.request)
             try:
                 async for output in outputs:
-                    accepted.set()  # A wrapper may answer without the engine.
+                    choice.accepted.set()  # A wrapper may answer without the engine.
                     delta = choice.read(output)
                     watch.output(len(delta.token_ids), delta.finish_reason)
                     if delta.finish_reason:
                         break
                     self._deltas.put_nowait(delta)
                 else:
-                    raise EngineError("a generate wrapper ended without a finish_reason")
+                    raise RuntimeError("a generate wrapper ended without a finish_reason")
                 if output.finish_reason:  # Let wrappers run the code that follows their loops.
                     await anext(outputs, None)
             finally:
@@ -169,7 +181,7 @@ class Generation:
         except Exception as error:
             self._error = self._error or error
             self._deltas.put_nowait(error)
-            accepted.set()
+            choice.accepted.set()
 
 
 def _single(request: GenerateRequest, index: int, number: int) -> GenerateRequest:

@@ -66,10 +66,16 @@ class Reply(Response):
                 choices = [self._choice(delta) for delta in await self.generation.collect()]
             response = json_response({**self._head, "choices": choices, "usage": self._usage()})
         except Exception as error:
-            if isinstance(error, RequestError) and error.field == "prompt":
-                error.field = self.prompt_field
+            if isinstance(error, RequestError):
+                error.field = self._as_sent(error.field)
             response = error_response(error)
         return await response(scope, receive, send)
+
+    def _as_sent(self, field: str | None) -> str | None:
+        """The client's name for a field of the engine's request."""
+        if field == "max_tokens" and self.asked.max_completion_tokens is not None:
+            return "max_completion_tokens"
+        return self.prompt_field if field == "prompt" else field
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})

@@ -3,13 +3,15 @@
 import asyncio
 import gc
 import logging
+import re
 import socket
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
 from prometheus_client import disable_created_metrics
 
-from hookspecs import EngineError
+from hookspecs import ConfigError, EngineError
 from host.api.app import build_app
 from host.api.frontend import Frontend, open_frontend
 from host.api.listener import listen
@@ -28,9 +30,11 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             timeout_keep_alive=75,  # Longer than clients', so that they close an idle one first.
-            timeout_graceful_shutdown=DRAIN_SECONDS + 1,
+            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
         )
         super().__init__(config)
+        self.failure: str | None = None  # Why the engine stopped, if nobody asked it to.
+        self._frontend = frontend
         self._engine = frontend.engine
         self._loop = asyncio.get_running_loop()
 
@@ -42,27 +46,45 @@ class Server(uvicorn.Server):
             self._loop.call_later, delay, self._engine.fail, SHUTTING_DOWN
         )
 
-    async def exit_with_engine(self) -> str | None:
-        """Wait for the engine to stop, and say why unless it was asked to."""
-        await self._engine.failed.wait()
-        expected, self.should_exit = self.should_exit, True
-        return None if expected else self._engine.failure
-
-
-async def serve(process: EngineProcess, listener: socket.socket) -> None:
-    disable_created_metrics()
-    async with open_frontend(process) as frontend:
-        server, config = Server(frontend), frontend.config
-        url = listen(listener, config)
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        frontend, config = self._frontend, self._frontend.config
+        await _require_distinct_metrics(frontend)
+        [url] = [listen(listener, config) for listener in sockets or []]
+        with suppress(SystemExit):  # uvicorn's way of saying that a lifespan raised.
+            await super().startup(sockets)
+        if not self.started:
+            raise ConfigError("a plugin's router failed in its lifespan; the log says why")
         logger.info(
             "Serving %s at %s with ops %s, %s, %s threads, a context of %s, KV for %s tokens, %s",
             *(frontend.model_name, url, frontend.backend, config.dtype, config.threads),
             *(config.max_model_len, config.kv_cache_tokens),
             f"plugins {', '.join(frontend.plugins.names) or 'none'}",
         )
+
+    async def exit_with_engine(self) -> None:
+        await self._engine.failed.wait()
+        if not self.should_exit:
+            self.should_exit, self.failure = True, self._engine.failure
+        await asyncio.sleep(1)
+        # Errors have gone out. What is still open is a client that neither sends nor reads.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+async def _require_distinct_metrics(frontend: Frontend) -> None:
+    texts = frontend.metrics.render(), await frontend.engine.metrics()
+    ours, theirs = ({*re.findall(rb"^# TYPE (\S+)", text, re.MULTILINE)} for text in texts)
+    for name in ours & theirs:
+        raise ConfigError(f"the metric {name.decode()} exists in both the API and the engine")
+
+
+async def serve(process: EngineProcess, listener: socket.socket) -> None:
+    disable_created_metrics()
+    async with open_frontend(process) as frontend:
+        server = Server(frontend)
         gc.freeze()
         watcher = asyncio.create_task(server.exit_with_engine())
         await server.serve([listener])
-        if watcher.done() and (reason := watcher.result()):
-            raise EngineError(f"the engine stopped: {reason}")
         watcher.cancel()
+        if server.failure:
+            raise EngineError(f"the engine stopped: {server.failure}")

@@ -51,6 +51,8 @@ class Tokenizer:
         self._reserved = set(inspect.signature(self._library.apply_chat_template).parameters)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if re.search("[\ud800-\udfff]", text):
+            raise RequestError("the prompt holds half of a surrogate pair", "prompt")
         # Unlike `encode`, this releases the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)

@@ -120,8 +120,6 @@ class EngineClient:
                         self._deliver(ticket, output)
                 case messages.Reply(ticket, value):
                     self._deliver(ticket, value)
-                case messages.Refusal(ticket, text, _, 500):
-                    self._deliver(ticket, EngineError(text))
                 case messages.Refusal(ticket, text, field, status):
                     self._deliver(ticket, RequestError(text, field, status))
                 case messages.Ready():

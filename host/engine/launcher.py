@@ -40,7 +40,7 @@ class EngineProcess:
         )
         assert self._process.stdin
         self._lifeline = self._process.stdin
-        self._lifeline.write(msgspec.json.encode(launch) + b"\n")
+        self._lifeline.write(msgspec.msgpack.encode(launch).hex().encode() + b"\n")
         self._lifeline.flush()
 
     def wait(self) -> str:

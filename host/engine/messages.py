@@ -17,7 +17,7 @@ TEARDOWN_SECONDS = 4.0
 
 
 class Launch(Struct, frozen=True):
-    """One line of JSON on the engine's standard input, which then stays open while we live."""
+    """One line, in hex, on the engine's standard input, which then stays open while we live."""
 
     settings: Settings
     model_dir: str

@@ -44,7 +44,7 @@ def main() -> None:
     gc.disable()  # Start-up makes many objects, and little garbage.
     configure_logging()
     disable_created_metrics()
-    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    launch = msgspec.msgpack.decode(bytes.fromhex(sys.stdin.readline()), type=Launch)
     lifetime = Lifetime(Path(launch.runtime_dir))
     with ExitStack() as teardown:
         try:

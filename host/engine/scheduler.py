@@ -107,14 +107,18 @@ class Scheduler:
                 batch.decodes[sequence] = 1
 
     def _add_prefills(self, batch: Batch, plan: StepPlan, order: Iterable[Sequence]) -> None:
-        budget = self.token_budget - len(batch.decodes)
-        if plan.prefill_token_limit is not None:
-            budget = min(budget, plan.prefill_token_limit)
-        largest = budget if plan.chunk_token_limit is None else plan.chunk_token_limit
+        allowed, largest = (
+            self.token_budget if limit is None else limit
+            for limit in (plan.prefill_token_limit, plan.chunk_token_limit)
+        )
+        spent = 0
         admitting = True
         under_way: set[bytes | None] = set()
         for sequence in order:
-            if not min(budget, largest) or len(batch.prefills) == plan.max_prefills:
+            if spent == allowed or not largest or len(batch.prefills) == plan.max_prefills:
+                break
+            # Decodes that fill the budget fill the slots too, so admission then preempts one.
+            if spent and spent + len(batch.decodes) == self.token_budget:
                 break
             if not sequence.block_ids:
                 if not admitting:
@@ -124,8 +128,9 @@ class Scheduler:
                 # None may pass a request that does not fit, or small ones would starve it.
                 if not (admitting := self._admit(sequence, batch)):
                     continue
-            batch.prefills[sequence] = count = min(sequence.remaining, budget, largest)
-            budget -= count
+            room = min(allowed, self.token_budget - len(batch.decodes)) - spent
+            batch.prefills[sequence] = count = min(sequence.remaining, room, largest)
+            spent += count
             if block := self._cache.next_block(sequence):
                 under_way.add(block)
 

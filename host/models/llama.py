@@ -10,6 +10,8 @@ from host.models.model import Builder, Model, ModelConfig, StateGroup
 from host.models.rope import Positive, RopeParameters, rope_table
 from host.ops.interface import AttentionLayer, PagedBatch
 
+LayerTypes = list[Literal["full_attention", "sliding_attention"]]
+
 
 class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     hidden_size: Count

@@ -1,9 +1,7 @@
 """Qwen2: Llama with biases on Q, K and V, and an optional sliding window in the upper layers."""
 
-from typing import Literal
-
 from hookspecs import Count
-from host.models.llama import LlamaConfig
+from host.models.llama import LayerTypes, LlamaConfig
 
 
 class Qwen2Config(LlamaConfig, frozen=True, kw_only=True):
@@ -12,7 +10,7 @@ class Qwen2Config(LlamaConfig, frozen=True, kw_only=True):
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
     max_window_layers: int = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: LayerTypes | None = None
 
     @property
     def qkv_bias(self) -> bool:

@@ -31,7 +31,7 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
 
 
 def _pick(logits: Tensor, how: Sampling) -> int:
-    if how.temperature == 0:
+    if how.temperature == 0 or not logits.max().isfinite():
         return int(logits.argmax())
     weights = ((logits - logits.max()) / how.temperature).double().exp()
     weights[weights < how.min_p] = 0

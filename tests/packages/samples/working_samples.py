@@ -1,6 +1,8 @@
 """Small plugins that between them use every hook."""
 
+import math
 import time
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -61,6 +63,8 @@ class ShortestFirst(Plugin):
     def take_chunks(self, least):
         if least < 0:
             raise RequestError("least is negative", "least")
+        if least == 9:
+            raise RequestError("the status is in the wrong place", 409)
         taken, self.chunks = self.chunks, []
         return taken
 
@@ -111,6 +115,8 @@ class Outer(Plugin):
             if mode in ("append", "poison"):
                 token = self.token if mode == "append" else 10**6
                 request = replace(request, prompt_token_ids=[*request.prompt_token_ids, token])
+            if mode == "stop":
+                request = replace(request, sampling=replace(request.sampling, stop="II"))
             async for output in generate(request):
                 yield output
             ended.inc()
@@ -130,6 +136,23 @@ class RouteThief(Plugin):
         router = APIRouter()
         router.get("/version")(lambda: "mine")
         return router
+
+
+class Doomed(Plugin):
+    requires_api = (1, 0)
+
+    class Options(Options):
+        doom: Literal["metric", "lifespan"] = "metric"
+
+    @hookimpl
+    def host_routes(self, api):
+        @asynccontextmanager
+        async def lifespan(app):
+            yield 1 / 0
+
+        if self.options.doom == "metric":
+            api.metrics.counter("num_preemptions", "The engine has this one.")
+        return APIRouter(lifespan=lifespan)
 
 
 class Journal(Plugin):
@@ -186,6 +209,8 @@ class AllTypes(Plugin):
         label: str = "none"
         loud: bool = True
         peers: tuple[str, ...] = ()
+        folder: Path | None = None
+        limit: float = math.inf
         sizes: tuple[int, ...] = ()
         extra: dict[str, int] = {}  # noqa: RUF012
 

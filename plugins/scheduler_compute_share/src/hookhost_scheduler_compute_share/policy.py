@@ -67,7 +67,7 @@ class SharePolicy:
             return DECODE_TURN
 
         order = self._lanes.rank(view)
-        budget = view.token_budget - len(view.decoding)
+        budget = max(view.token_budget - len(view.decoding), 1)  # An urgent prompt may preempt.
         if sharing:
             budget = _tapered(budget, view.prefills)
         count = None
