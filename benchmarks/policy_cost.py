@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -80,21 +81,25 @@ def main() -> None:
     print(f"workload B: the policy takes {part:.2%} of the time")
 
     now = [0.0]
+    prefilled: list[bool] = []
 
     def pretend(chunks: Sequence[Chunk]) -> list[ChunkResult]:
         now[0] += 0.01 + 0.001 * sum(chunk.end - chunk.start for chunk in chunks)
+        prefilled.append(any(chunk.start < chunk.prompt_length for chunk in chunks))
         return [ChunkResult(7 if chunk.sample else None) for chunk in chunks]
 
     for waiting in 100, 1000, 10_000:
         core, policy = start(pretend, lambda: now[0])
         for ticket in range(2 + waiting):
             core.add(ticket, request(ticket, *((8, 4000) if ticket < 2 else (2048, 1))))
+        prefilled.clear()
         whole: list[float] = []
         core.planner.next_batch = timed(core.planner.next_batch, whole)
-        plans, reports = measure(core, policy, steps=400)
+        plans, reports = measure(core, policy, steps=600)
         parts = {"plan": plans, "plan and the host's part": whole, "observe": reports}
-        slow = (f"{n} {1000 * statistics.quantiles(s, n=20)[-1]:.2f} ms" for n, s in parts.items())
-        print(f"{waiting:,} waiting, 95th percentile:", ", ".join(slow))
+        medians = {n: statistics.median(compress(s, prefilled)) for n, s in parts.items()}
+        found = ", ".join(f"{part} {1000 * seconds:.2f} ms" for part, seconds in medians.items())
+        print(f"{waiting:,} waiting, median step with prefill: {found}")
 
 
 if __name__ == "__main__":

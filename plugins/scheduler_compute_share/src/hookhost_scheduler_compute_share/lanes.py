@@ -11,6 +11,8 @@ from hookspecs import RequestView, SchedulerView
 
 PRIORITY = attrgetter("request.priority")
 REMAINING = attrgetter("remaining_tokens")
+SPARE = 8
+"""Waiting prompts that are ranked beyond the lanes, for the tokens that short ones leave over."""
 
 
 class Lanes:
@@ -25,12 +27,11 @@ class Lanes:
             self._last_served |= dict.fromkeys(request_ids, step_id)
 
     def rank(self, view: SchedulerView) -> list[RequestView]:
-        """All begun prompts and as many waiting ones as could start, best first.
+        """All begun prompts and the first few waiting ones, best first. The host adds the rest.
 
         One lane takes them as they arrived. More lanes take the least recently served first.
         """
-        room = max(view.free_sequence_slots, self.count)
-        waiting = islice((r for r in view.prefills if not r.running), room)
+        waiting = islice((r for r in view.prefills if not r.running), self.count + SPARE)
         if self.count == 1:
             return sorted(
                 [*view.begun, *waiting], key=attrgetter("request.priority", "arrival_time")
