@@ -20,7 +20,7 @@ from hookspecs import (
 )
 from hookspecs.config import DEFAULT_MODEL, EngineConfig
 from host.api.bodies import Chat, new_id
-from host.api.frontend import open_frontend
+from host.api.frontend import Frontend, open_frontend
 from host.api.generation import Delta, Generation
 from host.api.logprobs import Logprob, LogprobWriter
 from host.engine.launcher import EngineProcess
@@ -150,11 +150,7 @@ class LLM:
             for prompt, params in zip(prompts, each, strict=True)
         ]
 
-        async def collect() -> list[Delta]:
-            async with Generation(self._frontend, requests) as generation:
-                return await generation.collect()
-
-        choices = iter(_wait(self._loop, collect()))
+        choices = iter(_wait(self._loop, _collect(self._frontend, requests)))
         return [self._result(r, [next(choices) for _ in range(r.sampling.n)]) for r in requests]
 
     def _result(self, request: GenerateRequest, choices: list[Delta]) -> RequestOutput:
@@ -173,6 +169,12 @@ class LLM:
         ]
         prompt_logprobs = None if scores is None else writer.for_prompt(prompt, scores)
         return RequestOutput(prompt, prompt_logprobs, choices[0].cached_tokens, outputs)
+
+
+async def _collect(frontend: Frontend, requests: list[GenerateRequest]) -> list[Delta]:
+    """It holds no `LLM`, whose finalizer would wait for ever if it ran on the loop's thread."""
+    async with Generation(frontend, requests) as generation:
+        return await generation.collect()
 
 
 def _start_loop(teardown: ExitStack) -> asyncio.AbstractEventLoop:

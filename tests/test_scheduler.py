@@ -84,6 +84,7 @@ class Rig:
         assert set(scheduler.running) == {
             s for s in scheduler.decoding + scheduler.prefills if s.block_ids
         }
+        assert scheduler.prefill_of == {s.view: s for s in scheduler.prefills}
         assert scheduler.begun == [s for s in scheduler.prefills if s.block_ids]
         for group, pool in enumerate(self.core.cache.pools):
             held = Counter(block for s in scheduler.running for block in s.block_ids[group])

@@ -1,8 +1,9 @@
 """Asks a scheduling policy for each step's plan, and survives its mistakes."""
 
+import heapq
 import logging
 from collections import abc
-from itertools import islice
+from itertools import chain, filterfalse, islice
 from operator import attrgetter
 from typing import Any
 
@@ -104,19 +105,19 @@ class Planner:
         except Exception as error:
             self._log_once("observe", error)
 
-    def _rank(self, advice: abc.Iterable[RequestView] | None) -> list[Sequence] | None:
+    def _rank(self, advice: abc.Iterable[RequestView] | None) -> abc.Iterable[Sequence] | None:
+        """By priority, then as advised, then by arrival. A step reads only as far as it needs."""
         if advice is None:
             return None
-        prefills = self._scheduler.prefills
-        rest: dict[RequestView, Sequence] = dict(zip(map(VIEW, prefills), prefills, strict=True))
+        prefills, known = self._scheduler.prefills[:], self._scheduler.prefill_of
         try:
-            order = [rest.pop(view) for view in islice(advice, len(prefills))]
+            advised = dict.fromkeys(map(known.__getitem__, islice(advice, len(prefills))))
         except KeyError:
-            raise ValueError("prefill_order may hold only view.prefills, each once") from None
-        order += rest.values()
-        if prefills and PRIORITY(prefills[0]) != PRIORITY(prefills[-1]):
-            order.sort(key=PRIORITY)
-        return order
+            raise ValueError("prefill_order may hold only view.prefills") from None
+        rest = filterfalse(advised.__contains__, prefills)
+        if not prefills or PRIORITY(prefills[0]) == PRIORITY(prefills[-1]):
+            return chain(advised, rest)
+        return heapq.merge(sorted(advised, key=PRIORITY), rest, key=PRIORITY)
 
     def _log_once(self, method: str, error: Exception) -> None:
         """A policy that fails once tends to fail at every step."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from hookspecs import Config, GenerateOutput, Metrics, StepPlan
+from hookspecs import Config, GenerateOutput, Metrics, RequestView, StepPlan
 from host.engine.cache import KVCache
 from host.engine.sequence import Sequence
 from host.worker.step import ChunkResult
@@ -45,6 +45,7 @@ class Scheduler:
         self.prefills: list[Sequence] = []
         self.running: list[Sequence] = []
         self.begun: list[Sequence] = []  # Both in `prefills` and running.
+        self.prefill_of: dict[RequestView, Sequence] = {}  # `prefills`, by their views.
         self._slots = config.max_num_seqs
         self._cache = cache
 
@@ -68,11 +69,11 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.prefills, sequence, key=RANK)
+        self.prefill_of[sequence.view] = sequence
 
     def remove(self, sequence: Sequence) -> None:
-        if not _remove(self.decoding, sequence):
-            _remove(self.prefills, sequence)
-            _remove(self.begun, sequence)
+        if not self._end_prefill(sequence):
+            _remove(self.decoding, sequence)
         if _remove(self.running, sequence):
             self._cache.release(sequence)
 
@@ -94,10 +95,15 @@ class Scheduler:
         self._cache.publish(sequence, count)
         if output and output.finish_reason:
             self.remove(sequence)
-        elif output and _remove(self.begun, sequence):
-            _remove(self.prefills, sequence)
+        elif output and self._end_prefill(sequence):
             bisect.insort(self.decoding, sequence, key=RANK)
         return output
+
+    def _end_prefill(self, sequence: Sequence) -> bool:
+        if not self.prefill_of.pop(sequence.view, None):
+            return False
+        _remove(self.begun, sequence)
+        return _remove(self.prefills, sequence)
 
     def _add_decodes(self, batch: Batch) -> None:
         for sequence in self.decoding:  # Preemption shortens the list only behind this sequence.

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,8 @@ from hookhost_scheduler_compute_share.share import Pressure, Turns, steer
 from hookspecs import GenerateRequest, SamplingParams, StepPlan, StepReport
 from hookspecs.metrics import Registry
 from hookspecs.testing import FakeClock
+
+VIEW_FIELDS = ("token_budget", "free_sequence_slots", "decoding", "prefills", "begun")
 
 
 @dataclass(eq=False)
@@ -67,8 +70,9 @@ class Engine:
         )
         order = dict.fromkeys([*(plan.prefill_order or []), *self.prefills])
         for r in sorted(order, key=lambda r: r.request.priority):
-            able = not r.blocked and (r.running or self.free_sequence_slots)
-            if able and budget and len(chunks) != plan.max_prefills:
+            if not budget or len(chunks) == plan.max_prefills:
+                break
+            if not r.blocked and (r.running or self.free_sequence_slots):
                 if not r.running:
                     r.running, r.computed_tokens = True, r.cached
                     r.remaining_tokens -= r.cached
@@ -320,24 +324,31 @@ def test_decode_aware_favours_the_nearest_prompt_only_below_the_target(streams, 
     assert next(iter(served(engine, 1)[0])) == first
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
-def test_the_queue_is_read_at_most_a_few_times_however_long(lanes):
-    class Counted(list):
+@pytest.mark.parametrize(
+    "options", [{}, {"max_parallel_prefills": 4, "prefill_policy": "decode-aware"}]
+)
+def test_the_work_of_a_step_does_not_grow_with_the_queue(options):
+    class Counted(Request):
         reads = 0
 
-        def __iter__(self):
-            for item in super().__iter__():
-                self.reads += 1
-                yield item
+        def __getattribute__(self, name):
+            Counted.reads += 1
+            return super().__getattribute__(name)
 
-    engine = Engine(
-        1, max_parallel_prefills=lanes, max_decode_gap_ms=100, prefill_compute_share=None
-    )
-    engine.add(*[100] * 10_000)
-    view = type("View", (), {"token_budget": 512, "free_sequence_slots": 31, "begun": []})
-    view.decoding, view.prefills = engine.decoding, Counted(engine.prefills)
-    assert engine.policy.plan(view) != StepPlan(prefill_token_limit=0)
-    assert view.prefills.reads < 100
+    def reads(waiting):
+        engine = Engine(1, max_decode_gap_ms=100, prefill_compute_share="auto", **options)
+        engine.prefills += [Counted(engine.named(), 0, 2000) for _ in range(waiting)]
+        reports = engine.run(4)
+        view = SimpleNamespace(**{name: getattr(engine, name) for name in VIEW_FIELDS})
+        engine.policy.set_share("auto", None)
+        engine.policy.plan(view)
+        Counted.reads = 0
+        engine.policy.observe(reports[0])
+        assert engine.policy.plan(view) != StepPlan(prefill_token_limit=0)
+        engine.policy.observe(reports[1])
+        return Counted.reads
+
+    assert reads(1000) == reads(10_000) > 0
 
 
 # The gap

@@ -1,6 +1,5 @@
 """Which prompts get a step's prefill tokens."""
 
-import bisect
 import heapq
 import math
 from collections.abc import Iterable, Sequence
@@ -11,6 +10,8 @@ from hookspecs import RequestView, SchedulerView
 
 PRIORITY = attrgetter("request.priority")
 REMAINING = attrgetter("remaining_tokens")
+LOOKAHEAD = 128
+"""Prompts at the head of the queue that a search reads, so that no step pays for a long queue."""
 SPARE = 8
 """Waiting prompts that are ranked beyond the lanes, for the tokens that short ones leave over."""
 
@@ -44,15 +45,15 @@ class Lanes:
         queues = (waiting, begun) if view.free_sequence_slots else (begun, waiting)
         order = list(heapq.merge(*queues, key=PRIORITY))
         if len(view.decoding) < self._refill_target:
-            nearest = _nearest(view.prefills if view.free_sequence_slots else order, order[0])
+            candidates = within_reach(view) if view.free_sequence_slots else order
+            urgency = PRIORITY(order[0])
+            nearest = min((r for r in candidates if PRIORITY(r) == urgency), key=REMAINING)
             order = [nearest, *(r for r in order if r is not nearest)]
         return order
 
 
-def _nearest(requests: Sequence[RequestView], first: RequestView) -> RequestView:
-    """The prompt with the least left to do, of those that are as urgent as the first."""
-    equals = bisect.bisect_right(requests, PRIORITY(first), key=PRIORITY)
-    return min(islice(requests, equals), key=REMAINING)
+def within_reach(view: SchedulerView) -> list[RequestView]:
+    return [*view.prefills[:LOOKAHEAD], *view.begun]
 
 
 def even_split(budget: int, requests: Sequence[RequestView]) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from hookhost_scheduler_compute_share.cost import CostModel
-from hookhost_scheduler_compute_share.lanes import REMAINING, Lanes, even_split
+from hookhost_scheduler_compute_share.lanes import REMAINING, Lanes, even_split, within_reach
 from hookhost_scheduler_compute_share.options import HALF_LIVES, HalfLife, Share, ShareOptions
 from hookhost_scheduler_compute_share.share import START, Pressure, Turns, steer
 from hookspecs import Metrics, RequestView, SchedulerView, StepPlan, StepReport
@@ -31,10 +31,17 @@ class SharePolicy:
         self._lanes = Lanes(options.lanes(max_num_seqs), self._refill_target if aware else 0)
         self._gap = options.max_decode_gap_ms and options.max_decode_gap_ms / 1000
         self._costs, self._turns, self._pressure = CostModel(), Turns(), Pressure()
-        self._decoding: Sequence[RequestView] = ()
-        self._prefills: Sequence[RequestView] = ()
+        self._view: SchedulerView | None = None
         self._add_metrics(metrics)
         self.set_share(options.prefill_compute_share, options.prefill_compute_half_life)
+
+    @property
+    def _decoding(self) -> Sequence[RequestView]:
+        return self._view.decoding if self._view else ()
+
+    @property
+    def _prefills(self) -> Sequence[RequestView]:
+        return self._view.prefills if self._view else ()
 
     def set_share(self, share: Share, half_life: HalfLife) -> dict[str, Any]:
         self._options = msgspec.structs.replace(
@@ -61,7 +68,7 @@ class SharePolicy:
         }
 
     def plan(self, view: SchedulerView) -> StepPlan:
-        self._decoding, self._prefills = view.decoding, view.prefills
+        self._view = view
         sharing = self._share is not None and bool(view.decoding)
         if not view.prefills or (sharing and not self._turns.prefill_is_next):
             return DECODE_TURN
@@ -147,7 +154,9 @@ class SharePolicy:
         return self._pressure.on_decode(self._clock()) if self._decoding else 1.0
 
     def _prefill_pressure(self) -> float:
-        return self._pressure.on_prefill(self._clock(), self._prefills)
+        return self._pressure.on_prefill(
+            self._clock(), within_reach(self._view) if self._view else ()
+        )
 
     def _add_metrics(self, metrics: Metrics) -> None:
         seconds = metrics.counter(
