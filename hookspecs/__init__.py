@@ -1,5 +1,6 @@
 """The plugin API of hookhost. A plugin imports this package, and never `host`."""
 
+from hookspecs.backend import Backend, BackendInfo
 from hookspecs.config import Config
 from hookspecs.context import ApiContext, Context, EngineContext, Metrics, WorkerContext
 from hookspecs.errors import ConfigError, EngineError, RequestError
@@ -25,6 +26,8 @@ from hookspecs.scheduling import (
 __all__ = [
     "API_VERSION",
     "ApiContext",
+    "Backend",
+    "BackendInfo",
     "Config",
     "ConfigError",
     "Context",

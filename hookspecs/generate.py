@@ -12,7 +12,7 @@ Length = Annotated[int, Meta(ge=0, lt=2**31)]
 Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -86,6 +86,8 @@ class GenerateOutput(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """In the first output, if asked for: one for each prompt token but the first."""
     cached_tokens: int = 0
     """In the first output: how many of the prompt's tokens did not have to be computed."""
+    extensions: Mapping[str, Any] = {}
+    """Further fields for the top level of the reply, or of this chunk of a stream."""
 
 
 Generate = Callable[[GenerateRequest], AsyncIterator[GenerateOutput]]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from hookspecs.backend import Backend
 from hookspecs.config import Config
 from hookspecs.context import ApiContext, EngineContext, WorkerContext
 from hookspecs.generate import Generate
@@ -21,6 +22,14 @@ if TYPE_CHECKING:
 @hookspec
 def host_check_config(config: Config) -> None:
     """Launcher, before anything starts. Raise `ConfigError` to refuse the settings."""
+
+
+@hookspec
+def host_generate_backend(config: Config) -> Backend | None:
+    """Launcher, once, after `host_check_config`. An answer replaces the built-in engine.
+
+    Two answers are an error, and so is another plugin with a hook of the engine or the workers.
+    """
 
 
 @hookspec

@@ -23,7 +23,7 @@ from host.api.bodies import Chat, new_id
 from host.api.frontend import Frontend, open_frontend
 from host.api.generation import Delta, Generation
 from host.api.logprobs import Logprob, LogprobWriter
-from host.engine.launcher import EngineProcess
+from host.engine.launcher import Launcher
 from host.loader import load_plugins
 from host.settings import build_settings
 from host.validation import convert, to_plain
@@ -76,11 +76,11 @@ class LLM:
         teardown, connection = ExitStack(), AsyncExitStack()
         self._finalizer = weakref.finalize(self, teardown.close)
         try:
-            process = EngineProcess(settings)
-            teardown.callback(process.close)
+            launcher = Launcher(settings)
+            teardown.callback(launcher.close)
             self._loop = loop = _start_loop(teardown)
             teardown.callback(lambda: _wait(loop, connection.aclose()))
-            self._frontend = _wait(loop, connection.enter_async_context(open_frontend(process)))
+            self._frontend = _wait(loop, connection.enter_async_context(open_frontend(launcher)))
         except BaseException:
             self.close()
             raise

@@ -9,7 +9,7 @@ import msgspec
 from hookspecs import ConfigError
 from host.validation import describe
 
-WANTED = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -34,20 +34,21 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def _complete(folder: Path) -> Path:
+def _complete(folder: Path, weights: bool) -> Path:
     if not (folder / "config.json").is_file():
         raise ConfigError(f"{folder} has no config.json, so it is not a model's folder")
-    weight_files(folder)
+    if weights:
+        weight_files(folder)
     if not any((folder / n).is_file() for n in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise ConfigError(f"{folder} has no tokenizer.json")
     return folder
 
 
-def find_model(name: str) -> Path:
+def find_model(name: str, weights: bool = True) -> Path:
     """The folder of a model. One that is in the hub's cache needs no network."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return _complete(path.absolute())
+        return _complete(path.absolute(), weights)
     if path.exists():
         raise ConfigError(f"{name} is a file; give the model's folder")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -55,14 +56,16 @@ def find_model(name: str) -> Path:
 
     from huggingface_hub import snapshot_download
 
+    wanted = [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES
+
     def snapshot(local_files_only: bool) -> Path:
         folder = snapshot_download(
-            name, allow_patterns=WANTED, ignore_patterns="*/*", local_files_only=local_files_only
+            name, allow_patterns=wanted, ignore_patterns="*/*", local_files_only=local_files_only
         )
         return Path(folder)
 
     with suppress(OSError, ValueError, ConfigError):
-        return _complete(snapshot(local_files_only=True))
+        return _complete(snapshot(local_files_only=True), weights)
     try:
         folder = snapshot(local_files_only=False)
     except Exception as error:  # The hub's client raises its own errors and its transport's.
@@ -70,4 +73,4 @@ def find_model(name: str) -> Path:
         raise ConfigError(
             f"{name} is not a folder, and the hub did not give it: {reason}"
         ) from None
-    return _complete(folder)
+    return _complete(folder, weights)

@@ -35,8 +35,10 @@ class Plugins:
 
     def __init__(self, settings: Settings) -> None:
         self.names = list(settings.plugins)
+        self.hooks: dict[str, tuple[str, ...]] = {}
         self._managers: dict[str, pluggy.PluginManager] = {}
         for plugin in load_plugins(self.names):
+            self.hooks[plugin.name] = plugin.hooks
             manager = self._managers[plugin.name] = pluggy.PluginManager("host")
             manager.add_hookspecs(hooks)
             with blame(plugin.name, "__init__"):
@@ -48,6 +50,13 @@ class Plugins:
         with blame(name, hook):
             answers = getattr(self._managers[name].hook, hook)(**arguments)
         return answers[0] if answers else None
+
+    def ask_one(self, what: str, ask: Callable[[str], Any]) -> tuple[str, Any] | None:
+        """The name and the answer of the only plugin that has one."""
+        answers = {name: answer for name in self.names if (answer := ask(name)) is not None}
+        if len(answers) > 1:
+            raise ConfigError(f"plugins {' and '.join(answers)} each give {what}")
+        return next(iter(answers.items()), None)
 
 
 @dataclass(frozen=True)

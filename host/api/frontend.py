@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from hookspecs import ConfigError, Generate, GenerateOutput, GenerateRequest
@@ -11,8 +12,11 @@ from host.api.admission import Admission
 from host.api.request_metrics import RequestMetrics
 from host.api.tokenizer import Tokenizer
 from host.engine.client import EngineClient
-from host.engine.launcher import EngineProcess
+from host.engine.foreign import ForeignEngine
+from host.engine.handle import EngineHandle
+from host.engine.launcher import Launcher
 from host.engine.messages import Ready
+from host.engine.ranks import RankProcesses
 from host.plugins import PluginContext, Services
 
 on_admission: ContextVar[Callable[[GenerateRequest], None]] = ContextVar("on_admission")
@@ -22,7 +26,7 @@ on_admission: ContextVar[Callable[[GenerateRequest], None]] = ContextVar("on_adm
 class ApiContext(PluginContext):
     """Implements `hookspecs.ApiContext`."""
 
-    def __init__(self, name: str, services: Services, engine: EngineClient) -> None:
+    def __init__(self, name: str, services: Services, engine: EngineHandle) -> None:
         super().__init__(name, services)
         self._engine = engine
 
@@ -32,12 +36,13 @@ class ApiContext(PluginContext):
 
 class Frontend:
     def __init__(
-        self, engine: EngineClient, ready: Ready, tokenizer: Tokenizer, services: Services
+        self, engine: EngineHandle, ready: Ready, tokenizer: Tokenizer, services: Services
     ) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
         self.config = config = ready.config
         self.backend = ready.backend
+        self.summary = ready.summary
         self.model_name = config.served_model_name or config.model
         self.plugins = services.plugins
         self.metrics = services.metrics
@@ -65,14 +70,18 @@ class Frontend:
 
 
 @asynccontextmanager
-async def open_frontend(process: EngineProcess) -> AsyncIterator[Frontend]:
-    tokenizer = Tokenizer(process.model_dir)
+async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
+    config, tokenizer = launcher.config, Tokenizer(launcher.model_dir)
     with ExitStack() as teardown:
-        engine = EngineClient(process)
-        teardown.callback(engine.close)
-        ready = await engine.ready()
-        metrics = Registry(ready.config.metrics_prefix)
-        services = Services(
-            ready.config, process.plugins, metrics, process.runtime_dir, engine.fail, teardown
+        engine = (
+            EngineClient(launcher.engine)
+            if isinstance(launcher.engine, RankProcesses)
+            else ForeignEngine(*launcher.engine, launcher.model_dir)
         )
-        yield Frontend(engine, ready, tokenizer, services)
+        teardown.callback(engine.close)
+        metrics = Registry(config.metrics_prefix)
+        services = Services(
+            config, launcher.plugins, metrics, launcher.runtime_dir, engine.fail, teardown
+        )
+        ready = await engine.ready(services)
+        yield Frontend(engine, ready, tokenizer, replace(services, config=ready.config))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -35,6 +35,7 @@ class Delta:
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_logprobs: Sequence[TokenLogprobs] | None = None
     cached_tokens: int = 0
+    extensions: dict[str, Any] = field(default_factory=dict)
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The stop string or the caller's stop token, if one ended the choice."""
@@ -44,6 +45,7 @@ class Delta:
         self.token_ids += later.token_ids
         self.offsets += later.offsets
         self.logprobs += later.logprobs
+        self.extensions |= later.extensions
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
 
 
@@ -77,6 +79,7 @@ class Choice:
     def read(self, output: GenerateOutput) -> Delta:
         delta = Delta(self.index, self._first, finish_reason=output.finish_reason)
         delta.prompt_logprobs, delta.cached_tokens = output.prompt_logprobs, output.cached_tokens
+        delta.extensions |= output.extensions
         self._first = False
         self.cached_tokens += output.cached_tokens
         for token in output.token_ids:
@@ -168,7 +171,7 @@ class Generation:
                         break
                     self._deltas.put_nowait(delta)
                 else:
-                    raise RuntimeError("a generate wrapper ended without a finish_reason")
+                    raise RuntimeError("a plugin's stream ended without a finish_reason")
                 if output.finish_reason:  # Let wrappers run the code that follows their loops.
                     await anext(outputs, None)
             finally:

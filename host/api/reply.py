@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import ChainMap
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
@@ -63,8 +64,8 @@ class Reply(Response):
             async with self.generation:
                 if self.asked.stream:
                     return await self._stream(send)
-                choices = [self._choice(delta) for delta in await self.generation.collect()]
-            response = json_response({**self._head, "choices": choices, "usage": self._usage()})
+                deltas = await self.generation.collect()
+            response = json_response({**self._object(*deltas), "usage": self._usage()})
         except Exception as error:
             if isinstance(error, RequestError):
                 error.field = self._as_sent(error.field)
@@ -88,14 +89,19 @@ class Reply(Response):
         options = self.asked.stream_options
         try:
             async for delta in self.generation:
-                event = {**self._head, "choices": [self._choice(delta)]}
+                event = self._object(delta)
                 if options.include_usage:
                     event["usage"] = self._usage() if options.continuous_usage_stats else None
                 yield event
             if options.include_usage:
-                yield {**self._head, "choices": [], "usage": self._usage()}
+                yield {**self._object(), "usage": self._usage()}
         except Exception as error:  # The status has gone out, so the error is an event.
             yield explain(error)[1]
+
+    def _object(self, *deltas: Delta) -> dict[str, Any]:
+        """Where the choices' extensions differ, the first choice's stand."""
+        extensions = ChainMap(*(delta.extensions for delta in deltas if delta.extensions))
+        return {**extensions, **self._head, "choices": [self._choice(delta) for delta in deltas]}
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
         choice = {

@@ -15,7 +15,7 @@ from hookspecs import ConfigError, EngineError
 from host.api.app import build_app
 from host.api.frontend import Frontend, open_frontend
 from host.api.listener import listen
-from host.engine.launcher import EngineProcess
+from host.engine.launcher import Launcher
 
 logger = logging.getLogger(__name__)
 
@@ -54,11 +54,13 @@ class Server(uvicorn.Server):
             await super().startup(sockets)
         if not self.started:
             raise ConfigError("a plugin's router failed in its lifespan; the log says why")
+        plugins = ", ".join(frontend.plugins.names) or "none"
         logger.info(
-            "Serving %s at %s with ops %s, %s, %s threads, a context of %s, KV for %s tokens, %s",
-            *(frontend.model_name, url, frontend.backend, config.dtype, config.threads),
-            *(config.max_model_len, config.kv_cache_tokens),
-            f"plugins {', '.join(frontend.plugins.names) or 'none'}",
+            "Serving %s at %s with %s, plugins %s",
+            frontend.model_name,
+            url,
+            frontend.summary,
+            plugins,
         )
 
     async def exit_with_engine(self) -> None:
@@ -78,9 +80,9 @@ async def _require_distinct_metrics(frontend: Frontend) -> None:
         raise ConfigError(f"the metric {name.decode()} exists in both the API and the engine")
 
 
-async def serve(process: EngineProcess, listener: socket.socket) -> None:
+async def serve(launcher: Launcher, listener: socket.socket) -> None:
     disable_created_metrics()
-    async with open_frontend(process) as frontend:
+    async with open_frontend(launcher) as frontend:
         server = Server(frontend)
         gc.freeze()
         watcher = asyncio.create_task(server.exit_with_engine())

@@ -10,7 +10,7 @@ from host.api.listener import bind
 from host.cli.config_file import ConfigFile, read_config_file
 from host.cli.flags import add_flag, parse_flag
 from host.cli.parser import Parser
-from host.engine.launcher import EngineProcess
+from host.engine.launcher import Launcher
 from host.loader import load_plugins
 from host.options import flag, options_of
 from host.settings import Settings, build_settings
@@ -57,10 +57,10 @@ def parse_settings(argv: list[str]) -> Settings:
 def run(argv: list[str]) -> None:
     settings = parse_settings(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes both over.
-    with bind(settings.config) as listener, closing(EngineProcess(settings)) as process:
+    with bind(settings.config) as listener, closing(Launcher(settings)) as launcher:
         # These imports take a while, and the engine is loading meanwhile.
         import uvloop
 
         from host.api.server import serve
 
-        uvloop.run(serve(process, listener))
+        uvloop.run(serve(launcher, listener))

@@ -1,10 +1,8 @@
-"""The engine as the API process sees it: async streams and calls over one socket."""
+"""The built-in engine as the API process sees it: async streams and calls over one socket."""
 
 import asyncio
-import itertools
 import threading
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
@@ -13,19 +11,17 @@ import zmq.asyncio
 
 from hookspecs import ConfigError, EngineError, GenerateOutput, GenerateRequest, RequestError
 from host.engine import messages
-from host.engine.launcher import EngineProcess
+from host.engine.handle import EngineHandle
+from host.engine.ranks import RankProcesses
+from host.plugins import Services
 
 READY_TICKET = 0
 
 
-class EngineClient:
-    def __init__(self, process: EngineProcess) -> None:
-        self.failure: str | None = None
-        self.failed = asyncio.Event()
+class EngineClient(EngineHandle):
+    def __init__(self, process: RankProcesses) -> None:
+        super().__init__()
         self._process = process
-        self._loop = asyncio.get_running_loop()
-        self._tickets = itertools.count(READY_TICKET)
-        self._inboxes: dict[int, asyncio.Queue[Any]] = {}
         self._encode = msgspec.msgpack.Encoder().encode
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.DEALER)
@@ -34,11 +30,10 @@ class EngineClient:
         self._reader = self._loop.create_task(self._read())
         threading.Thread(target=lambda: self.fail(process.wait()), daemon=True).start()
 
-    async def ready(self) -> messages.Ready:
-        """Wait for the model to load. This comes before any other call."""
+    async def ready(self, services: Services) -> messages.Ready:
         try:
             with self._inbox() as (_, inbox):
-                ready: messages.Ready = await _receive(inbox)
+                ready: messages.Ready = await inbox.receive()
         except EngineError:
             raise ConfigError(self.failure) from None
         return ready
@@ -49,7 +44,7 @@ class EngineClient:
             finished = False
             try:
                 while not finished:
-                    output: GenerateOutput = await _receive(inbox)
+                    output: GenerateOutput = await inbox.receive()
                     finished = output.finish_reason is not None
                     yield output
             finally:
@@ -59,7 +54,7 @@ class EngineClient:
     async def call(self, name: str, /, **arguments: object) -> Any:
         with self._inbox() as (ticket, inbox):
             self._send(messages.Call(ticket, name, arguments))
-            return await _receive(inbox)
+            return await inbox.receive()
 
     async def metrics(self) -> bytes:
         self.require_alive()
@@ -70,35 +65,10 @@ class EngineClient:
         finally:
             writer.close()
 
-    def require_alive(self) -> None:
-        if self.failure:
-            raise EngineError(f"the engine stopped: {self.failure}")
-
-    def fail(self, reason: str) -> None:
-        """End every open request and refuse new ones. Any thread may call it."""
-        with suppress(RuntimeError):  # The loop has closed, so nobody is left to tell.
-            self._loop.call_soon_threadsafe(self._fail, reason)
-
     def close(self) -> None:
-        self._fail("it was shut down")
+        super().close()
         self._reader.cancel()
         self._context.destroy(linger=0)
-
-    def _fail(self, reason: str) -> None:
-        self.failure = self.failure or reason
-        self.failed.set()
-        for inbox in self._inboxes.values():
-            inbox.put_nowait(EngineError(f"the engine stopped: {self.failure}"))
-
-    @contextmanager
-    def _inbox(self) -> Iterator[tuple[int, asyncio.Queue[Any]]]:
-        self.require_alive()
-        ticket = next(self._tickets)
-        self._inboxes[ticket] = asyncio.Queue()
-        try:
-            yield ticket, self._inboxes[ticket]
-        finally:
-            del self._inboxes[ticket]
 
     def _send(self, message: messages.ToEngine) -> None:
         self._socket.send(self._encode(message))
@@ -124,10 +94,3 @@ class EngineClient:
                     self._deliver(ticket, RequestError(text, field, status))
                 case messages.Ready():
                     self._deliver(READY_TICKET, message)
-
-
-async def _receive(inbox: asyncio.Queue[Any]) -> Any:
-    item = await inbox.get()
-    if isinstance(item, Exception):
-        raise item
-    return item

@@ -1,63 +1,53 @@
-"""Starts and stops the engine's process, from the outside."""
+"""The first steps of a start: the plugins' checks, the model's files, and the engine."""
 
 import os
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
-from host.engine.messages import FAILURE_FILE, TEARDOWN_SECONDS, Launch
+from hookspecs import Backend, ConfigError
+from host.engine.messages import Launch
+from host.engine.ranks import RankProcesses
 from host.model_files import find_model
 from host.plugins import Plugins
 from host.settings import Settings
 
 LONGEST_TEMP_PATH = 60  # A Unix socket's whole path has about 100 bytes.
+API_HOOKS = {"host_check_config", "host_generate_backend", "host_routes", "host_wrap_generate"}
 
 
-class EngineProcess:
-    """It starts at once, so that the model loads while the caller does its own imports."""
+class Launcher:
+    """The built-in engine starts at once, so that it loads while the caller does its imports."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.config = config = settings.config
         self.plugins = Plugins(settings)
         for name in self.plugins.names:
-            self.plugins.call(name, "host_check_config", config=settings.config)
-        self.model_dir = find_model(settings.config.model)
+            self.plugins.call(name, "host_check_config", config=config)
+        foreign = self._find_backend()
+        self.model_dir = find_model(config.model, weights=not foreign)
 
         short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PATH
         self.runtime_dir = Path(tempfile.mkdtemp(prefix="hookhost-", dir=None if short else "/tmp"))
         launch = Launch(settings, str(self.model_dir), str(self.runtime_dir))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "host.engine.process"],
-            stdin=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C is for the parent, which stops things in order.
-        )
-        assert self._process.stdin
-        self._lifeline = self._process.stdin
-        self._lifeline.write(msgspec.msgpack.encode(launch).hex().encode() + b"\n")
-        self._lifeline.flush()
-
-    def wait(self) -> str:
-        """Block until the process ends, and say why it did."""
-        status = self._process.wait()
-        with suppress(OSError):
-            return (self.runtime_dir / FAILURE_FILE).read_text("utf-8")
-        if status < 0:
-            return f"its process got signal {-status} ({signal.strsignal(-status)})"
-        return f"its process exited with status {status}"
+        self.engine: RankProcesses | tuple[str, Backend] = foreign or RankProcesses(launch)
 
     def close(self) -> None:
-        self._process.terminate()
-        try:
-            self._process.wait(TEARDOWN_SECONDS + 1)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
-        self._lifeline.close()
+        if isinstance(self.engine, RankProcesses):
+            self.engine.close()
         shutil.rmtree(self.runtime_dir, ignore_errors=True)
+
+    def _find_backend(self) -> tuple[str, Backend] | None:
+        """The plugin that replaces the built-in engine, and its engine."""
+        plugins = self.plugins
+        found = plugins.ask_one(
+            "an engine",
+            lambda name: plugins.call(name, "host_generate_backend", config=self.config),
+        )
+        for name, hooks in plugins.hooks.items():
+            if found and name != found[0] and (needed := sorted({*hooks} - API_HOOKS)):
+                raise ConfigError(
+                    f"plugin {name} needs the built-in engine, where {needed[0]} runs, "
+                    f"and plugin {found[0]} replaces that engine"
+                )
+        return found

@@ -50,6 +50,8 @@ class Ready(Message, frozen=True):
     """With the defaults that depend on the model and the machine filled in."""
     vocab_size: int
     backend: str
+    summary: str
+    """For the start-up line."""
 
 
 class Outputs(Message, frozen=True):

@@ -1,4 +1,4 @@
-"""The engine's process, as `EngineProcess` starts it."""
+"""The engine's process, as `RankProcesses` starts it."""
 
 import gc
 import logging
@@ -37,7 +37,12 @@ def serve(launch: Launch, lifetime: Lifetime, teardown: ExitStack) -> None:
     )
     gc.freeze()
     gc.enable()
-    service.run(Ready(worker.config, worker.vocab_size, worker.backend))
+    config = worker.config
+    summary = (
+        f"ops {worker.backend}, {config.dtype}, {config.threads} threads, "
+        f"a context of {config.max_model_len}, KV for {config.kv_cache_tokens} tokens"
+    )
+    service.run(Ready(config, worker.vocab_size, worker.backend, summary))
 
 
 def main() -> None:

@@ -1,0 +1,66 @@
+"""A plugin's engine, behind the same handle as the built-in one."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hookspecs import Backend, ConfigError, GenerateOutput, GenerateRequest, RequestError
+from host.engine.handle import EngineHandle, Inbox
+from host.engine.messages import Ready
+from host.model_files import read_json
+from host.plugins import PluginContext, Services, blame
+
+
+class ForeignEngine(EngineHandle):
+    def __init__(self, owner: str, backend: Backend, model_dir: Path) -> None:
+        super().__init__()
+        self._owner = owner
+        self._backend = backend
+        self._model_dir = model_dir
+
+    async def ready(self, services: Services) -> Ready:
+        config = services.config
+        with blame(self._owner, "starting its engine"):
+            info = await self._backend.start(PluginContext(self._owner, services))
+            limits = [limit for limit in (info.max_model_len, config.max_model_len) if limit]
+        length = min(limits or [self._declared("max_position_embeddings")])
+        vocab_size = info.vocab_size or self._declared("vocab_size")
+        config = msgspec.structs.replace(config, max_model_len=length)
+        return Ready(config, vocab_size, info.name, f"engine {info.name}, a context of {length}")
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
+        # Through an inbox, so that a failure or a shutdown ends a request that the engine sits on.
+        with self._inbox() as (_, inbox):
+            pump = asyncio.create_task(self._pump(request, inbox))
+            try:
+                while (output := await inbox.receive()) is not None:
+                    yield output
+            finally:
+                pump.cancel()
+
+    async def call(self, name: str, /, **arguments: object) -> Any:
+        raise RequestError(
+            f"{name} needs the built-in engine, and plugin {self._owner} replaces it", status=501
+        )
+
+    async def metrics(self) -> bytes:
+        self.require_alive()
+        return b""
+
+    async def _pump(self, request: GenerateRequest, inbox: Inbox) -> None:
+        try:
+            async for output in self._backend.generate(request):
+                inbox.put_nowait(output)
+            inbox.put_nowait(None)
+        except Exception as error:
+            inbox.put_nowait(error)
+
+    def _declared(self, key: str) -> int:
+        path = self._model_dir / "config.json"
+        raw = read_json(path)
+        if not isinstance(value := (raw.get("text_config") or raw).get(key), int):
+            raise ConfigError(f"neither plugin {self._owner}'s engine nor {path} gives {key}")
+        return value

@@ -1,0 +1,70 @@
+"""What the API process holds of any engine: its open requests, and whether it still lives."""
+
+import asyncio
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from hookspecs import EngineError, GenerateOutput, GenerateRequest
+from host.engine.messages import Ready
+from host.plugins import Services
+
+
+class Inbox(asyncio.Queue[Any]):
+    async def receive(self) -> Any:
+        item = await self.get()
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+
+class EngineHandle(ABC):
+    def __init__(self) -> None:
+        self.failure: str | None = None
+        self.failed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._tickets = itertools.count()
+        self._inboxes: dict[int, Inbox] = {}
+
+    @abstractmethod
+    async def ready(self, services: Services) -> Ready:
+        """Wait for the model to load. This comes before any other call."""
+
+    @abstractmethod
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]: ...
+
+    @abstractmethod
+    async def call(self, name: str, /, **arguments: object) -> Any: ...
+
+    @abstractmethod
+    async def metrics(self) -> bytes: ...
+
+    def require_alive(self) -> None:
+        if self.failure:
+            raise EngineError(f"the engine stopped: {self.failure}")
+
+    def fail(self, reason: str) -> None:
+        """End every open request and refuse new ones. Any thread may call it."""
+        with suppress(RuntimeError):  # The loop has closed, so nobody is left to tell.
+            self._loop.call_soon_threadsafe(self._fail, reason)
+
+    def close(self) -> None:
+        self._fail("it was shut down")
+
+    def _fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self.failed.set()
+        for inbox in self._inboxes.values():
+            inbox.put_nowait(EngineError(f"the engine stopped: {self.failure}"))
+
+    @contextmanager
+    def _inbox(self) -> Iterator[tuple[int, Inbox]]:
+        self.require_alive()
+        ticket = next(self._tickets)
+        self._inboxes[ticket] = Inbox()
+        try:
+            yield ticket, self._inboxes[ticket]
+        finally:
+            del self._inboxes[ticket]
