@@ -8,7 +8,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from itertools import compress
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,10 +16,11 @@ from typing import Any
 from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from host.cli.serve import parse_settings
-from host.engine.core import Core, Execute
-from host.engine.service import EngineContext
+from host.engine.core import Core
+from host.engine.executor import Executor
 from host.model_files import find_model
 from host.plugins import Plugins, Services
+from host.worker.orders import Place
 from host.worker.step import Chunk, ChunkResult
 from host.worker.worker import Worker
 
@@ -48,16 +48,16 @@ def main() -> None:
     [name] = settings.plugins
 
     def services() -> Services:
-        return Services(
-            settings.config, Plugins(settings), Registry("host"), Path(), print, ExitStack()
-        )
+        return Services(settings.config, Plugins(settings), Registry("host"), Path(), print, print)
 
-    worker = Worker(services(), find_model(settings.config.model))
+    worker = Worker(services(), find_model(settings.config.model), Place())
 
-    def start(execute: Execute, clock: Callable[[], float]) -> tuple[Core, Any]:
+    def start(executor: Any, clock: Callable[[], float]) -> tuple[Core, Any]:
         own = services()
-        core = Core(worker.config, worker.layout, execute, clock, own.metrics)
-        context = EngineContext(name, own, core, {})
+        core = Core(worker.config, worker.layout, executor, clock, own.metrics)
+        context = SimpleNamespace(
+            config=own.config, metrics=own.metrics, clock=clock, expose={}.setdefault
+        )
         own.plugins.call(name, "host_engine_init", engine=context)
         return core, own.plugins.call(name, "host_scheduling_policy", engine=context)
 
@@ -68,11 +68,11 @@ def main() -> None:
             plan=timed(policy.plan, plans), observe=timed(policy.observe, reports)
         )
         core.planner.use(watched, name)
-        while core.has_work and len(plans) < steps:
+        while core.num_active and len(plans) < steps:
             core.step()
         return plans, reports
 
-    core, policy = start(worker.run, time.monotonic)
+    core, policy = start(Executor(worker), time.monotonic)
     for ticket in range(16):
         core.add(ticket, request(ticket, 128, 128))
     began = time.perf_counter()
@@ -89,7 +89,7 @@ def main() -> None:
         return [ChunkResult(7 if chunk.sample else None) for chunk in chunks]
 
     for waiting in 100, 1000, 10_000:
-        core, policy = start(pretend, lambda: now[0])
+        core, policy = start(SimpleNamespace(run=pretend), lambda: now[0])
         for ticket in range(2 + waiting):
             core.add(ticket, request(ticket, *((8, 4000) if ticket < 2 else (2048, 1))))
         prefilled.clear()

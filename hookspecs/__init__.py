@@ -2,7 +2,7 @@
 
 from hookspecs.backend import Backend, BackendInfo
 from hookspecs.config import Config
-from hookspecs.context import ApiContext, Context, EngineContext, Metrics, WorkerContext
+from hookspecs.context import ApiContext, Context, EngineContext, Metrics, PauseMode, WorkerContext
 from hookspecs.errors import ConfigError, EngineError, RequestError
 from hookspecs.generate import (
     FinishReason,
@@ -22,6 +22,7 @@ from hookspecs.scheduling import (
     StepPlan,
     StepReport,
 )
+from hookspecs.weights import Model, WeightUpdate
 
 __all__ = [
     "API_VERSION",
@@ -39,7 +40,9 @@ __all__ = [
     "GenerateOutput",
     "GenerateRequest",
     "Metrics",
+    "Model",
     "Options",
+    "PauseMode",
     "Plugin",
     "RequestError",
     "RequestView",
@@ -50,6 +53,7 @@ __all__ = [
     "StepPlan",
     "StepReport",
     "TokenLogprobs",
+    "WeightUpdate",
     "WorkerContext",
     "hookimpl",
     "option",

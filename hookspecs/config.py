@@ -30,7 +30,7 @@ class EngineConfig(Options, frozen=True):
     ] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        option("Compute threads. Default: the cores that this process may use."),
+        option("Compute threads of each rank. Default: its share of the usable cores."),
     ] = None
     max_model_len: Annotated[
         Count | None,
@@ -43,6 +43,20 @@ class EngineConfig(Options, frozen=True):
         option("Size of the KV cache. Default: 4 GiB's worth, or half of the free memory."),
     ] = None
     enable_prefix_caching: Annotated[bool, option("Reuse the KV of prompts seen before.")] = True
+    tensor_parallel_size: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)],
+        option("Ranks that share the model, each a process with a slice.", changes_results=True),
+    ] = 1
+    nnodes: Annotated[Count, option("Machines that the ranks are spread over.")] = 1
+    node_rank: Annotated[
+        Annotated[int, Meta(ge=0)], option("This machine's number. Only number 0 serves requests.")
+    ] = 0
+    master_addr: Annotated[
+        Text, option("With --nnodes, the address of machine 0 that the others reach.")
+    ] = "127.0.0.1"
+    master_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)], option("With --nnodes, the port where they meet.")
+    ] = 29501
 
 
 class Config(EngineConfig, frozen=True):

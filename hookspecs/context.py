@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from hookspecs.config import Config
 
 if TYPE_CHECKING:
     import torch
     from prometheus_client import Counter, Gauge, Histogram
+
+PauseMode = Literal["abort", "wait", "keep"]
+"""What a pause does with running requests: end them, let them finish, or freeze them."""
 
 
 class Metrics(Protocol):
@@ -39,7 +42,11 @@ class Context(Protocol):
         """A private folder that the plugin's processes share. It is removed at shutdown."""
 
     def defer(self, cleanup: Callable[[], object]) -> None:
-        """Run `cleanup` at shutdown or after a failed start, the last deferred first."""
+        """Run `cleanup` at shutdown or after a failed start, the last deferred first.
+
+        In the engine and the workers, each runs on a thread of its own, and is abandoned after
+        5 seconds. An exception is logged. Either way the teardown goes on.
+        """
 
     def fail(self, reason: str) -> None:
         """Stop the server with an error. Safe from any thread, even while a step is stuck."""
@@ -52,6 +59,20 @@ class ApiContext(Context, Protocol):
         A `RequestError` raised there is raised here; any other error becomes one with status 500.
         """
 
+    async def call_workers(
+        self,
+        name: str,
+        arguments: Mapping[str, object] | None = None,
+        *,
+        timeout: float = 300,  # noqa: ASYNC109
+        drain: bool = False,
+    ) -> list[Any]:
+        """Call what this plugin exposed on every rank, and return each one's result.
+
+        If it raises or outlasts `timeout` seconds, a `RequestError` names the rank. With `drain`,
+        running requests finish first and new ones wait; it is refused while a pause keeps some.
+        """
+
 
 class EngineContext(Context, Protocol):
     def expose(self, name: str, function: Callable[..., object]) -> None:
@@ -60,13 +81,39 @@ class EngineContext(Context, Protocol):
     def clock(self) -> float:
         """Seconds on the clock of arrival times and step reports. Use no other."""
 
+    def fingerprint(self) -> str:
+        """A digest of the weights' current values, and of all else that decides the KV's bits.
+
+        KV that was made under another fingerprint must not be used. Any thread may call it.
+        """
+
+    @property
+    def kept_requests(self) -> int:
+        """Unfinished requests that a pause has frozen. Weights cannot change while there are."""
+
 
 class WorkerContext(Context, Protocol):
+    """Only rank 0's metrics are served."""
+
     @property
     def rank(self) -> int: ...
+
+    @property
+    def local_rank(self) -> int:
+        """Among the ranks on this machine."""
 
     @property
     def world_size(self) -> int: ...
 
     @property
     def device(self) -> torch.device: ...
+
+    @property
+    def tp_group(self) -> torch.distributed.ProcessGroup | None:
+        """With several ranks, torch.distributed's default group. The model uses another."""
+
+    def expose(self, name: str, function: Callable[..., object]) -> None:
+        """Let this plugin's `call_workers` call `function`, between two steps.
+
+        It runs on a thread of its own. After its timeout it runs on, but can load no weights.
+        """

@@ -6,6 +6,7 @@ the start-up with a message that names the plugin.
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
 from hookspecs.backend import Backend
@@ -14,6 +15,7 @@ from hookspecs.context import ApiContext, EngineContext, WorkerContext
 from hookspecs.generate import Generate
 from hookspecs.plugin import hookspec
 from hookspecs.scheduling import SchedulingPolicy
+from hookspecs.weights import Model
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
@@ -41,6 +43,11 @@ def host_routes(api: ApiContext) -> APIRouter | None:
 
 
 @hookspec
+def host_llm_methods(api: ApiContext) -> Mapping[str, Callable[..., Awaitable[object]]] | None:
+    """In a script, once, in place of `host_routes`. Each function becomes a method of `LLM`."""
+
+
+@hookspec
 def host_wrap_generate(api: ApiContext, generate: Generate) -> Generate | None:
     """API process, once. Return a wrapper that every request passes through.
 
@@ -61,14 +68,24 @@ def host_scheduling_policy(engine: EngineContext) -> SchedulingPolicy | None:
 
 
 @hookspec
+def host_worker_prepare(worker: WorkerContext) -> None:
+    """Each worker, before its device and the process group are set up."""
+
+
+@hookspec
 def host_worker_init(worker: WorkerContext) -> None:
-    """Each worker, after the device is set up and before any weight is read."""
+    """Each worker, after the device and the process group, and before any weight is read."""
+
+
+@hookspec
+def host_model_loaded(worker: WorkerContext, model: Model) -> None:
+    """Each worker, after the weights have loaded and before the KV cache is sized."""
 
 
 @hookspec
 def host_worker_destroy(worker: WorkerContext) -> None:
     """Each worker, at shutdown or after a failed start, in reverse order.
 
-    It runs once, and only if the plugin's `host_worker_init` did not raise. An exception is
-    logged, and the teardown goes on.
+    It runs once, and only if the plugin's `host_worker_init` did not raise. It is treated as a
+    function given to `worker.defer`.
     """

@@ -4,9 +4,10 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any, Self, TypeVar
 
 from hookspecs import (
@@ -15,6 +16,7 @@ from hookspecs import (
     EngineError,
     FinishReason,
     GenerateRequest,
+    PauseMode,
     RequestError,
     SamplingParams,
 )
@@ -34,7 +36,7 @@ Prompts: Any = str | list[str | int | list[int]]
 Conversation = Sequence[Mapping[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
-SERVER_ONLY = set(Config.__struct_fields__) - set(EngineConfig.__struct_fields__)
+SERVER_ONLY = set(Config.__struct_fields__) - set(EngineConfig.__struct_fields__) | {"node_rank"}
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class LLM:
             self._loop = loop = _start_loop(teardown)
             teardown.callback(lambda: _wait(loop, connection.aclose()))
             self._frontend = _wait(loop, connection.enter_async_context(open_frontend(launcher)))
+            self._methods = _plugin_methods(self._frontend)
         except BaseException:
             self.close()
             raise
@@ -117,6 +120,22 @@ class LLM:
         tokens = [chat.encode(self._frontend.tokenizer) for chat in chats]
         return self._run(tokens, sampling_params or SamplingParams(max_tokens=None), changes)
 
+    def pause(self, mode: PauseMode = "abort") -> None:
+        """Make new requests wait for `resume`, and end, await or freeze the running ones."""
+        self._await(self._frontend.engine.pause, mode)
+
+    def resume(self) -> None:
+        self._await(self._frontend.engine.call, "resume")
+
+    def reset_prefix_cache(self) -> None:
+        self._await(self._frontend.engine.call, "reset_prefix_cache")
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """The methods that plugins add."""
+        if method := vars(self).get("_methods", {}).get(name):
+            return wraps(method)(partial(self._await, method))
+        raise AttributeError(f"neither LLM nor its plugins have {name!r}")
+
     def close(self) -> None:
         self._finalizer()
 
@@ -126,14 +145,17 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _await(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+        if not self._finalizer.alive:
+            raise EngineError("this LLM is closed")
+        return _wait(self._loop, function(*args, **kwargs))
+
     def _run(
         self,
         prompts: list[list[int]],
         sampling: SamplingParams | Sequence[SamplingParams],
         changes: dict[str, Any],
     ) -> list[RequestOutput]:
-        if not self._finalizer.alive:
-            raise EngineError("this LLM is closed")
         each = [sampling] * len(prompts) if not isinstance(sampling, Sequence) else sampling
         if len(each) != len(prompts):
             raise RequestError(f"{len(each)} sampling_params for {len(prompts)} prompts")
@@ -150,7 +172,7 @@ class LLM:
             for prompt, params in zip(prompts, each, strict=True)
         ]
 
-        choices = iter(_wait(self._loop, _collect(self._frontend, requests)))
+        choices = iter(self._await(_collect, self._frontend, requests))
         return [self._result(r, [next(choices) for _ in range(r.sampling.n)]) for r in requests]
 
     def _result(self, request: GenerateRequest, choices: list[Delta]) -> RequestOutput:
@@ -169,6 +191,16 @@ class LLM:
         ]
         prompt_logprobs = None if scores is None else writer.for_prompt(prompt, scores)
         return RequestOutput(prompt, prompt_logprobs, choices[0].cached_tokens, outputs)
+
+
+def _plugin_methods(frontend: Frontend) -> dict[str, Callable[..., Awaitable[object]]]:
+    methods: dict[str, Callable[..., Awaitable[object]]] = {}
+    for plugin, api in frontend.contexts.items():
+        offered = frontend.plugins.call(plugin, "host_llm_methods", api=api) or {}
+        for name in offered.keys() & {*dir(LLM), *methods}:
+            raise ConfigError(f"plugin {plugin}: LLM already has a method {name}")
+        methods |= offered
+    return methods
 
 
 async def _collect(frontend: Frontend, requests: list[GenerateRequest]) -> list[Delta]:

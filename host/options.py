@@ -9,7 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from hookspecs import ConfigError, Options
-from host.validation import from_plain, suggest
+from host.validation import from_plain
 
 T = TypeVar("T", bound=Options)
 
@@ -75,8 +75,6 @@ def options_of(kind: type[Options]) -> dict[str, Option]:
 
 def build_options(kind: type[T], values: Mapping[str, object]) -> T:
     known = options_of(kind)
-    for name in values.keys() - known.keys():
-        raise ConfigError(f"unknown option {name!r}{suggest(name, known)}")
     try:
         return kind(**{name: known[name].convert(value) for name, value in values.items()})
     except (ValueError, TypeError) as error:  # From its __post_init__.

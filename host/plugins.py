@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import pluggy
 from hookspecs import Config, ConfigError, hooks
 from hookspecs.metrics import Registry
 from host.loader import load_plugins
+from host.options import options_of
 from host.settings import Settings
 from host.validation import convert, describe
 
@@ -25,7 +27,7 @@ def blame(name: str, activity: str) -> Iterator[None]:
         yield
     except ConfigError as error:
         raise ConfigError(f"plugin {name}: {error}") from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         logger.exception("Plugin %s failed in %s", name, activity)
         raise ConfigError(f"plugin {name} failed in {activity}: {describe(error)}") from error
 
@@ -36,6 +38,8 @@ class Plugins:
     def __init__(self, settings: Settings) -> None:
         self.names = list(settings.plugins)
         self.hooks: dict[str, tuple[str, ...]] = {}
+        self.deciding_options: dict[str, object] = {}
+        """The values of the options that change results."""
         self._managers: dict[str, pluggy.PluginManager] = {}
         for plugin in load_plugins(self.names):
             self.hooks[plugin.name] = plugin.hooks
@@ -44,6 +48,11 @@ class Plugins:
             with blame(plugin.name, "__init__"):
                 options = convert(settings.plugins[plugin.name], plugin.cls.Options)
                 manager.register(plugin.cls(options), plugin.name)
+            self.deciding_options |= {
+                name: settings.plugins[plugin.name][name]
+                for name, option in options_of(plugin.cls.Options).items()
+                if option.changes_results
+            }
 
     def call(self, name: str, hook: str, **arguments: object) -> Any:
         """The plugin's answer, or None if it has none or lacks the hook."""
@@ -68,7 +77,8 @@ class Services:
     metrics: Registry
     runtime_dir: Path
     fail: Callable[[str], None]
-    teardown: ExitStack
+    defer: Callable[[str, Callable[[], object]], object]
+    """Takes what to call a clean-up in the log, and the clean-up."""
 
 
 class PluginContext:
@@ -79,7 +89,6 @@ class PluginContext:
         self.metrics = services.metrics
         self._name = name
         self._services = services
-        self._cleanups = services.teardown.enter_context(ExitStack())
 
     @property
     def runtime_dir(self) -> Path:
@@ -88,15 +97,17 @@ class PluginContext:
         return folder
 
     def defer(self, cleanup: Callable[[], object]) -> None:
-        self._cleanups.callback(self._clean_up, cleanup)
+        what = f"{getattr(cleanup, '__qualname__', 'a clean-up')} of plugin {self._name}"
+        self._services.defer(what, partial(_clean_up, what, cleanup))
 
     def fail(self, reason: str) -> None:
         self._services.fail(f"plugin {self._name}: {reason}")
 
-    def _clean_up(self, cleanup: Callable[[], object]) -> None:
-        try:
-            cleanup()
-        except ConfigError as error:  # From a hook, whose traceback is in the log already.
-            logger.error("%s", error)
-        except Exception:
-            logger.exception("Plugin %s failed to clean up", self._name)
+
+def _clean_up(what: str, cleanup: Callable[[], object]) -> None:
+    try:
+        cleanup()
+    except ConfigError as error:  # From a hook, whose traceback is in the log already.
+        logger.error("%s", error)
+    except BaseException:
+        logger.exception("An error in %s", what)

@@ -36,6 +36,13 @@ def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass])
 
 def _fit_together(config: Config, given: Mapping[str, object]) -> Config:
     """Move the defaults to suit what was given, and refuse what contradicts itself."""
+    if config.tensor_parallel_size % config.nnodes:
+        raise ConfigError(
+            f"--tensor-parallel-size {config.tensor_parallel_size} counts the ranks of all "
+            f"machines, so it must be a multiple of --nnodes {config.nnodes}"
+        )
+    if config.node_rank >= config.nnodes:
+        raise ConfigError(f"--node-rank {config.node_rank} is not below --nnodes {config.nnodes}")
     length, pool = config.max_model_len, config.kv_cache_tokens
     if length and pool and length > pool:
         raise ConfigError(

@@ -13,7 +13,7 @@ from hookspecs import RequestError
 T = TypeVar("T")
 
 
-def _simplify(value: object) -> object:
+def simplify(value: object) -> object:
     if isinstance(value, Path):
         return str(value)
     if hasattr(value, "tolist"):  # From numpy or torch.
@@ -23,7 +23,7 @@ def _simplify(value: object) -> object:
 
 def to_plain(value: object) -> Any:
     try:
-        return msgspec.to_builtins(value, str_keys=True, enc_hook=_simplify)
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=simplify)
     except TypeError as error:
         raise RequestError(str(error)) from None
 
@@ -35,10 +35,10 @@ def from_plain(kind: type, value: object) -> object:
     raise TypeError(f"Expected `{kind.__name__}`, got `{type(value).__name__}`")
 
 
-def convert(data: object, kind: type[T]) -> T:
+def convert(data: object, kind: type[T], strict: bool = True) -> T:
     """Build `kind` from plain values, or raise a `RequestError` that names the field at fault."""
     try:
-        return msgspec.convert(data, kind, str_keys=True, dec_hook=from_plain)
+        return msgspec.convert(data, kind, strict=strict, str_keys=True, dec_hook=from_plain)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `")
         path = where.partition("$")[2].strip(".`")

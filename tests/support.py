@@ -5,14 +5,15 @@ import random
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 from hookspecs import Config, GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from host.engine.core import Core
+from host.engine.executor import Executor
 from host.plugins import Plugins, Services
 from host.settings import Settings
+from host.worker.orders import Place
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -57,16 +58,19 @@ class Engine:
         config = Config(**{"kv_cache_tokens": 8192, "max_num_seqs": 8} | options)
         self.metrics = Registry("host")
         plugins = Plugins(Settings(config, {}))
-        services = Services(config, plugins, self.metrics, Path(), print, ExitStack())
-        self.worker = worker = Worker(services, Path(folder))
-        self.core = Core(worker.config, worker.layout, worker.run, time.monotonic, self.metrics)
+        services = Services(config, plugins, self.metrics, Path(), print, print)
+        self.worker = worker = Worker(services, Path(folder), Place())
+        self.core = Core(
+            worker.config, worker.layout, Executor(worker), time.monotonic, self.metrics
+        )
 
     def run(self, *requests):
         """Each request's outputs."""
         outputs = [[] for _ in requests]
         for ticket, one in enumerate(requests):
             self.core.add(ticket, one)
-        while self.core.has_work:
-            for ticket, output in self.core.step().items():
+        while self.core.num_active:
+            self.core.step()
+            for ticket, output in self.core.take_outputs().items():
                 outputs[ticket].append(output)
         return outputs

@@ -29,15 +29,13 @@ class Rig:
         if recurrent:
             groups.append(CacheGroup("state", "recurrent", self.config.max_num_seqs))
         self.clock, self.metrics = FakeClock(), Registry("host")
-        self.core = Core(
-            self.config, CacheLayout(BLOCK, groups), self.execute, self.clock, self.metrics
-        )
+        self.core = Core(self.config, CacheLayout(BLOCK, groups), self, self.clock, self.metrics)
         self.slots, self.states, self.reports, self.outputs = {}, {}, [], []
         self.plan = plan or (lambda view: StepPlan())
         self.observe = self.reports.append
         self.core.planner.use(self, "the test")
 
-    def execute(self, chunks):
+    def run(self, chunks):
         assert 0 < len(chunks) <= self.config.max_num_seqs
         assert sum(c.end - c.start for c in chunks) <= self.config.max_num_batched_tokens
         self.clock.advance(0.25)
@@ -66,14 +64,15 @@ class Rig:
         return ticket
 
     def step(self):
-        for ticket, output in self.core.step().items():
+        self.core.step()
+        for ticket, output in self.core.take_outputs().items():
             self.outputs[ticket].append(output)
         self.check_books()
         return self.reports[-1]
 
     def drain(self, limit=5000):
         for _ in range(limit):
-            if not self.core.has_work:
+            if not self.core.num_active:
                 return
             self.step()
         raise AssertionError("requests did not end")
@@ -141,7 +140,7 @@ def test_nothing_leaks_and_every_request_ends_rightly(seed):
             rig.check_books()
         elif action < 0.33:
             rig.core.cache.forget_prefixes()
-        elif rig.core.has_work:
+        elif rig.core.num_active:
             rig.step()
     rig.drain(20_000)
 

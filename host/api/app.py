@@ -6,12 +6,13 @@ from fastapi import APIRouter, FastAPI
 from fastapi.routing import iter_route_contexts
 
 from hookspecs import ConfigError
+from host.api.admin import admin_routes
 from host.api.auth import RequireKey
 from host.api.chat import chat_routes
 from host.api.completions import completion_routes
 from host.api.errors import handle_errors
 from host.api.frontend import Frontend
-from host.api.info import admin_routes, info_routes
+from host.api.info import info_routes
 
 
 def build_app(frontend: Frontend) -> FastAPI:

@@ -1,6 +1,6 @@
 """The API process's side of a running engine, shared by the HTTP routes and `LLM`."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -15,9 +15,10 @@ from host.engine.client import EngineClient
 from host.engine.foreign import ForeignEngine
 from host.engine.handle import EngineHandle
 from host.engine.launcher import Launcher
-from host.engine.messages import Ready
+from host.engine.messages import CallWorkers, Ready
 from host.engine.ranks import RankProcesses
 from host.plugins import PluginContext, Services
+from host.worker.orders import Invoke
 
 on_admission: ContextVar[Callable[[GenerateRequest], None]] = ContextVar("on_admission")
 """Told once the task's request has passed every wrapper and check, and what it has become."""
@@ -32,6 +33,18 @@ class ApiContext(PluginContext):
 
     async def call_engine(self, name: str, /, **kwargs: object) -> Any:
         return await self._engine.call(f"{self._name}.{name}", **kwargs)
+
+    async def call_workers(
+        self,
+        name: str,
+        arguments: Mapping[str, object] | None = None,
+        *,
+        timeout: float = 300,  # noqa: ASYNC109
+        drain: bool = False,
+    ) -> list[Any]:
+        order = Invoke(f"{self._name}.{name}", dict(arguments or {}), float(timeout))
+        results: list[Any] = await self._engine.ask(lambda t: CallWorkers(t, order, bool(drain)))
+        return results
 
 
 class Frontend:
@@ -81,7 +94,12 @@ async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
         teardown.callback(engine.close)
         metrics = Registry(config.metrics_prefix)
         services = Services(
-            config, launcher.plugins, metrics, launcher.runtime_dir, engine.fail, teardown
+            config,
+            launcher.plugins,
+            metrics,
+            launcher.runtime_dir,
+            engine.fail,
+            lambda _, cleanup: teardown.callback(cleanup),
         )
         ready = await engine.ready(services)
         yield Frontend(engine, ready, tokenizer, replace(services, config=ready.config))

@@ -4,7 +4,6 @@ import asyncio
 import time
 from importlib.metadata import version
 
-import msgspec
 from fastapi import APIRouter, Request, Response
 
 from host.api.bodies import Chat, DetokenizeBody, TokenizeBody, read_fields, require_model, take
@@ -63,23 +62,5 @@ def info_routes(frontend: Frontend) -> APIRouter:
     async def metrics() -> Response:
         text = frontend.metrics.render() + await frontend.engine.metrics()
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
-
-    return router
-
-
-def admin_routes(frontend: Frontend) -> APIRouter:
-    router = APIRouter()
-
-    @router.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Response:
-        await frontend.engine.call("reset_prefix_cache")
-        return json_response({"success": True})
-
-    @router.get("/server_info")
-    async def server_info() -> Response:
-        config = msgspec.structs.asdict(frontend.config)
-        del config["api_key"]
-        plugins = frontend.plugins.names
-        return json_response({"config": config, "backend": frontend.backend, "plugins": plugins})
 
     return router

@@ -1,20 +1,24 @@
 """`host serve`."""
 
 import argparse
+import logging
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
-from hookspecs import Config, ConfigError
+from hookspecs import Config, ConfigError, EngineError
 from host.api.listener import bind
 from host.cli.config_file import ConfigFile, read_config_file
 from host.cli.flags import add_flag, parse_flag
 from host.cli.parser import Parser
 from host.engine.launcher import Launcher
+from host.engine.ranks import RankProcesses
 from host.loader import load_plugins
 from host.options import flag, options_of
 from host.settings import Settings, build_settings
 from host.validation import suggest
+
+logger = logging.getLogger(__name__)
 
 
 def parse_settings(argv: list[str]) -> Settings:
@@ -54,9 +58,23 @@ def parse_settings(argv: list[str]) -> Settings:
     return build_settings(file.values(plugins) | given, plugins)
 
 
+def lend_ranks(settings: Settings) -> None:
+    """On the machines after the first, run ranks until the server stops."""
+    config = settings.config
+    logger.info("Joining the server at %s:%s", config.master_addr, config.master_port)
+    with closing(Launcher(settings)) as launcher, suppress(KeyboardInterrupt):
+        if not isinstance(launcher.engine, RankProcesses):
+            raise ConfigError("--node-rank needs the built-in engine")
+        if failure := launcher.engine.ended.result():
+            raise EngineError(f"the engine stopped: {failure}")
+
+
 def run(argv: list[str]) -> None:
     settings = parse_settings(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes both over.
+    if settings.config.node_rank:
+        lend_ranks(settings)
+        return
     with bind(settings.config) as listener, closing(Launcher(settings)) as launcher:
         # These imports take a while, and the engine is loading meanwhile.
         import uvloop

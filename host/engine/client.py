@@ -1,8 +1,7 @@
 """The built-in engine as the API process sees it: async streams and calls over one socket."""
 
 import asyncio
-import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ from host.engine import messages
 from host.engine.handle import EngineHandle
 from host.engine.ranks import RankProcesses
 from host.plugins import Services
+from host.validation import simplify
 
 READY_TICKET = 0
 
@@ -22,13 +22,13 @@ class EngineClient(EngineHandle):
     def __init__(self, process: RankProcesses) -> None:
         super().__init__()
         self._process = process
-        self._encode = msgspec.msgpack.Encoder().encode
+        self._encode = msgspec.msgpack.Encoder(enc_hook=simplify).encode
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.set_hwm(0)  # Sending never blocks, so an abort can be sent from `finally`.
         self._socket.connect(f"ipc://{process.runtime_dir / messages.ENGINE_SOCKET}")
         self._reader = self._loop.create_task(self._read())
-        threading.Thread(target=lambda: self.fail(process.wait()), daemon=True).start()
+        process.ended.add_done_callback(lambda end: self.fail(end.result() or "it got SIGTERM"))
 
     async def ready(self, services: Services) -> messages.Ready:
         try:
@@ -51,9 +51,9 @@ class EngineClient(EngineHandle):
                 if not finished and not self.failure:
                     self._send(messages.Abort(ticket))
 
-    async def call(self, name: str, /, **arguments: object) -> Any:
+    async def ask(self, question: Callable[[int], messages.ToEngine]) -> Any:
         with self._inbox() as (ticket, inbox):
-            self._send(messages.Call(ticket, name, arguments))
+            self._send(question(ticket))
             return await inbox.receive()
 
     async def metrics(self) -> bytes:
@@ -71,7 +71,10 @@ class EngineClient(EngineHandle):
         self._context.destroy(linger=0)
 
     def _send(self, message: messages.ToEngine) -> None:
-        self._socket.send(self._encode(message))
+        try:
+            self._socket.send(self._encode(message))
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise RequestError(f"a value cannot be sent to the engine: {error}") from None
 
     def _deliver(self, ticket: int, item: object) -> None:
         if inbox := self._inboxes.get(ticket):  # An aborted request's last outputs have none.

@@ -1,6 +1,7 @@
 """The step loop's body. It takes any executor and any clock, so it also runs without a model."""
 
 from collections import abc
+from typing import Protocol
 
 from hookspecs import Config, GenerateOutput, GenerateRequest, Metrics, StepKind, StepReport
 from host.engine.cache import KVCache
@@ -9,7 +10,9 @@ from host.engine.scheduler import Scheduler
 from host.engine.sequence import Sequence
 from host.worker.step import CacheLayout, Chunk, ChunkResult
 
-Execute = abc.Callable[[abc.Sequence[Chunk]], abc.Sequence[ChunkResult]]
+
+class Executor(Protocol):
+    def run(self, chunks: abc.Sequence[Chunk]) -> abc.Sequence[ChunkResult]: ...
 
 
 class Core:
@@ -17,7 +20,7 @@ class Core:
         self,
         config: Config,
         layout: CacheLayout,
-        execute: Execute,
+        executor: Executor,
         clock: abc.Callable[[], float],
         metrics: Metrics,
     ) -> None:
@@ -25,24 +28,60 @@ class Core:
         self.cache = KVCache(layout, config.enable_prefix_caching)
         self.scheduler = Scheduler(config, self.cache, metrics)
         self.planner = Planner(self.scheduler, metrics)
-        self._execute = execute
+        self._executor = executor
         self._sequences: dict[int, Sequence] = {}
+        self._held: dict[int, Sequence] | None = None
+        self._outputs: dict[int, GenerateOutput] = {}
         self._steps = 0
 
+        running = metrics.gauge("num_requests_running", "Requests that hold KV blocks.")
+        running.set_function(lambda: len(self.scheduler.running))
+        waiting = metrics.gauge("num_requests_waiting", "Requests that do not run yet.")
+        waiting.set_function(
+            lambda: max(self.num_active - len(self.scheduler.running), 0) + len(self._held or ())
+        )
+
     @property
-    def has_work(self) -> bool:
-        return bool(self._sequences)
+    def num_active(self) -> int:
+        """Unfinished requests, apart from those that are held."""
+        return len(self._sequences)
 
     def add(self, ticket: int, request: GenerateRequest) -> None:
         """Queue a request that has a `max_tokens` and fits the cache. Tickets must rise."""
-        self._sequences[ticket] = sequence = Sequence(ticket, request, self.clock())
-        self.scheduler.add(sequence)
+        sequence = Sequence(ticket, request, self.clock())
+        if self._held is None:
+            self._activate(sequence)
+        else:
+            self._held[ticket] = sequence
 
     def abort(self, ticket: int) -> None:
         if sequence := self._sequences.pop(ticket, None):  # It may have just finished.
             self.scheduler.remove(sequence)
+        elif self._held:
+            self._held.pop(ticket, None)
 
-    def step(self) -> dict[int, GenerateOutput]:
+    def hold(self) -> None:
+        """Keep new requests from the scheduler, until `let_in`."""
+        self._held = self._held or {}
+
+    def let_in(self) -> None:
+        held, self._held = self._held or {}, None
+        for sequence in held.values():
+            self._activate(sequence)
+
+    def interrupt(self, only_begun: bool = False) -> None:
+        """Abort the active requests, and tell their clients so."""
+        for ticket, sequence in list(self._sequences.items()):
+            if sequence.cached_tokens is not None or not only_begun:
+                self.abort(ticket)
+                self._outputs[ticket] = GenerateOutput(token_ids=[], finish_reason="abort")
+
+    def take_outputs(self) -> dict[int, GenerateOutput]:
+        """Call it after each step: a request has only one output waiting."""
+        outputs, self._outputs = self._outputs, {}
+        return outputs
+
+    def step(self) -> None:
         batch = self.planner.next_batch()
         counts = batch.decodes | batch.prefills
         starts = {sequence.request.request_id: sequence.computed for sequence in batch.prefills}
@@ -51,13 +90,12 @@ class Core:
         contended = could_prefill and bool(self.scheduler.decoding)
 
         dispatched = self.clock()
-        results = self._execute([sequence.chunk(count) for sequence, count in counts.items()])
+        results = self._executor.run([sequence.chunk(count) for sequence, count in counts.items()])
         seconds = self.clock() - dispatched
 
-        outputs = {}
         for (sequence, count), result in zip(counts.items(), results, strict=True):
             if output := self.scheduler.advance(sequence, count, result):
-                outputs[sequence.ticket] = output
+                self._outputs[sequence.ticket] = output
                 if output.finish_reason:
                     del self._sequences[sequence.ticket]
 
@@ -75,4 +113,7 @@ class Core:
                 contended=contended,
             )
         )
-        return outputs
+
+    def _activate(self, sequence: Sequence) -> None:
+        self._sequences[sequence.ticket] = sequence
+        self.scheduler.add(sequence)

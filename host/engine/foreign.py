@@ -1,7 +1,7 @@
 """A plugin's engine, behind the same handle as the built-in one."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import msgspec
 
 from hookspecs import Backend, ConfigError, GenerateOutput, GenerateRequest, RequestError
 from host.engine.handle import EngineHandle, Inbox
-from host.engine.messages import Ready
+from host.engine.messages import Ready, ToEngine
 from host.model_files import read_json
 from host.plugins import PluginContext, Services, blame
 
@@ -41,9 +41,9 @@ class ForeignEngine(EngineHandle):
             finally:
                 pump.cancel()
 
-    async def call(self, name: str, /, **arguments: object) -> Any:
+    async def ask(self, question: Callable[[int], ToEngine]) -> Any:
         raise RequestError(
-            f"{name} needs the built-in engine, and plugin {self._owner} replaces it", status=501
+            f"this needs the built-in engine, and plugin {self._owner} replaces it", status=501
         )
 
     async def metrics(self) -> bytes:

@@ -3,12 +3,12 @@
 import asyncio
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, get_args
 
-from hookspecs import EngineError, GenerateOutput, GenerateRequest
-from host.engine.messages import Ready
+from hookspecs import EngineError, GenerateOutput, GenerateRequest, PauseMode, RequestError
+from host.engine.messages import Call, Pause, Ready, ToEngine
 from host.plugins import Services
 
 
@@ -36,10 +36,19 @@ class EngineHandle(ABC):
     def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]: ...
 
     @abstractmethod
-    async def call(self, name: str, /, **arguments: object) -> Any: ...
+    async def ask(self, question: Callable[[int], ToEngine]) -> Any:
+        """Send the message that `question` makes of a new ticket, and return the reply."""
 
     @abstractmethod
     async def metrics(self) -> bytes: ...
+
+    async def call(self, name: str, /, **arguments: object) -> Any:
+        return await self.ask(lambda ticket: Call(ticket, name, arguments))
+
+    async def pause(self, mode: PauseMode) -> None:
+        if mode not in get_args(PauseMode):
+            raise RequestError(f"mode must be abort, wait or keep, not {mode!r}", "mode")
+        await self.ask(lambda ticket: Pause(ticket, mode))
 
     def require_alive(self) -> None:
         if self.failure:

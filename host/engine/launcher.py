@@ -6,14 +6,19 @@ import tempfile
 from pathlib import Path
 
 from hookspecs import Backend, ConfigError
-from host.engine.messages import Launch
 from host.engine.ranks import RankProcesses
 from host.model_files import find_model
 from host.plugins import Plugins
 from host.settings import Settings
 
 LONGEST_TEMP_PATH = 60  # A Unix socket's whole path has about 100 bytes.
-API_HOOKS = {"host_check_config", "host_generate_backend", "host_routes", "host_wrap_generate"}
+API_HOOKS = {
+    "host_check_config",
+    "host_generate_backend",
+    "host_llm_methods",
+    "host_routes",
+    "host_wrap_generate",
+}
 
 
 class Launcher:
@@ -29,8 +34,9 @@ class Launcher:
 
         short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PATH
         self.runtime_dir = Path(tempfile.mkdtemp(prefix="hookhost-", dir=None if short else "/tmp"))
-        launch = Launch(settings, str(self.model_dir), str(self.runtime_dir))
-        self.engine: RankProcesses | tuple[str, Backend] = foreign or RankProcesses(launch)
+        self.engine: RankProcesses | tuple[str, Backend] = foreign or RankProcesses(
+            settings, self.model_dir, self.runtime_dir
+        )
 
     def close(self) -> None:
         if isinstance(self.engine, RankProcesses):

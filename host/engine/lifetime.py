@@ -1,15 +1,27 @@
-"""Ends the engine's process: on SIGTERM, on a failure in any thread, or when its parent dies."""
+"""Ends a rank's process: on SIGTERM, on a failure in any thread, or when its parent dies."""
 
+import logging
 import os
+import select
 import shutil
 import signal
+import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from host.deadline import Abandoned, within
 from host.engine.messages import FAILURE_FILE, TEARDOWN_SECONDS
+
+logger = logging.getLogger(__name__)
+
+STUCK_SECONDS = 3.0
+"""How long the main thread has to notice a stop, before the teardown goes on without it."""
+CLEANUP_SECONDS = 5.0
 
 
 class Stop(BaseException):
@@ -18,50 +30,80 @@ class Stop(BaseException):
 
 class Lifetime:
     def __init__(self, runtime_dir: Path) -> None:
+        self.stopping = False
+        self.farewells: list[Callable[[str | None], None]] = []
+        """Told first, with the failure if there is one, so that all ranks clean up together."""
         self._runtime_dir = runtime_dir
-        self._stopping = self._failed = self._orphaned = False
+        self._failure: str | None = None
+        self.interruptible = True
+        self._cleanups: list[tuple[str, Callable[[], object]]] = []
+        self._finishing = threading.Lock()
         # Plugins' subprocesses inherit standard input, and must not read from the parent's pipe.
-        lifeline = os.dup(0)
+        self._lifeline = os.dup(0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer)
         signal.signal(signal.SIGTERM, self._interrupt)
-        threading.Thread(target=self._watch_parent, args=[lifeline], daemon=True).start()
+        threading.Thread(target=self._supervise, daemon=True).start()
+
+    def defer(self, what: str, cleanup: Callable[[], object]) -> None:
+        self._cleanups.append((what, cleanup))
+
+    def stop(self) -> None:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def fail(self, reason: str) -> None:
         self.record_failure(reason)
-        threading.Thread(target=self._stop, daemon=True).start()
+        threading.Thread(target=self.stop, daemon=True).start()
 
     def record_failure(self, reason: str) -> None:
-        """Leave the first reason for the parent, which reads it once this process is gone."""
-        self._failed = True
+        """Leave the first reason for the parent, which reads it once a rank's process is gone."""
+        self._failure = self._failure or reason.encode(errors="replace").decode()
         with suppress(OSError), (self._runtime_dir / FAILURE_FILE).open("xb") as file:
-            file.write(reason.encode(errors="replace"))
+            file.write(self._failure.encode())
 
-    def begin_teardown(self) -> None:
-        """From here on no signal interrupts the main thread, but a deadline ends the process."""
-        if not self._stopping:
-            self._stopping = True
-            threading.Thread(target=self._enforce_deadline, daemon=True).start()
-
-    def exit(self) -> NoReturn:
-        if self._orphaned:
-            shutil.rmtree(self._runtime_dir, ignore_errors=True)
-        os._exit(int(self._failed))  # A plugin's threads must not keep the process alive.
-
-    def _interrupt(self, *_: object) -> None:
-        if not self._stopping:
-            self.begin_teardown()
+    @contextmanager
+    def shield(self) -> Iterator[None]:
+        """Put off a stop: a rank that left in mid-step would leave the others in a collective."""
+        self.interruptible = False
+        try:
+            yield
+        finally:
+            self.interruptible = True
+        if self.stopping:
             raise Stop
 
-    def _watch_parent(self, lifeline: int) -> None:
-        os.read(lifeline, 1)
-        self._orphaned = True
-        self._stop()
+    def finish(self) -> NoReturn:
+        """Clean up, the last deferred first, and exit. A second caller waits for the exit."""
+        self._finishing.acquire()
+        deadline = time.monotonic() + TEARDOWN_SECONDS
+        for farewell in self.farewells:
+            self.defer("a message to another rank", partial(farewell, self._failure))
+        while self._cleanups:
+            what, cleanup = self._cleanups.pop()
+            # However many hang, those after them have some time left.
+            seconds = min(CLEANUP_SECONDS, max(deadline - time.monotonic(), 0.1) / 2)
+            try:
+                within(seconds, cleanup)
+            except Abandoned:
+                logger.error("Abandoned %s after %.1f s", what, seconds)
+        if select.select([self._lifeline], [], [], 0)[0]:  # The parent cannot do it any more.
+            shutil.rmtree(self._runtime_dir, ignore_errors=True)
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(int(bool(self._failure)))  # A plugin's threads must not keep the process alive.
 
-    def _stop(self) -> NoReturn:
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-        self._enforce_deadline()  # The main thread may be stuck where no signal reaches it.
+    def _interrupt(self, *_: object) -> None:
+        self.stopping = True
+        if self.interruptible:
+            self.interruptible = False
+            raise Stop
 
-    def _enforce_deadline(self) -> NoReturn:
-        time.sleep(TEARDOWN_SECONDS)
-        self.record_failure(f"it did not stop within {TEARDOWN_SECONDS:g} s")
-        self.exit()
+    def _supervise(self) -> NoReturn:
+        while self._lifeline not in select.select([self._lifeline, self._signals], [], [])[0]:
+            if signal.SIGTERM in os.read(self._signals, 64):
+                break
+        self.stopping = True
+        self.stop()
+        time.sleep(STUCK_SECONDS)  # It may be in a call that no signal interrupts.
+        self.finish()

@@ -4,24 +4,27 @@ from typing import Any
 
 from msgspec import Struct
 
-from hookspecs import Config, GenerateOutput, GenerateRequest
+from hookspecs import Config, GenerateOutput, GenerateRequest, PauseMode, RequestError
 from host.settings import Settings
+from host.worker.orders import Invoke
 
 # Names in the runtime folder.
 ENGINE_SOCKET = "engine"
 METRICS_SOCKET = "metrics"
+RANKS_SOCKET = "ranks"
 FAILURE_FILE = "failure"
 
-TEARDOWN_SECONDS = 4.0
-"""How long a stopping engine has for its plugins' clean-up."""
+TEARDOWN_SECONDS = 20.0
+"""How long a stopping rank has for all of its plugins' clean-up."""
 
 
 class Launch(Struct, frozen=True):
-    """One line, in hex, on the engine's standard input, which then stays open while we live."""
+    """One line, in hex, on a rank's standard input, which then stays open while we live."""
 
     settings: Settings
     model_dir: str
     runtime_dir: str
+    rank: int
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -43,6 +46,17 @@ class Call(Message, frozen=True):
     ticket: int
     name: str
     arguments: dict[str, Any]
+
+
+class CallWorkers(Message, frozen=True):
+    ticket: int
+    order: Invoke
+    drain: bool
+
+
+class Pause(Message, frozen=True):
+    ticket: int
+    mode: PauseMode
 
 
 class Ready(Message, frozen=True):
@@ -71,6 +85,10 @@ class Refusal(Message, frozen=True):
     field: str | None
     status: int
 
+    @classmethod
+    def of(cls, ticket: int, error: RequestError) -> "Refusal":
+        return cls(ticket, str(error), error.field, error.status)
 
-ToEngine = Add | Abort | Call
+
+ToEngine = Add | Abort | Call | CallWorkers | Pause
 FromEngine = Ready | Outputs | Reply | Refusal

@@ -1,11 +1,13 @@
-"""The engine's process, as `RankProcesses` starts it."""
+"""A rank's process, as `RankProcesses` starts it. Rank 0's holds the engine's core too."""
 
 import gc
 import logging
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 from prometheus_client import disable_created_metrics
@@ -13,36 +15,57 @@ from prometheus_client import disable_created_metrics
 from hookspecs import ConfigError
 from hookspecs.metrics import Registry
 from host.engine.core import Core
+from host.engine.executor import Executor
 from host.engine.lifetime import Lifetime, Stop
+from host.engine.links import Link
 from host.engine.messages import Launch, Ready
-from host.engine.service import Service
+from host.engine.rendezvous import meet
+from host.engine.service import IDLE_POLL_MS, Service
 from host.logs import configure_logging
 from host.plugins import Plugins, Services
 from host.validation import describe
+from host.worker.orders import Pass, RankLost
+
+if TYPE_CHECKING:
+    from host.worker.worker import Worker
 
 logger = logging.getLogger("host.engine")
 
 
-def serve(launch: Launch, lifetime: Lifetime, teardown: ExitStack) -> None:
+def serve(launch: Launch, lifetime: Lifetime) -> NoReturn:
+    config, plugins = launch.settings.config, Plugins(launch.settings)
+    place, links = meet(launch, lifetime, plugins.deciding_options)
+
     from host.worker.worker import Worker  # torch takes seconds to import: be stoppable first.
 
-    config, plugins = launch.settings.config, Plugins(launch.settings)
     metrics, folder = Registry(config.metrics_prefix), Path(launch.runtime_dir)
-    worker = Worker(
-        Services(config, plugins, metrics, folder, lifetime.fail, teardown), Path(launch.model_dir)
-    )
-    core = Core(worker.config, worker.layout, worker.run, time.monotonic, metrics)
-    service = Service(
-        core, Services(worker.config, plugins, metrics, folder, lifetime.fail, teardown)
-    )
+    services = Services(config, plugins, metrics, folder, lifetime.fail, lifetime.defer)
+    worker = Worker(services, Path(launch.model_dir), place)
     gc.freeze()
     gc.enable()
+    if launch.rank:
+        if config.node_rank:
+            logger.info("Rank %s of %s has loaded its slice", launch.rank, place.world_size)
+        follow(worker, links[0], lifetime)
+
     config = worker.config
+    executor = Executor(worker, links, lifetime.shield, plugins.deciding_options)
+    core = Core(config, worker.layout, executor, time.monotonic, metrics)
+    service = Service(core, executor, replace(services, config=config))
+    ranks = f"{place.world_size} ranks of " if links else ""
     summary = (
-        f"ops {worker.backend}, {config.dtype}, {config.threads} threads, "
+        f"ops {worker.backend}, {config.dtype}, {ranks}{config.threads} threads, "
         f"a context of {config.max_model_len}, KV for {config.kv_cache_tokens} tokens"
     )
     service.run(Ready(config, worker.vocab_size, worker.backend, summary))
+
+
+def follow(worker: "Worker", leader: Link, lifetime: Lifetime) -> NoReturn:
+    while True:
+        if order := leader.receive(IDLE_POLL_MS / 1000):
+            with lifetime.shield() if isinstance(order, Pass) else nullcontext():
+                if answer := worker.obey(order):
+                    leader.send(answer)
 
 
 def main() -> None:
@@ -51,21 +74,24 @@ def main() -> None:
     disable_created_metrics()
     launch = msgspec.msgpack.decode(bytes.fromhex(sys.stdin.readline()), type=Launch)
     lifetime = Lifetime(Path(launch.runtime_dir))
-    with ExitStack() as teardown:
+    try:
         try:
-            try:
-                serve(launch, lifetime, teardown)
-            finally:
-                lifetime.begin_teardown()
-        except Stop:
-            pass
-        except ConfigError as error:
-            lifetime.record_failure(str(error))
-        except BaseException as error:
-            logger.exception("The engine failed")
-            lifetime.record_failure(describe(error))
-    sys.stdout.flush()
-    lifetime.exit()
+            serve(launch, lifetime)
+        except RankLost:
+            if lifetime.stopping:
+                raise Stop from None
+            time.sleep(1)  # The link to that rank is about to stop us with a better reason.
+            raise
+        finally:
+            lifetime.interruptible, lifetime.stopping = False, True
+    except Stop:
+        pass
+    except (ConfigError, RankLost) as error:
+        lifetime.record_failure(str(error))
+    except BaseException as error:
+        logger.exception("The engine failed")
+        lifetime.record_failure(describe(error))
+    lifetime.finish()
 
 
 if __name__ == "__main__":

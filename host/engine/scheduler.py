@@ -52,16 +52,8 @@ class Scheduler:
         self._preemptions = metrics.counter("num_preemptions", "Requests set back to recompute.")
         self._queries = metrics.counter("prefix_cache_queries", "Prompt tokens looked up.")
         self._hits = metrics.counter("prefix_cache_hits", "Prompt tokens found in the cache.")
-        running = metrics.gauge("num_requests_running", "Requests that hold KV blocks.")
-        running.set_function(lambda: len(self.running))
-        waiting = metrics.gauge("num_requests_waiting", "Requests that wait for a slot or blocks.")
-        waiting.set_function(lambda: max(self.num_sequences - len(self.running), 0))
         usage = metrics.gauge("kv_cache_usage_perc", "Share of KV blocks that are held, 0 to 1.")
         usage.set_function(lambda: cache.usage)
-
-    @property
-    def num_sequences(self) -> int:
-        return len(self.decoding) + len(self.prefills)
 
     @property
     def free_slots(self) -> int:

@@ -9,36 +9,43 @@ from typing import NoReturn
 import msgspec
 import zmq
 
-from hookspecs import ConfigError, RequestError
+from hookspecs import ConfigError
 from host.engine import messages
+from host.engine.controls import Controls
 from host.engine.core import Core
+from host.engine.executor import Executor
 from host.plugins import PluginContext, Services
-from host.validation import describe
 
 logger = logging.getLogger(__name__)
 
 # A signal that lands just before a wait begins is handled only when the wait ends.
 IDLE_POLL_MS = 500
 
-Exposed = dict[str, Callable[..., object]]
-
 
 class EngineContext(PluginContext):
     """Implements `hookspecs.EngineContext`."""
 
-    def __init__(self, name: str, services: Services, core: Core, exposed: Exposed) -> None:
+    def __init__(self, name: str, services: Services, service: "Service") -> None:
         super().__init__(name, services)
-        self.clock = core.clock
-        self._exposed = exposed
+        self.clock = service.core.clock
+        self._service = service
+
+    @property
+    def kept_requests(self) -> int:
+        return self._service.controls.gate.kept_requests
+
+    def fingerprint(self) -> str:
+        return self._service.executor.fingerprint
 
     def expose(self, name: str, function: Callable[..., object]) -> None:
-        self._exposed[f"{self._name}.{name}"] = function
+        self._service.controls.exposed[f"{self._name}.{name}"] = function
 
 
 class Service:
-    def __init__(self, core: Core, services: Services) -> None:
-        self._core = core
-        self._exposed: Exposed = {"reset_prefix_cache": core.cache.forget_prefixes}
+    def __init__(self, core: Core, executor: Executor, services: Services) -> None:
+        self.core = core
+        self.executor = executor
+        self.controls = Controls(core, executor, self._send)
         self._start_plugins(services)
 
         self._encode = msgspec.msgpack.Encoder().encode
@@ -50,44 +57,53 @@ class Service:
 
     def run(self, ready: messages.Ready) -> NoReturn:
         self._send(ready)
+        core, gate = self.core, self.controls.gate
         while True:
-            while self._socket.poll(0 if self._core.has_work else IDLE_POLL_MS):
+            busy = core.num_active and not gate.kept_requests
+            wait = 0 if busy else IDLE_POLL_MS
+            while self._socket.poll(wait):
                 self._handle(self._decode(self._socket.recv()))
-            if self._core.has_work and (outputs := self._core.step()):
-                self._send(messages.Outputs(outputs))
+                wait = 0
+            if core.num_active and not gate.kept_requests:
+                core.step()
+            self._flush()
+            gate.update()
+            self._flush()
 
     def _start_plugins(self, services: Services) -> None:
-        call = services.plugins.call
-        contexts = {}
-        for name in services.plugins.names:
-            contexts[name] = EngineContext(name, services, self._core, self._exposed)
-            call(name, "host_engine_init", engine=contexts[name])
-        answers = {n: call(n, "host_scheduling_policy", engine=c) for n, c in contexts.items()}
-        policies = {name: policy for name, policy in answers.items() if policy is not None}
-        if len(policies) > 1:
-            raise ConfigError(f"plugins {' and '.join(policies)} each give a scheduling policy")
-        for name, policy in policies.items():
+        plugins = services.plugins
+        contexts = {name: EngineContext(name, services, self) for name in plugins.names}
+        for name, context in contexts.items():
+            plugins.call(name, "host_engine_init", engine=context)
+        if found := plugins.ask_one(
+            "a scheduling policy",
+            lambda name: plugins.call(name, "host_scheduling_policy", engine=contexts[name]),
+        ):
+            name, policy = found
             if not all(callable(getattr(policy, method, None)) for method in ("plan", "observe")):
                 raise ConfigError(f"plugin {name}: its scheduling policy needs plan and observe")
-            self._core.planner.use(policy, f"plugin {name}")
+            self.core.planner.use(policy, f"plugin {name}")
 
     def _send(self, message: messages.FromEngine) -> None:
         self._socket.send(self._encode(message))
 
+    def _flush(self) -> None:
+        if outputs := self.core.take_outputs():
+            self._send(messages.Outputs(outputs))
+
     def _handle(self, message: messages.ToEngine) -> None:
         match message:
             case messages.Add(ticket, request):
-                self._core.add(ticket, request)
+                self.core.add(ticket, request)
             case messages.Abort(ticket):
-                self._core.abort(ticket)
+                self.core.abort(ticket)
             case messages.Call(ticket, name, arguments):
-                try:
-                    self._send(messages.Reply(ticket, self._exposed[name](**arguments)))
-                except RequestError as error:
-                    self._send(messages.Refusal(ticket, str(error), error.field, error.status))
-                except Exception as error:
-                    logger.exception("The call of %s failed", name)
-                    self._send(messages.Refusal(ticket, f"{name}: {describe(error)}", None, 500))
+                self.controls.call(ticket, name, arguments)
+            case messages.CallWorkers(ticket, order, drain):
+                self.controls.call_workers(ticket, order, drain)
+            case messages.Pause(ticket, mode):
+                self.controls.pause(ticket, mode)
+        self.controls.gate.update()
 
 
 def _serve_metrics(services: Services) -> None:

@@ -1,5 +1,6 @@
 """Llama, and the dense decoder that Mistral and Qwen vary."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
@@ -48,6 +49,10 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     def qkv_bias(self) -> bool:
         return self.attention_bias
 
+    @property
+    def most_ranks(self) -> int:
+        return math.gcd(self.kv_heads, self.intermediate_size)
+
     def window(self, layer: int) -> int | None:
         return None
 
@@ -66,20 +71,29 @@ class Layer:
         self.ops = build.ops
         self.attention_norm = build.norm(f"{name}.input_layernorm", hidden, eps)
         self.qkv = build.linear(
-            hidden, {f"{attention}.{p}_proj": n for p, n in widths.items()}, bias=config.qkv_bias
+            hidden,
+            {f"{attention}.{p}_proj": n for p, n in widths.items()},
+            bias=config.qkv_bias,
+            split="outputs",
         )
         qk_norms = None
         if config.qk_norm:
             q_norm, k_norm = (build.norm(f"{attention}.{p}_norm", dim, eps) for p in "qk")
             qk_norms = q_norm, k_norm
-        self.attention = AttentionLayer(index, heads, rope, config.window(index), qk_norms)
+        self.attention = AttentionLayer(
+            index, heads // build.ranks.size, rope, config.window(index), qk_norms
+        )
         self.output = build.linear(
-            heads * dim, {f"{attention}.o_proj": hidden}, bias=config.attention_bias
+            heads * dim, {f"{attention}.o_proj": hidden}, bias=config.attention_bias, split="inputs"
         )
         self.mlp_norm = build.norm(f"{name}.post_attention_layernorm", hidden, eps)
         gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        self.gate_up = build.linear(hidden, gate_up, bias=config.mlp_bias, gated=True)
-        self.down = build.linear(inner, {f"{mlp}.down_proj": hidden}, bias=config.mlp_bias)
+        self.gate_up = build.linear(
+            hidden, gate_up, bias=config.mlp_bias, gated=True, split="outputs"
+        )
+        self.down = build.linear(
+            inner, {f"{mlp}.down_proj": hidden}, bias=config.mlp_bias, split="inputs"
+        )
 
     def add_to(self, hidden: Tensor, batch: PagedBatch) -> None:
         qkv = self.qkv(hidden, self.attention_norm)
@@ -92,14 +106,17 @@ class Decoder:
         hidden, depth = config.hidden_size, config.num_hidden_layers
         scaling = config.rope_scaling or config.rope_parameters or RopeParameters()
         rope = rope_table(scaling, config.rope_theta, config.head_size, build.max_positions)
-        block = build.ops.kv_block(depth, config.kv_heads, config.head_size, build.dtype)
+        kv_heads = config.kv_heads // build.ranks.size
+        block = build.ops.kv_block(depth, kv_heads, config.head_size, build.dtype)
 
         self.state_groups = [StateGroup("attention", "attention", block)]
-        self.embedding = self.head = build.linear(hidden, {"model.embed_tokens": config.vocab_size})
+        self.embedding = self.head = build.vocabulary(
+            "model.embed_tokens", config.vocab_size, hidden
+        )
         self.layers = [Layer(config, build, index, rope) for index in range(depth)]
         self.norm = build.norm("model.norm", hidden, config.rms_norm_eps)
         if not config.tie_word_embeddings:
-            self.head = build.linear(hidden, {"lm_head": config.vocab_size})
+            self.head = build.vocabulary("lm_head", config.vocab_size, hidden)
 
     def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
         hidden = self.embedding.rows(token_ids)

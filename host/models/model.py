@@ -1,5 +1,6 @@
 """What a model family gives the worker, and the builder that it makes its weights with."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +11,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from hookspecs import Count
+from host.models.parallel import Ranks, SplitInputs, SplitVocabulary
 from host.ops.interface import Block, Linear, Norm, Ops, PagedBatch
 
 
@@ -18,7 +20,11 @@ class Weight:
     """A place for one of the checkpoint's tensors."""
 
     shape: tuple[int, ...]
+    dtype: torch.dtype
+    """What its values are rounded to."""
     load: Callable[[Tensor], object]
+    own: tuple[slice, ...] = ()
+    """The slice that this rank holds, which is what `load` takes."""
 
 
 @dataclass(frozen=True)
@@ -37,21 +43,51 @@ class Builder:
     ops: Ops
     dtype: torch.dtype
     max_positions: int
+    ranks: Ranks
     weights: dict[str, Weight] = field(default_factory=dict)
 
     def linear(
-        self, inputs: int, parts: Mapping[str, int], *, bias: bool = False, gated: bool = False
+        self,
+        inputs: int,
+        parts: Mapping[str, int],
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        split: Literal["inputs", "outputs"] | None = None,
     ) -> Linear:
-        layer = self.ops.linear(inputs, list(parts.values()), self.dtype, gated=gated)
+        """Sizes are whole. Each rank then reads or gives only its share of the `split` side."""
+        ranks = self.ranks
+        split = split if ranks.size > 1 else None
+        width = inputs // ranks.size if split == "inputs" else inputs
+        sizes = [n // ranks.size if split == "outputs" else n for n in parts.values()]
+        layer = self.ops.linear(width, sizes, self.dtype, gated=gated)
+        if split == "inputs":
+            layer = SplitInputs(layer, ranks)
         for part, (name, outputs) in enumerate(parts.items()):
-            self.weights[f"{name}.weight"] = Weight((outputs, inputs), partial(layer.load, part))
+            rows = (ranks.share(outputs),) if split == "outputs" else ()
+            own = (slice(None), ranks.share(inputs)) if split == "inputs" else rows
+            load = partial(layer.load, part)
+            self.weights[f"{name}.weight"] = Weight((outputs, inputs), self.dtype, load, own)
             if bias:
-                self.weights[f"{name}.bias"] = Weight((outputs,), partial(layer.load_bias, part))
+                load = partial(layer.load_bias, part)
+                self.weights[f"{name}.bias"] = Weight((outputs,), torch.float32, load, rows)
+        return layer
+
+    def vocabulary(self, name: str, tokens: int, width: int) -> Linear:
+        """An embedding table or a head. It is split across the ranks, but gives whole results."""
+        if self.ranks.size == 1:
+            return self.linear(width, {name: tokens})
+        length = math.ceil(tokens / self.ranks.size)
+        own = self.ops.linear(width, [length], self.dtype)
+        layer = SplitVocabulary(own, self.ranks, tokens, length)
+        self.weights[f"{name}.weight"] = Weight(
+            (tokens, width), self.dtype, partial(layer.load, 0), (self.ranks.share(tokens),)
+        )
         return layer
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
         norm = Norm(torch.empty(width), eps)
-        self.weights[f"{name}.weight"] = Weight((width,), norm.weight.copy_)
+        self.weights[f"{name}.weight"] = Weight((width,), torch.float32, norm.weight.copy_)
         return norm
 
 
@@ -71,6 +107,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     vocab_size: Count
     max_position_embeddings: Count = 2048
     tie_word_embeddings: bool = False
+
+    @property
+    def most_ranks(self) -> int:
+        """The model can be split across any divisor of this."""
+        return 1
 
     def build(self, builder: Builder) -> Model:
         raise NotImplementedError

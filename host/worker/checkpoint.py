@@ -1,6 +1,6 @@
 """Reads safetensors files, one tensor at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,9 @@ class Checkpoint:
                 raise ConfigError(f"cannot read {path}: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
     def _slice(self, name: str) -> Any:
         if name not in self._files:
             raise ConfigError(f"the checkpoint lacks the tensor {name}")
@@ -46,19 +49,25 @@ class Checkpoint:
             return False
         return not torch.equal(self._slice(HEAD)[:], self._slice(EMBEDDING)[:])
 
-    def load_into(self, weights: Mapping[str, Weight]) -> None:
+    def read(
+        self, weights: Mapping[str, Weight], progress: bool = False
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's slice of each weight, once the checkpoint is known to match them."""
         for name, weight in weights.items():
             self.dtype(name)
             if (shape := tuple(self._slice(name).get_shape())) != weight.shape:
                 raise ConfigError(
-                    f"the tensor {name} has shape {shape}, but config.json implies {weight.shape}"
+                    f"the tensor {name} has shape {shape}, but the model's is {weight.shape}"
                 )
         for name in sorted(self._files.keys() - weights.keys() - {HEAD}):
             if not name.endswith(DERIVED):
                 raise ConfigError(f"the checkpoint's tensor {name} has no place in this model")
 
         console = Console(stderr=True)
-        for name in track(
-            weights, "Loading weights", console=console, disable=not console.is_terminal
-        ):
-            weights[name].load(self._files[name].get_tensor(name))
+        quiet = not (progress and console.is_terminal)
+        for name in track(weights, "Loading weights", console=console, disable=quiet):
+            own = weights[name].own
+            try:
+                yield name, self._slice(name)[own] if own else self._files[name].get_tensor(name)
+            except (SafetensorError, OSError) as error:
+                raise ConfigError(f"cannot read the tensor {name}: {error}") from None

@@ -1,16 +1,16 @@
 """Runs one batch of chunks through the model."""
 
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hookspecs import TokenLogprobs
 from host.models.model import Model
 from host.ops.interface import Ops, PagedBatch
 from host.worker import sampler
+from host.worker.orders import Pass
 from host.worker.step import Chunk, ChunkResult
 
 SCORED_ROWS = 48
@@ -28,39 +28,62 @@ class Runner:
         self._caches = caches
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+    def lead(self, chunks: Sequence[Chunk], announce: Callable[[Pass], None]) -> list[ChunkResult]:
+        """Compute a step on rank 0. `announce` has the other ranks `follow`."""
         rows = [0, *accumulate(chunk.end - chunk.start for chunk in chunks)]
-        token_ids = _int32([token for c in chunks for token in c.tokens[c.start : c.end]])
-        state = [self._paged(group, chunks, rows) for group in range(len(self._caches))]
-        hidden = self._model.forward(token_ids, state)
+        sampled = [index for index, chunk in enumerate(chunks) if chunk.sample]
+        scored = [
+            row + position - chunk.start
+            for chunk, row in zip(chunks, rows, strict=False)
+            for position in chunk.score
+        ]
+        wanted = [[rows[index + 1] - 1 for index in sampled]] if sampled else []
+        wanted += [scored[at : at + SCORED_ROWS] for at in range(0, len(scored), SCORED_ROWS)]
+        work = Pass(
+            [token for chunk in chunks for token in chunk.tokens[chunk.start : chunk.end]],
+            [(chunk.start, chunk.end - chunk.start) for chunk in chunks],
+            [chunk.block_ids for chunk in chunks],
+            wanted,
+        )
+        announce(work)
+        logits = self._forward(work)
 
-        results: dict[int, ChunkResult] = {}
-        if sampled := [index for index, chunk in enumerate(chunks) if chunk.sample]:
-            logits = self._model.logits(hidden[_int32([rows[index + 1] - 1 for index in sampled])])
-            picks = sampler.sample(self._ops, logits, [chunks[index] for index in sampled])
-            results.update(zip(sampled, picks, strict=True))
-        for index, chunk in enumerate(chunks):
-            result = results.setdefault(index, ChunkResult())
+        results = [ChunkResult() for _ in chunks]
+        if sampled:
+            picks = sampler.sample(self._ops, next(logits), [chunks[index] for index in sampled])
+            for index, pick in zip(sampled, picks, strict=True):
+                results[index] = pick
+        odds = chain.from_iterable(map(self._ops.log_softmax, logits))
+        for chunk, result in zip(chunks, results, strict=True):
             if chunk.score:
-                result.prompt_logprobs = self._score(chunk, hidden[rows[index] :])
-        return [results[index] for index in range(len(chunks))]
+                count = chunk.sampling.prompt_logprobs or 0
+                result.prompt_logprobs = [
+                    sampler.describe_odds(row, chunk.tokens[position + 1], count)
+                    for position, row in enumerate(
+                        islice(odds, len(chunk.score)), chunk.score.start
+                    )
+                ]
+        return results
 
-    def _paged(self, group: int, chunks: Sequence[Chunk], rows: Sequence[int]) -> PagedBatch:
-        tables = [chunk.block_ids[group] for chunk in chunks]
+    @torch.inference_mode()
+    def follow(self, work: Pass) -> None:
+        for _ in self._forward(work):
+            pass
+
+    def _forward(self, work: Pass) -> Iterator[Tensor]:
+        """Run the model now. The logits of each portion of `work.wanted` come when asked for."""
+        state = [self._paged(group, work) for group in range(len(self._caches))]
+        hidden = self._model.forward(_int32(work.token_ids), state)
+        return (self._model.logits(hidden[_int32(rows)]) for rows in work.wanted)
+
+    def _paged(self, group: int, work: Pass) -> PagedBatch:
+        tables = [tables[group] for tables in work.block_ids]
+        first_rows = accumulate((count for _, count in work.spans), initial=0)
         first_blocks = accumulate(map(len, tables), initial=0)
         places = [
-            (row, chunk.end - chunk.start, chunk.start, first_block)
-            for chunk, row, first_block in zip(chunks, rows, first_blocks, strict=False)
+            (row, count, start, block)
+            for (start, count), row, block in zip(
+                work.spans, first_rows, first_blocks, strict=False
+            )
         ]
         return PagedBatch(self._caches[group], _int32(places), _int32(list(chain(*tables))))
-
-    def _score(self, chunk: Chunk, hidden: Tensor) -> list[TokenLogprobs]:
-        count = chunk.sampling.prompt_logprobs or 0
-        wanted = hidden[chunk.score.start - chunk.start : chunk.score.stop - chunk.start]
-        rows = chain.from_iterable(
-            self._ops.log_softmax(self._model.logits(part)) for part in wanted.split(SCORED_ROWS)
-        )
-        return [
-            sampler.describe_odds(row, chunk.tokens[position + 1], count)
-            for position, row in zip(chunk.score, rows, strict=True)
-        ]

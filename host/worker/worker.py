@@ -1,68 +1,104 @@
-"""Starts a worker: device, plugins, weights and caches, in that order."""
+"""One rank's worker. It starts its device, plugins, weights and caches, in that order."""
 
 import math
+import zlib
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import msgspec
 import torch
+from torch import distributed
 
 from hookspecs import Config, ConfigError
 from host import machine
 from host.model_files import read_json
 from host.models import parse_config
-from host.models.model import Builder, StateGroup
+from host.models.model import Builder, ModelConfig
 from host.ops import select_ops
 from host.ops.interface import BLOCK_TOKENS
 from host.ops.memory import lazy_zeros
 from host.plugins import PluginContext, Services
-from host.worker.checkpoint import Checkpoint
+from host.worker import orders, sizing
+from host.worker.calls import Calls
+from host.worker.checkpoint import EMBEDDING, HEAD, Checkpoint
+from host.worker.group import join_group
 from host.worker.runner import Runner
 from host.worker.step import CacheGroup, CacheLayout
-
-GIB = 2**30
-DEFAULT_CACHE_BYTES = 4 * GIB
+from host.worker.weights import Weights, applied
 
 
 class WorkerContext(PluginContext):
     """Implements `hookspecs.WorkerContext`."""
 
-    rank = 0
-    world_size = 1
     device = torch.device("cpu")
+
+    def __init__(self, name: str, services: Services, place: orders.Place, calls: Calls) -> None:
+        super().__init__(name, services)
+        self.rank, self.world_size = place.rank, place.world_size
+        self.local_rank = place.rank % place.local_ranks
+        self._calls = calls
+
+    @property
+    def tp_group(self) -> distributed.ProcessGroup | None:
+        return distributed.group.WORLD if self.world_size > 1 else None
+
+    def expose(self, name: str, function: Callable[..., object]) -> None:
+        self._calls.exposed[f"{self._name}.{name}"] = function
 
 
 class Worker:
-    def __init__(self, services: Services, folder: Path) -> None:
-        config = services.config
+    def __init__(self, services: Services, folder: Path, place: orders.Place) -> None:
+        config, call = services.config, services.plugins.call
         model_config = parse_config(read_json(folder / "config.json"))
-        longest = model_config.max_position_embeddings
-        if (config.max_model_len or 0) > longest:
-            raise ConfigError(
-                f"--max-model-len {config.max_model_len} exceeds the model's {longest} positions"
-            )
-        threads = config.threads or machine.usable_cores()
+        _require_fit(config, model_config)
+        self._calls = Calls()
+        contexts = {
+            n: WorkerContext(n, services, place, self._calls) for n in services.plugins.names
+        }
+
+        for name, context in contexts.items():
+            call(name, "host_worker_prepare", worker=context)
+        threads = config.threads or max(machine.usable_cores() // place.local_ranks, 1)
         ops = select_ops(config.ops, threads)
-        _start_plugins(services)
+        ranks = join_group(place)
+        for name, context in contexts.items():
+            destroy = partial(call, name, "host_worker_destroy", worker=context)
+            call(name, "host_worker_init", worker=context)
+            context.defer(destroy)
 
         checkpoint = Checkpoint(folder)
         if model_config.tie_word_embeddings and checkpoint.has_own_head():
             model_config = msgspec.structs.replace(model_config, tie_word_embeddings=False)
         dtype = checkpoint.dtype() if config.dtype == "auto" else getattr(torch, config.dtype)
-        builder = Builder(ops, dtype, config.max_model_len or longest)
+        longest = model_config.max_position_embeddings
+        builder = Builder(ops, dtype, config.max_model_len or longest, ranks)
         model = model_config.build(builder)
         size = sum(math.prod(weight.shape) for weight in builder.weights.values()) * dtype.itemsize
-        _require_memory("the model", size)
-        checkpoint.load_into(builder.weights)
+        sizing.require_memory("the model", size * place.local_ranks // place.world_size)
+        twins = {HEAD: EMBEDDING} if model_config.tie_word_embeddings else {}
+        self._weights = Weights(builder.weights, twins)
+        self._weights.load(checkpoint.read(builder.weights, progress=place.rank == 0))
+        self._kind = f"{model_config} {dtype}"
+        common = zlib.crc32(f"{self._kind} {self._weights.digest(split=False)}".encode())
+        for rank, theirs in enumerate(everyone := ranks.gather(torch.tensor([common]))):
+            if theirs != everyone[0]:
+                raise ConfigError(f"ranks 0 and {rank} have loaded different models")
 
-        tokens = _cache_tokens(config, [g for g in model.state_groups if g.kind == "attention"])
+        token = applied.set(self._calls.updates)
+        for name, context in contexts.items():
+            call(name, "host_model_loaded", worker=context, model=self._weights)
+        applied.reset(token)
+
+        wanted = sizing.cache_tokens(config, model.state_groups, place.local_ranks)
+        tokens = min(map(int, ranks.gather(torch.tensor([wanted]))))
         blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": config.max_num_seqs}
         caches = [
             lazy_zeros((blocks[g.kind], *g.block.shape), g.block.dtype) for g in model.state_groups
         ]
         groups = [CacheGroup(g.name, g.kind, blocks[g.kind]) for g in model.state_groups]
 
-        self.run = Runner(ops, model, caches).run
+        self.runner = Runner(ops, model, caches)
         self.layout = CacheLayout(BLOCK_TOKENS, groups)
         self.vocab_size = model_config.vocab_size
         self.backend = ops.name
@@ -75,23 +111,29 @@ class Worker:
             max_model_len=config.max_model_len or min(longest, tokens),
         )
 
+    def obey(self, order: orders.Order) -> orders.Answer | None:
+        match order:
+            case orders.Pass():
+                self.runner.follow(order)
+                return None
+            case orders.Invoke():
+                return self._calls.invoke(order)
+            case orders.Settle(load):
+                updates, self._calls.updates = self._calls.updates, []
+                for update in updates if load else []:
+                    self._weights.load(update.read())
+                return orders.State(f"{self._kind} {self.backend} {self._weights.digest()}")
 
-def _start_plugins(services: Services) -> None:
-    for name in services.plugins.names:
-        context = WorkerContext(name, services)
-        call = partial(services.plugins.call, name, worker=context)
-        call("host_worker_init")
-        context.defer(partial(call, "host_worker_destroy"))
 
-
-def _require_memory(what: str, size: int) -> None:
-    if size > (free := machine.free_memory()):
-        raise ConfigError(f"{what} needs {size / GIB:.1f} GiB, and {free / GIB:.1f} GiB are free")
-
-
-def _cache_tokens(config: Config, groups: list[StateGroup]) -> int:
-    block_bytes = sum(group.block.nbytes for group in groups)
-    affordable = min(DEFAULT_CACHE_BYTES, machine.free_memory() // 2) // block_bytes * BLOCK_TOKENS
-    tokens = config.kv_cache_tokens or max(affordable, config.max_model_len or BLOCK_TOKENS)
-    _require_memory(f"a KV cache of {tokens} tokens", tokens * block_bytes // BLOCK_TOKENS)
-    return tokens
+def _require_fit(config: Config, model: ModelConfig) -> None:
+    if (config.max_model_len or 0) > model.max_position_embeddings:
+        raise ConfigError(
+            f"--max-model-len {config.max_model_len} exceeds the model's "
+            f"{model.max_position_embeddings} positions"
+        )
+    if model.most_ranks % config.tensor_parallel_size:
+        sizes = [str(n) for n in range(1, model.most_ranks + 1) if model.most_ranks % n == 0]
+        raise ConfigError(
+            f"--tensor-parallel-size {config.tensor_parallel_size} does not divide this model; "
+            + (f"these sizes do: {', '.join(sizes)}" if sizes[1:] else "it runs only on 1 rank")
+        )

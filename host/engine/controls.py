@@ -1,0 +1,79 @@
+"""Answers the API process's calls: the host's own, and those that plugins expose."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from hookspecs import PauseMode, RequestError
+from host.engine import messages
+from host.engine.core import Core
+from host.engine.executor import Executor
+from host.engine.gate import Gate
+from host.validation import describe
+from host.worker.orders import Invoke
+
+logger = logging.getLogger(__name__)
+
+Send = Callable[[messages.FromEngine], None]
+
+
+class Controls:
+    def __init__(self, core: Core, executor: Executor, send: Send) -> None:
+        self.gate = gate = Gate(core)
+        self.exposed: dict[str, Callable[..., object]] = {
+            "reset_prefix_cache": core.cache.forget_prefixes,
+            "resume": gate.resume,
+            "is_paused": lambda: gate.mode is not None,
+        }
+        self._core = core
+        self._executor = executor
+        self._send = send
+
+    def call(self, ticket: int, name: str, arguments: dict[str, object]) -> None:
+        try:
+            self._send(messages.Reply(ticket, self.exposed[name](**arguments)))
+        except RequestError as error:
+            self._send(messages.Refusal.of(ticket, error))
+        except Exception as error:
+            logger.exception("The call of %s failed", name)
+            self._send(messages.Refusal(ticket, f"{name}: {describe(error)}", None, 500))
+
+    def pause(self, ticket: int, mode: PauseMode) -> None:
+        def confirm() -> None:
+            if self.gate.mode is None:
+                raise RequestError("the server was resumed before it had paused", status=409)
+            if mode != "keep":
+                self.gate.require_nothing_kept()
+
+        self.gate.pause(mode)
+        self.gate.when_drained(partial(self._answer, ticket, confirm))
+
+    def call_workers(self, ticket: int, order: Invoke, drain: bool) -> None:
+        answer = partial(self._answer, ticket, partial(self._invoke, order, drain))
+        if drain:
+            self.gate.when_drained(answer)
+        else:
+            answer()
+
+    def _answer(self, ticket: int, work: Callable[[], object]) -> None:
+        """Any other error here is the host's own, and stops the engine."""
+        try:
+            self._send(messages.Reply(ticket, work()))
+        except RequestError as error:
+            self._send(messages.Refusal.of(ticket, error))
+
+    def _invoke(self, order: Invoke, drained: bool) -> list[object]:
+        if drained:
+            self.gate.require_nothing_kept()
+        try:
+            results, loads = self._executor.invoke(order)
+            if loads:
+                self.gate.require_nothing_kept()
+        except RequestError:
+            self._executor.settle(load=False)
+            raise
+        if loads:
+            self._core.interrupt(only_begun=True)
+            self._core.cache.forget_prefixes()
+            self._executor.settle(load=True)
+        return results

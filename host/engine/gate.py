@@ -1,0 +1,47 @@
+"""Pauses the engine, and finds the moments at which no request runs."""
+
+from collections.abc import Callable
+
+from hookspecs import PauseMode, RequestError
+from host.engine.core import Core
+
+
+class Gate:
+    """While it is shut, new requests wait."""
+
+    def __init__(self, core: Core) -> None:
+        self.mode: PauseMode | None = None
+        self._core = core
+        self._actions: list[Callable[[], None]] = []
+
+    @property
+    def kept_requests(self) -> int:
+        return self._core.num_active if self.mode == "keep" else 0
+
+    def pause(self, mode: PauseMode) -> None:
+        self.mode = mode
+        self._core.hold()
+        if mode == "abort":
+            self._core.interrupt()
+
+    def resume(self) -> None:
+        self.mode = None
+
+    def when_drained(self, action: Callable[[], None]) -> None:
+        """Call `action` once all requests have ended, or a pause keeps some so that they cannot."""
+        self._core.hold()
+        self._actions.append(action)
+
+    def require_nothing_kept(self) -> None:
+        if kept := self.kept_requests:
+            raise RequestError(
+                f"a pause keeps {kept} unfinished request(s); "
+                "resume, or pause with mode abort or wait",
+                status=409,
+            )
+
+    def update(self) -> None:
+        while self._actions and (self.kept_requests or not self._core.num_active):
+            self._actions.pop(0)()
+        if not self._actions and not self.mode:
+            self._core.let_in()

@@ -1,0 +1,86 @@
+"""Layers whose matrices are split across the ranks of tensor parallelism."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from host.ops.interface import Linear, Norm
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    gather: Callable[[Tensor], Sequence[Tensor]] = lambda tensor: [tensor]
+    """Every rank's tensor, in the order of the ranks."""
+
+    def share(self, length: int) -> slice:
+        """This rank's part of an axis. Where the axis does not divide, the last are shorter."""
+        step = -(-length // self.size)
+        return slice(min(self.rank * step, length), min((self.rank + 1) * step, length))
+
+    def sum(self, partial: Tensor) -> Tensor:
+        """In the order of the ranks. An all-reduce's order would depend on the batch's size."""
+        total, *others = self.gather(partial)
+        for other in others:
+            total += other
+        return total
+
+
+class SplitLinear:
+    """Implements `Linear` on this rank's part of a matrix."""
+
+    def __init__(self, own: Linear, ranks: Ranks) -> None:
+        self._own = own
+        self._ranks = ranks
+
+    def load(self, part: int, weight: Tensor) -> None:
+        self._own.load(part, weight)
+
+    def load_bias(self, part: int, bias: Tensor) -> None:
+        self._own.load_bias(part, bias)
+
+    def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        residual += self(x)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class SplitInputs(SplitLinear):
+    """Each rank has some of the inputs, and so a partial sum of every output."""
+
+    def load_bias(self, part: int, bias: Tensor) -> None:
+        if self._ranks.rank == 0:
+            super().load_bias(part, bias)
+
+    def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        assert norm is None, "a norm needs all of the inputs"
+        return self._ranks.sum(self._own(x))
+
+
+class SplitVocabulary(SplitLinear):
+    """Each rank has some of the tokens' rows, padded with zeros to the first rank's `length`."""
+
+    def __init__(self, own: Linear, ranks: Ranks, vocab_size: int, length: int) -> None:
+        super().__init__(own, ranks)
+        self._vocab_size = vocab_size
+        self._length = length
+
+    def load(self, part: int, weight: Tensor) -> None:
+        if missing := self._length - len(weight):
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, missing))
+        super().load(part, weight)
+
+    def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        logits = torch.cat([*self._ranks.gather(self._own(x, norm))], dim=1)
+        return logits[:, : self._vocab_size].contiguous()
+
+    def rows(self, ids: Tensor) -> Tensor:
+        candidates = torch.stack([*self._ranks.gather(self._own.rows(ids % self._length))])
+        return candidates[ids // self._length, torch.arange(len(ids))]

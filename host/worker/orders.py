@@ -1,0 +1,82 @@
+"""What every rank's worker is told, and what it answers. There are no tensors here."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+PATIENCE_SECONDS = 600
+"""How long a rank waits for one that is alive, but silent."""
+
+
+class RankLost(Exception):
+    """Another rank is gone or silent, so the engine cannot go on."""
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the ranks find torch.distributed's store."""
+
+    store_host: str
+    store_port: int
+    own_address: str
+    listener: socket.socket | None = None
+    """Rank 0 serves the store on it."""
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    world_size: int = 1
+    local_ranks: int = 1
+    """How many share this machine."""
+    meeting: Meeting | None = None
+
+
+class Tagged(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Pass(Tagged, frozen=True):
+    """One forward pass. Only rank 0 samples, so the others need no more of a step than this."""
+
+    token_ids: Sequence[int]
+    spans: Sequence[tuple[int, int]]
+    """For each sequence, its first position and its number of tokens."""
+    block_ids: Sequence[Sequence[Sequence[int]]]
+    """For each sequence, a table for each cache group."""
+    wanted: Sequence[Sequence[int]]
+    """The rows whose logits are needed, in the portions that are computed at once."""
+
+
+class Invoke(Tagged, frozen=True):
+    """Call what a plugin exposed, and answer with an `Outcome`."""
+
+    name: str
+    arguments: dict[str, Any]
+    timeout: float
+
+
+class Outcome(Tagged, frozen=True):
+    value: Any = None
+    error: str | None = None
+    status: int = 200
+    loads: Sequence[str] = ()
+    """The weights that the call wants loaded."""
+
+
+class Settle(Tagged, frozen=True):
+    """Load the weights that the last call asked for, or drop them. Answer with a `State`."""
+
+    load: bool
+
+
+class State(Tagged, frozen=True):
+    digest: str
+    """Of all on this rank that decides the bits of its KV."""
+
+
+Order = Pass | Invoke | Settle
+Answer = Outcome | State
