@@ -11,11 +11,16 @@ from msgspec import inspect
 from hookspecs import ConfigError, Options
 from host.validation import from_plain
 
+LISTS = (inspect.ListType, inspect.VarTupleType, inspect.SetType, inspect.FrozenSetType)
 T = TypeVar("T", bound=Options)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def _members(kind: inspect.Type) -> list[inspect.Type]:
@@ -46,7 +51,12 @@ class Option:
         literals = [kind for kind in self.members if isinstance(kind, inspect.LiteralType)]
         return [str(value) for literal in literals for value in literal.values]
 
+    def takes_only(self, *kinds: type[inspect.Type]) -> bool:
+        return all(isinstance(member, kinds) for member in self.members)
+
     def convert(self, value: object) -> Any:
+        if isinstance(value, str) and self.takes_only(*LISTS):
+            value = split_list(value)
         try:
             if isinstance(value, float) and not math.isfinite(value):
                 raise msgspec.ValidationError("Expected a finite number")

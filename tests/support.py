@@ -60,9 +60,8 @@ class Engine:
         plugins = Plugins(Settings(config, {}))
         services = Services(config, plugins, self.metrics, Path(), print, print)
         self.worker = worker = Worker(services, Path(folder), Place())
-        self.core = Core(
-            worker.config, worker.layout, Executor(worker), time.monotonic, self.metrics
-        )
+        self.executor = Executor(worker)
+        self.core = Core(worker.config, worker.layout, self.executor, time.monotonic, self.metrics)
 
     def run(self, *requests):
         """Each request's outputs."""

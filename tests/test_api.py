@@ -275,3 +275,30 @@ def test_the_key_guards_all_but_health(server):
 
 def test_nothing_above_made_the_server_complain(server):
     assert len(server.log.splitlines()) == 1, server.log
+
+
+@pytest.mark.parametrize("mode", ["abort", "wait", "keep"])
+def test_a_pause_holds_new_requests_and_ends_awaits_or_keeps_the_running(server, mode):
+    asked = {"max_tokens": 1000, "ignore_eos": True, "seed": 1}
+    [whole] = server.complete("abc", **asked)["choices"]
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(server.complete, "abc", **asked)
+        wait_until(lambda: server.metric("num_requests_running"))
+        assert server.http.post(f"/pause?mode={mode}").json() == {"status": "paused"}
+        try:
+            assert server.metric("num_requests_running") == (mode == "keep")
+            later = pool.submit(server.complete, "abc", **asked)
+            wait_until(lambda: server.metric("num_requests_waiting"))
+            assert server.http.get("/is_paused").json() == {"is_paused": True}
+            assert server.metric("num_requests_running") == (mode == "keep")
+        finally:
+            assert server.http.post("/resume").json() == {"status": "resumed"}
+        [choice] = running.result()["choices"]
+        assert choice["finish_reason"] == "abort" if mode == "abort" else choice == whole
+        assert later.result()["choices"] == [whole]
+
+
+def test_a_pause_with_a_mistake_is_refused(server):
+    for query in "mode=later", "mod=keep":
+        assert server.http.post(f"/pause?{query}").status_code == 400
+    assert server.http.get("/is_paused").json() == {"is_paused": False}

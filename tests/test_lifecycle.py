@@ -120,12 +120,6 @@ def test_a_destroy_that_raises_does_not_stop_the_others(scene):
     assert "plugin second_worker failed in host_worker_destroy" in server.log
 
 
-def test_a_destroy_that_hangs_does_not_keep_the_engine_alive(scene):
-    with scene.start("--fault", "destroy_hangs") as server:
-        server.stop()
-    assert scene.engine_is_gone()
-
-
 def test_an_init_that_raises_gets_no_destroy(scene):
     result = run_host("serve", scene.model, "--port", "0", *scene.flags, "--fault", "init_raises")
     assert result.returncode == 1

@@ -67,6 +67,8 @@ def test_every_option_of_the_host_is_described():
         ("--plugins all_types --share auto --no-loud", "all_types: --share auto needs --loud"),
         ("--max-num-seqs 9 --max-num-batched-tokens 8", "9 exceeds --max-num-batched-tokens 8"),
         ("--max-model-len 99 --kv-cache-tokens 64", "99 exceeds --kv-cache-tokens 64"),
+        ("--tensor-parallel-size 3 --nnodes 2", "must be a multiple of --nnodes 2"),
+        ("--node-rank 1", "--node-rank 1 is not below --nnodes 1"),
         ("one --model another", "two models"),
         ("--config /no/such.toml", "cannot read /no/such.toml"),
     ],

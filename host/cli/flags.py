@@ -7,22 +7,16 @@ import msgspec
 from msgspec import inspect
 
 from hookspecs import ConfigError
-from host.options import Option, flag
-
-LISTS = (inspect.ListType, inspect.VarTupleType, inspect.SetType, inspect.FrozenSetType)
-
-
-def _takes(option: Option, *kinds: type[inspect.Type]) -> bool:
-    return all(isinstance(member, kinds) for member in option.members)
+from host.options import LISTS, Option, flag, split_list
 
 
 def add_flag(group: argparse._ActionsContainer, option: Option) -> None:
     settings: dict[str, Any] = {"metavar": option.name.rpartition("_")[2].upper()}
-    if _takes(option, inspect.BoolType):
+    if option.takes_only(inspect.BoolType):
         settings = {"action": argparse.BooleanOptionalAction}
-    elif _takes(option, *LISTS):
+    elif option.takes_only(*LISTS):
         settings["action"] = "append"
-    elif _takes(option, inspect.LiteralType):
+    elif option.takes_only(inspect.LiteralType):
         settings["metavar"] = "|".join(option.choices)
     default = f" Default: {option.default}." if option.default else ""
     help = (option.help + default).replace("%", "%%")
@@ -32,7 +26,7 @@ def add_flag(group: argparse._ActionsContainer, option: Option) -> None:
 def parse_flag(option: Option, given: str | list[str] | bool) -> object:
     """A list's flag may be repeated, and may hold commas."""
     if isinstance(given, list):
-        items = [item.strip() for text in given for item in text.split(",") if item.strip()]
+        items = split_list(",".join(given))
         typed: object = [_literal(item) for item in items]
         return items if _accepts(option, items) else typed
     return given if isinstance(given, bool) or _accepts(option, given) else _literal(given)

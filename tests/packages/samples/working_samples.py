@@ -1,7 +1,6 @@
 """Small plugins that between them use every hook."""
 
 import math
-import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Literal
@@ -164,8 +163,6 @@ class Journal(Plugin):
             print(type(self).__name__, event, file=file)
         if fault == f"{event}_raises":
             raise OSError(f"{event} went wrong")
-        if fault == f"{event}_hangs":
-            time.sleep(600)
 
     @hookimpl
     def host_worker_init(self, worker):

@@ -1,0 +1,93 @@
+"""The broadcast from a trainer, which is rank 0 of a gloo group of its own, to the workers.
+
+For each `/update_weights`, every worker adds 1 to a counter in the group's store. The trainer then
+broadcasts a digest of the announced names, dtypes and shapes, and then the tensors' bytes.
+"""
+
+import hashlib
+import math
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+LISTENING = "listening"
+PACKET_BYTES = 4 << 20
+
+
+class Spec(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def address_towards(host: str) -> str:
+    """This machine's address on the way to `host`. No packet is sent."""
+    family, kind, _, _, address = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+class Channel:
+    def __init__(self, store: Any, rank: int, size: int, address: str, packed: bool) -> None:
+        """It listens on `address`, and is as patient as the store."""
+        self._store: distributed.Store = store
+        self._packed = packed
+        self._workers = size - 1
+        self._timeout: timedelta = store.timeout
+        gloo: Any = distributed.ProcessGroupGloo  # Its stubs lack the options and the collectives.
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=address)], self._timeout
+        self._group = gloo(store, rank, size, options)
+
+    def all_listen(self) -> bool:
+        return self._store.add(LISTENING, 0) >= self._workers
+
+    def send(self, specs: Sequence[Spec], tensors: Mapping[str, Tensor]) -> None:
+        self._store.add(LISTENING, -self._workers)
+        self._broadcast(_digest(specs))
+        for packet in self._packets(specs):
+            parts = [
+                tensors[spec.name].detach().cpu().reshape(-1).view(torch.uint8) for spec in packet
+            ]
+            self._broadcast(torch.cat(parts) if parts[1:] else parts[0])
+
+    def receive(self, specs: Sequence[Spec]) -> Iterator[tuple[str, Tensor]]:
+        self._store.add(LISTENING, 1)
+        # gloo ends a process that is sent more bytes than it expects.
+        if not torch.equal(self._broadcast(_digest(specs)), _digest(specs)):
+            raise RuntimeError("the trainer sends other tensors than were announced")
+        for packet in self._packets(specs):
+            sizes = [spec.nbytes for spec in packet]
+            data = self._broadcast(torch.empty(sum(sizes), dtype=torch.uint8))
+            for spec, part in zip(packet, data.split(sizes), strict=True):
+                aligned = part.clone() if part.storage_offset() % spec.dtype.itemsize else part
+                yield spec.name, aligned.view(spec.dtype).view(spec.shape)
+
+    def _broadcast(self, data: Tensor) -> Tensor:
+        self._group.broadcast(data, 0, self._timeout).wait()
+        return data
+
+    def _packets(self, specs: Sequence[Spec]) -> list[list[Spec]]:
+        """With `packed`, small neighbours share a broadcast."""
+        packets: list[list[Spec]] = []
+        room = 0
+        for spec in specs:
+            if spec.nbytes > room or not (packets and self._packed):
+                packets.append([])
+                room = PACKET_BYTES
+            packets[-1].append(spec)
+            room -= spec.nbytes
+        return packets
+
+
+def _digest(specs: Sequence[Spec]) -> Tensor:
+    return torch.tensor([*hashlib.sha256(repr([*specs]).encode()).digest()], dtype=torch.uint8)

@@ -1,0 +1,113 @@
+"""The API process's side, which the routes and `LLM` share."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hookhost_worker_ext.bodies import InitInfo, Rpc, UpdateInfo, checked
+from hookspecs import ApiContext, RequestError
+
+RPC_SECONDS = 300
+POLL_SECONDS = 0.01
+
+
+@dataclass
+class OpenUpdate:
+    id: int
+    busy: bool = False
+
+
+class Control:
+    def __init__(self, api: ApiContext) -> None:
+        self.world_size = api.config.tensor_parallel_size
+        self.weight_version = "0"
+        self._api = api
+        self._ids = itertools.count()
+        self._finished = 0
+        self._open: OpenUpdate | None = None
+
+    async def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,  # noqa: ASYNC109
+        args: Sequence[object] | None = None,
+        kwargs: Mapping[str, object] | None = None,
+    ) -> list[Any]:
+        """Call an extension's public method on every rank, and return each one's result."""
+        rpc = checked({"method": method, "args": args, "kwargs": kwargs, "timeout": timeout}, Rpc)
+        call = {"method": rpc.method, "args": rpc.args or [], "kwargs": rpc.kwargs or {}}
+        return await self._api.call_workers("rpc", call, timeout=rpc.timeout or RPC_SECONDS)
+
+    async def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], weight_version: str | int | None = None
+    ) -> None:
+        """Load a safetensors folder, once the running requests have finished."""
+        update = await self.start()
+        await self.add(UpdateInfo(path=os.fspath(model_path)), update)
+        await self.finish(weight_version, update)
+
+    async def connect(self, info: InitInfo) -> None:
+        if info.rank_offset + self.world_size > info.world_size:
+            raise RequestError(
+                f"world_size {info.world_size} leaves no room for {self.world_size} rank(s) "
+                f"from rank_offset {info.rank_offset}"
+            )
+        await self._api.call_workers("connect", {"job": (job := next(self._ids)), "info": info})
+        await self._await(job)
+
+    async def start(self) -> OpenUpdate:
+        """Begin an update. One that was never finished is dropped."""
+        if kept := await self._api.call_engine("kept_requests"):
+            problem = f"a pause keeps {kept} unfinished request(s), which would see both versions"
+            raise RequestError(f"{problem}; resume, or pause with mode abort or wait", status=409)
+        self._open = update = OpenUpdate(next(self._ids))
+        await self._api.call_workers("start", {"update": update.id})
+        return update
+
+    async def add(self, info: UpdateInfo, update: OpenUpdate | None = None) -> None:
+        with self._working_on(update) as update:
+            ids = {"update": update.id, "job": (job := next(self._ids))}
+            if info.path:
+                path = str(Path(info.path).expanduser().absolute())  # noqa: ASYNC240
+                await self._api.call_workers("read_folder", ids | {"path": path})
+            else:
+                await self._api.call_workers("receive", ids | {"info": info})
+            try:
+                await self._await(job)
+            except RequestError:  # Some tensors may have come and others not.
+                self._close(update)
+                await self._api.call_workers("discard", {"update": update.id})
+                raise
+
+    async def finish(self, version: str | int | None, update: OpenUpdate | None = None) -> None:
+        with self._working_on(update) as update:
+            await self._api.call_workers("apply", {"update": update.id}, drain=True)
+            self._close(update)
+            self._finished += 1
+            self.weight_version = str(self._finished if version is None else version)
+
+    @contextmanager
+    def _working_on(self, update: OpenUpdate | None) -> Iterator[OpenUpdate]:
+        if not (update := update or self._open):
+            raise RequestError("no update is open; POST /start_weight_update first", status=409)
+        if update.busy:
+            raise RequestError("an earlier call of this update has not returned", status=409)
+        update.busy = True
+        try:
+            yield update
+        finally:
+            update.busy = False
+
+    def _close(self, update: OpenUpdate) -> None:
+        if self._open is update:
+            self._open = None
+
+    async def _await(self, job: int) -> None:
+        """The workers wait for a trainer in the background, so that requests are still served."""
+        while not all(await self._api.call_workers("poll", {"job": job})):  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)

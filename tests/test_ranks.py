@@ -1,0 +1,157 @@
+"""Tensor parallelism: the model in slices, and the processes that hold them."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from hookspecs import ConfigError
+from hookspecs.testing import Server
+from host.model_files import find_model, read_json
+from host.models import parse_config
+from host.models.model import Builder
+from host.models.parallel import Ranks
+from host.ops import select_ops
+from host.ops.interface import PagedBatch
+from host.worker.checkpoint import Checkpoint
+from host.worker.weights import Weights
+from namespaces import two_machines
+from support import REAL_MODEL, Engine, random_prompt
+
+TWO = "--tensor-parallel-size", "2"
+ASKED = {"max_tokens": 8, "seed": 1, "logprobs": 5, "echo": True, "ignore_eos": True}
+ASKED |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+
+
+def expected_logprobs(folder, tokens):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        return [model(torch.tensor([one])).logits[0].log_softmax(-1) for one in tokens]
+
+
+def worst_error(server, folder, prompts):
+    choices = server.complete(prompts, **ASKED)["choices"]
+    tokens = [choice["prompt_token_ids"] + choice["token_ids"] for choice in choices]
+    return max(
+        abs(float(row[int(name.removeprefix("token_id:"))]) - value)
+        for choice, rows in zip(choices, expected_logprobs(folder, tokens), strict=True)
+        for row, top in zip(rows[:-1], choice["logprobs"]["top_logprobs"][1:], strict=True)
+        for name, value in top.items()
+    )
+
+
+@pytest.mark.parametrize("ops", ["native", "reference"])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("llama", {}),
+        ("mistral", {}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
+)
+def test_each_family_s_halves_add_up_to_transformers(tiny_checkpoint, family, config, ops):
+    """Threads stand in for the ranks' processes here, which makes room for every family."""
+    folder, prompt = tiny_checkpoint(family, **config), [258, *random_prompt(59)]
+    barrier, table = threading.Barrier(2, timeout=60), [None, None]
+
+    def half(rank):
+        def gather(tensor):
+            table[rank] = tensor
+            barrier.wait()
+            both = [one.clone() for one in table]
+            barrier.wait()
+            return both
+
+        build = Builder(select_ops(ops, 1), torch.float32, 64, Ranks(rank, 2, gather))
+        model = parse_config(read_json(folder / "config.json")).build(build)
+        slices = dict(Checkpoint(folder).read(build.weights))
+        held = sum(map(torch.numel, slices.values()))
+        whole = sum(torch.Size(weight.shape).numel() for weight in build.weights.values())
+        assert held < 0.51 * whole
+        Weights(build.weights, {}).load(slices.items())
+        [group] = model.state_groups
+        cache = torch.zeros(2, *group.block.shape, dtype=group.block.dtype)
+        ids, chunks, blocks = (torch.tensor(v).int() for v in (prompt, [[0, 60, 0, 0]], [0, 1]))
+        return model.logits(model.forward(ids, [PagedBatch(cache, chunks, blocks)]))
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(half, range(2))
+    assert torch.equal(first, second)
+    assert (first.log_softmax(-1) - expected_logprobs(folder, [prompt])[0]).abs().max() < 0.002
+
+
+def test_two_ranks_match_transformers_and_a_dead_one_stops_the_server(tiny_checkpoint):
+    folder = tiny_checkpoint("qwen2")
+    prompts = [random_prompt(length) for length in (1, 33, 300)]
+    with Server(folder, *TWO, "--max-num-batched-tokens", "100") as server:
+        assert worst_error(server, folder, prompts) < 0.002
+        ranks = psutil.Process(server.process.pid).children()
+        endless = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=endless) as stream:
+            lines = stream.iter_lines()
+            next(lines)
+            max(ranks, key=lambda rank: (rank.create_time(), rank.pid)).kill()
+            assert "the engine stopped: rank 1 " in [*filter(None, lines)][-2]
+        assert server.process.wait(30) == 1
+    [line] = server.log.splitlines()[1:]
+    assert line.startswith("error: the engine stopped: rank 1 ")
+    assert not any(rank.is_running() for rank in ranks)
+
+
+def test_the_real_model_runs_on_three_ranks_with_the_same_bits_in_any_batch():
+    prompts = [random_prompt(length, vocab=49152) for length in (5, 40, 70)]
+    with Server(REAL_MODEL, "--tensor-parallel-size", "3") as server:
+        assert worst_error(server, find_model(REAL_MODEL), prompts[1:2]) < 0.03
+        asked = {"max_tokens": 4, "seed": 1, "logprobs": 3}
+        together = [choice["logprobs"] for choice in server.complete(prompts, **asked)["choices"]]
+        assert together == [server.complete(p, **asked)["choices"][0]["logprobs"] for p in prompts]
+
+
+def test_a_size_that_does_not_divide_is_refused_with_those_that_do(tiny_checkpoint):
+    with pytest.raises(ConfigError, match=r"these sizes do: 1, 3$"):
+        Engine(find_model(REAL_MODEL), tensor_parallel_size=2)
+    with pytest.raises(ConfigError, match="only on 1 rank"):
+        Engine(tiny_checkpoint(num_key_value_heads=1), tensor_parallel_size=2)
+
+
+@contextmanager
+def second_node(folder, *flags):
+    command = [sys.executable, "-m", "host", "serve", folder, *flags, "--node-rank", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def test_two_nodes_match_transformers_and_stop_together(tiny_checkpoint):
+    folder = tiny_checkpoint("qwen3")
+    with two_machines() as (first, second):
+        flags = *TWO, "--nnodes", "2", "--master-addr", first.address
+        with second.inside(), second_node(folder, *flags) as node:
+            with first.inside(), Server(folder, *flags) as server:
+                assert worst_error(server, folder, [random_prompt(2), random_prompt(90)]) < 0.002
+                assert server.stop() == 0
+            assert node.wait(30) == 0
+
+
+def test_nodes_that_disagree_both_say_on_what(tiny_checkpoint):
+    flags = *TWO, "--nnodes", "2"
+    message = "--dtype is 'auto' on rank 0, but 'float16' on rank 1"
+    with (
+        two_machines() as (machine, _),
+        machine.inside(),
+        second_node(tiny_checkpoint(), *flags, "--dtype", "float16") as node,
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            Server(tiny_checkpoint(), *flags)
+        assert node.wait(30) == 1
+        assert message in node.stderr.read()
