@@ -43,6 +43,11 @@ class EngineConfig(Options, frozen=True):
         option("Size of the KV cache. Default: 4 GiB's worth, or half of the free memory."),
     ] = None
     enable_prefix_caching: Annotated[bool, option("Reuse the KV of prompts seen before.")] = True
+    session_ttl: Annotated[
+        Annotated[float, Meta(ge=0)],
+        option("Seconds after a session's last request for which its KV is evicted last."),
+    ] = 300.0
+    max_sessions: Annotated[Count, option("Most sessions; beyond it, the oldest ends.")] = 4096
     tensor_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=1024)],
         option("Ranks that share the model, each a process with a slice.", changes_results=True),

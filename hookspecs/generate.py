@@ -12,6 +12,7 @@ Length = Annotated[int, Meta(ge=0, lt=2**31)]
 Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+SessionId = Annotated[str, Meta(max_length=256)]
 FinishReason = Literal["stop", "length", "abort"]
 
 
@@ -54,7 +55,10 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     request_id: str
     prompt_token_ids: Sequence[TokenId]
     sampling: SamplingParams
-    session_id: str | None = None
+    session_id: SessionId | None = None
+    """The client's own text: escape it in logs, and never make it a metric's label."""
+    session_final: bool = False
+    """Whether the session ends with this request."""
     priority: Integer = 0
     """Lower is more urgent."""
     cache_salt: str | None = None

@@ -36,6 +36,7 @@ Prompts: Any = str | list[str | int | list[int]]
 Conversation = Sequence[Mapping[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
+REQUEST_FIELDS = ("priority", "cache_salt", "session_id", "session_final")
 SERVER_ONLY = set(Config.__struct_fields__) - set(EngineConfig.__struct_fields__) | {"node_rank"}
 
 
@@ -94,7 +95,7 @@ class LLM:
         """Continue texts or lists of token ids, all at once, with a result for each.
 
         `sampling_params` is one for all, or one for each. Keywords replace its fields, or set the
-        requests' `priority`, `cache_salt` or `session_id`.
+        requests' `priority`, `cache_salt`, `session_id` or `session_final`.
         """
         many = convert(to_plain(prompts), Prompts)
         if isinstance(many, str) or (many and isinstance(many[0], int)):
@@ -119,6 +120,10 @@ class LLM:
         ]
         tokens = [chat.encode(self._frontend.tokenizer) for chat in chats]
         return self._run(tokens, sampling_params or SamplingParams(max_tokens=None), changes)
+
+    def end_session(self, session_id: str) -> bool:
+        """Stop favouring a session's KV. Returns whether there was such a session."""
+        return bool(self._await(self._frontend.engine.call, "end_session", session_id=session_id))
 
     def pause(self, mode: PauseMode = "abort") -> None:
         """Make new requests wait for `resume`, and end, await or freeze the running ones."""
@@ -159,9 +164,9 @@ class LLM:
         each = [sampling] * len(prompts) if not isinstance(sampling, Sequence) else sampling
         if len(each) != len(prompts):
             raise RequestError(f"{len(each)} sampling_params for {len(prompts)} prompts")
-        extras = {
-            n: changes.pop(n) for n in ("priority", "cache_salt", "session_id") if n in changes
-        }
+        extras = {name: changes.pop(name) for name in REQUEST_FIELDS if name in changes}
+        if extras.get("session_id") == "":
+            del extras["session_id"]
         requests = [
             GenerateRequest(
                 request_id=new_id("llm"),

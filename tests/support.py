@@ -39,13 +39,13 @@ def random_prompt(length, seed=0, vocab=259):
     return random.Random(f"{length} {seed}").choices(range(3, vocab), k=length)
 
 
-def request(prompt, name="r", priority=0, cache_salt=None, **sampling):
+def request(prompt, name="r", **sampling):
+    own = {n: sampling.pop(n) for n in GenerateRequest.__struct_fields__ if n in sampling}
     return GenerateRequest(
         request_id=name,
         prompt_token_ids=prompt,
         sampling=SamplingParams(**sampling),
-        priority=priority,
-        cache_salt=cache_salt,
+        **own,
     )
 
 

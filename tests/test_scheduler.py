@@ -1,94 +1,12 @@
 """The core without a model."""
 
 import random
-from collections import Counter
 
 import pytest
 
-from hookspecs import Config, StepPlan, TokenLogprobs
-from hookspecs.metrics import Registry
-from hookspecs.testing import FakeClock
+from hookspecs import StepPlan
 from host.engine.blocks import BlockPool
-from host.engine.core import Core
-from host.worker.step import CacheGroup, CacheLayout, ChunkResult
-from support import request
-
-BLOCK = 4
-
-
-def next_token(tokens):
-    return hash(tuple(tokens)) % 5
-
-
-class Rig:
-    """A core whose worker stores in each slot the prefix that led to it, and checks every read."""
-
-    def __init__(self, blocks=64, plan=None, recurrent=False, **options):
-        self.config = Config(**{"max_num_seqs": 4, "max_num_batched_tokens": 16} | options)
-        groups = [CacheGroup("kv", "attention", blocks)]
-        if recurrent:
-            groups.append(CacheGroup("state", "recurrent", self.config.max_num_seqs))
-        self.clock, self.metrics = FakeClock(), Registry("host")
-        self.core = Core(self.config, CacheLayout(BLOCK, groups), self, self.clock, self.metrics)
-        self.slots, self.states, self.reports, self.outputs = {}, {}, [], []
-        self.plan = plan or (lambda view: StepPlan())
-        self.observe = self.reports.append
-        self.core.planner.use(self, "the test")
-
-    def run(self, chunks):
-        assert 0 < len(chunks) <= self.config.max_num_seqs
-        assert sum(c.end - c.start for c in chunks) <= self.config.max_num_batched_tokens
-        self.clock.advance(0.25)
-        for chunk in chunks:
-            assert chunk.start < chunk.end
-            for position in range(chunk.end):
-                slot = chunk.block_ids[0][position // BLOCK], position % BLOCK
-                if position >= chunk.start:
-                    self.slots[slot] = chunk.tokens[: position + 1]
-                assert self.slots[slot] == chunk.tokens[: position + 1]
-            for [block] in chunk.block_ids[1:]:
-                assert chunk.start == 0 or self.states[block] == chunk.tokens[: chunk.start]
-                self.states[block] = chunk.tokens[: chunk.end]
-        return [
-            ChunkResult(
-                next_token(chunk.tokens) if chunk.sample else None,
-                prompt_logprobs=[TokenLogprobs(position, 1) for position in chunk.score],
-            )
-            for chunk in chunks
-        ]
-
-    def add(self, prompt, **fields):
-        ticket = len(self.outputs)
-        self.outputs.append([])
-        self.core.add(ticket, request(list(prompt), str(ticket), **{"max_tokens": 1} | fields))
-        return ticket
-
-    def step(self):
-        self.core.step()
-        for ticket, output in self.core.take_outputs().items():
-            self.outputs[ticket].append(output)
-        self.check_books()
-        return self.reports[-1]
-
-    def drain(self, limit=5000):
-        for _ in range(limit):
-            if not self.core.num_active:
-                return
-            self.step()
-        raise AssertionError("requests did not end")
-
-    def check_books(self):
-        scheduler = self.core.scheduler
-        assert len(scheduler.running) <= self.config.max_num_seqs
-        assert set(scheduler.running) == {
-            s for s in scheduler.decoding + scheduler.prefills if s.block_ids
-        }
-        assert scheduler.prefill_of == {s.view: s for s in scheduler.prefills}
-        assert scheduler.begun == [s for s in scheduler.prefills if s.block_ids]
-        for group, pool in enumerate(self.core.cache.pools):
-            held = Counter(block for s in scheduler.running for block in s.block_ids[group])
-            assert held == {block: users for block, users in enumerate(pool._users) if users}
-            assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.size))
+from rig import BLOCK, Rig, next_token
 
 
 def wild_plan(rng):
@@ -117,6 +35,8 @@ def test_nothing_leaks_and_every_request_ends_rightly(seed):
         recurrent=seed % 5 == 0,
         max_num_seqs=seqs,
         max_num_batched_tokens=rng.randint(seqs, 30),
+        session_ttl=10,
+        max_sessions=3,
         enable_prefix_caching=seed % 7 != 0,
     )
     stems = [rng.choices(range(5), k=blocks * BLOCK) for _ in range(3)]
@@ -131,7 +51,8 @@ def test_nothing_leaks_and_every_request_ends_rightly(seed):
                 "stop_token_ids": [0] if rng.random() < 0.2 else [],
                 "prompt_logprobs": rng.choice([None, None, 0]),
             }
-            rig.add(prompt, priority=rng.choice([0, 0, 0, -1, 1]), **fields)
+            session = {"session_id": rng.choice([None, *"abcd"]), "session_final": action < 0.02}
+            rig.add(prompt, **session, priority=rng.choice([0, 0, 0, -1, 1]), **fields)
             asked.append((prompt, fields))
         elif action < 0.32 and asked:
             ticket = rng.randrange(len(asked))  # It may have ended, or been aborted before.
@@ -140,6 +61,8 @@ def test_nothing_leaks_and_every_request_ends_rightly(seed):
             rig.check_books()
         elif action < 0.33:
             rig.core.cache.forget_prefixes()
+        elif action < 0.34:
+            rig.core.end_session("a")
         elif rig.core.num_active:
             rig.step()
     rig.drain(20_000)

@@ -13,6 +13,7 @@ from host.api.completions import completion_routes
 from host.api.errors import handle_errors
 from host.api.frontend import Frontend
 from host.api.info import info_routes
+from host.api.sessions import session_routes
 
 
 def build_app(frontend: Frontend) -> FastAPI:
@@ -21,7 +22,7 @@ def build_app(frontend: Frontend) -> FastAPI:
     if frontend.config.api_key:
         app.add_middleware(RequireKey, key=frontend.config.api_key)
 
-    own = [completion_routes, chat_routes, info_routes]
+    own = [completion_routes, chat_routes, session_routes, info_routes]
     if frontend.config.admin:
         own.append(admin_routes)
     routers = [("the host", routes(frontend)) for routes in own]

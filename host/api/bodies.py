@@ -9,7 +9,8 @@ from fastapi import Request
 from msgspec import Meta, Struct
 
 from hookspecs import GenerateRequest, RequestError, SamplingParams
-from hookspecs.generate import Integer, Length, NumLogprobs, TokenId
+from hookspecs.generate import Integer, Length, NumLogprobs, SessionId, TokenId
+from host.api.sessions import session_fields
 from host.api.tokenizer import Tokenizer
 from host.validation import convert
 
@@ -54,7 +55,8 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
     stream_options: StreamOptions = StreamOptions()
     priority: Integer = 0
     cache_salt: str | None = None
-    session_id: Annotated[str, Meta(max_length=256)] | None = None
+    session_id: SessionId | None = None
+    session_final: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -72,6 +74,7 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
             prompt_token_ids=prompt,
             sampling=SamplingParams(**fields | changes),
             session_id=self.session_id or None,
+            session_final=self.session_final,
             priority=self.priority,
             cache_salt=self.cache_salt,
             extensions=extensions,
@@ -149,7 +152,7 @@ def require_model(asked: str, served: str) -> None:
 
 
 async def read_fields(request: Request, model_name: str) -> dict[str, Any]:
-    """A body's fields. A null one counts as left out."""
+    """A body's fields. A null one counts as left out, and headers may give the session's."""
     data = (await request.body()).removeprefix(b"\xef\xbb\xbf")
     try:
         body = msgspec.json.decode(data, type=dict[str, Any])
@@ -161,7 +164,7 @@ async def read_fields(request: Request, model_name: str) -> dict[str, Any]:
     for name in fields.keys() & UNSUPPORTED.keys():
         if fields[name] not in UNSUPPORTED[name]:
             raise RequestError(f"{name} is not supported", name)
-    return fields
+    return fields | session_fields(request.headers, fields.get("session_id"))
 
 
 def take(fields: dict[str, Any], kind: type[T]) -> T:

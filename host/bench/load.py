@@ -21,6 +21,7 @@ class Stream:
     sent: float
     arrivals: list[float] = field(default_factory=list)
     output_tokens: int = 0
+    cached_tokens: int = 0
     ended: bool = False
 
     @property
@@ -44,10 +45,25 @@ class Load:
         self._changed = asyncio.Event()
         self._error: Exception | None = None
 
+    def tokens(self, count: int) -> list[int]:
+        return self._random.choices(TOKEN_IDS, k=count)
+
     def start(self, prompt_tokens: int, max_tokens: int) -> Stream:
-        prompt = self._random.choices(TOKEN_IDS, k=prompt_tokens)
-        self.streams.append(stream := Stream(prompt_tokens, time.perf_counter()))
-        self._tasks.append(asyncio.create_task(self._run(stream, prompt, max_tokens)))
+        return self.send(self.tokens(prompt_tokens), max_tokens)
+
+    def send(self, prompt: list[int], max_tokens: int, seen: int = 0, **fields: object) -> Stream:
+        """The server has been sent the first `seen` tokens before, and may have cached them."""
+        body = {
+            "model": self._model,
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream_options": {"include_usage": True},
+            **fields,
+        }
+        self.streams.append(stream := Stream(len(prompt), time.perf_counter()))
+        self._tasks.append(asyncio.create_task(self._run(stream, body, seen)))
         return stream
 
     async def finish(self, *streams: Stream) -> None:
@@ -74,15 +90,8 @@ class Load:
         if self._error:
             raise self._error
 
-    async def _run(self, stream: Stream, prompt: list[int], max_tokens: int) -> None:
-        body = {
-            "model": self._model,
-            "prompt": prompt,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream_options": {"include_usage": True},
-        }
+    async def _run(self, stream: Stream, body: dict[str, Any], seen: int) -> None:
+        max_tokens = body["max_tokens"]
         usage: dict[str, Any] = {}
         try:
             async with aclosing(self._remote.stream("/v1/completions", body)) as events:
@@ -95,9 +104,9 @@ class Load:
             if not stream.arrivals or stream.output_tokens < max_tokens:
                 got = f"{stream.output_tokens} of {max_tokens} tokens"
                 raise RemoteError(f"{self._remote.url} gave {got}; it must honour ignore_eos")
-            if ((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0) > len(
-                prompt
-            ) / 8:
+            details = usage.get("prompt_tokens_details") or {}
+            stream.cached_tokens = details.get("cached_tokens") or 0
+            if stream.cached_tokens > seen + stream.prompt_tokens / 8:
                 raise RemoteError(f"{self._remote.url} had a prompt in its cache; change --seed")
             stream.ended = True
         except Exception as error:

@@ -8,8 +8,10 @@ from functools import partial
 from itertools import pairwise
 
 from host.bench.load import Load, Stream
+from host.remote import RemoteError
 
 SHORT, LONG = 128, 2048
+AGENTS, TURNS, CONTEXT, TOOL_RESULT, TRAFFIC = 3, 3, 750, 40, 4096
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Figure:
 
     @property
     def higher_is_better(self) -> bool:
-        return self.unit.endswith("/s")
+        return self.unit != "s"
 
 
 LATER_FIRST_TOKEN = Figure("later first token", "s")
@@ -86,6 +88,34 @@ async def latecomer(load: Load) -> dict[Figure, float]:
     }
 
 
+async def agents(load: Load) -> dict[Figure, float]:
+    """Conversations with and without session ids take turns, under the same other traffic."""
+    names = [f"agent {load.tokens(2)}" if number % 2 else None for number in range(2 * AGENTS)]
+    histories = [load.tokens(CONTEXT) for _ in names]
+    waits: dict[bool, list[float]] = {True: [], False: []}
+    for turn in range(TURNS):
+        for _ in range(TRAFFIC // (4 * SHORT) if turn else 0):
+            await load.finish(*(load.start(SHORT, 1) for _ in range(4)))
+        for name, history in zip(names, histories, strict=True):
+            seen = len(history) if turn else 0
+            history += load.tokens(TOOL_RESULT)
+            session = {"session_id": name, "session_final": turn == TURNS - 1} if name else {}
+            await load.finish(stream := load.send(history, 8, seen, **session))
+            if not name and stream.cached_tokens > SHORT:
+                raise RemoteError(
+                    f"{TRAFFIC} tokens of other traffic did not turn the cache over; "
+                    f"serve with --kv-cache-tokens {TRAFFIC}"
+                )
+            if turn:
+                waits[bool(name)].append(stream.first_token_seconds)
+    named, anonymous = statistics.mean(waits[True]), statistics.mean(waits[False])
+    return {
+        Figure("later turns' first token, with ids", "s"): named,
+        Figure("later turns' first token, without", "s"): anonymous,
+        Figure("sooner with ids", "times"): anonymous / named,
+    }
+
+
 WORKLOADS = {
     "A": Workload("1 client, 128 tokens in and 128 out", partial(throughput, 1)),
     "B": Workload("16 such clients at once", partial(throughput, 16)),
@@ -93,5 +123,6 @@ WORKLOADS = {
     "D": Workload("4 running streams, then two prompts of 2,048 tokens", interference),
     "D0": Workload("those two prompts with no streams running", no_interference),
     "E": Workload("four prompts of 2,048 tokens, and one of 128 just after", latecomer),
+    "F": Workload("agents with and without session ids; needs a cache of 4,096 tokens", agents),
 }
 DEFAULT_WORKLOADS = "A,B,C,D"

@@ -1,6 +1,6 @@
 """A pool of reference-counted blocks, which remembers what its unused blocks still hold."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
@@ -11,12 +11,19 @@ class BlockPool:
         # A stack, so that memory that was touched before is used again before any that was not.
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but unused, oldest first.
+        self._spared: OrderedDict[int, None] = OrderedDict()  # The same, but evicted last.
+        self._favoured: Counter[bytes] = Counter()
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._blank) + len(self._idle) + len(self._spared)
+
+    @property
+    def num_favoured(self) -> int:
+        """Another thread may read it."""
+        return sum(digest in self._by_hash for digest in list(self._favoured))
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
@@ -28,12 +35,13 @@ class BlockPool:
         return found
 
     def can_take(self, count: int, cached: Sequence[int] = ()) -> bool:
-        return count + sum(block in self._idle for block in cached) <= self.num_free
+        return count + sum(not self._users[block] for block in cached) <= self.num_free
 
     def take(self, count: int, cached: Sequence[int] = ()) -> list[int]:
         """Hold the `cached` blocks, followed by `count` new ones."""
         for block in cached:
             self._idle.pop(block, None)
+            self._spared.pop(block, None)
         taken = [
             *cached,
             *(self._blank.pop() if self._blank else self._evict() for _ in range(count)),
@@ -50,7 +58,7 @@ class BlockPool:
             if self._users[block]:
                 continue
             if block in self._hash_of:
-                self._idle[block] = None
+                self._shelve(block)
             else:
                 self._blank.append(block)
 
@@ -59,13 +67,33 @@ class BlockPool:
         if self._by_hash.setdefault(digest, block) == block:
             self._hash_of[block] = digest
 
+    def favour(self, hashes: Sequence[bytes]) -> None:
+        """Evict these blocks after all others, until as many calls of `unfavour`."""
+        self._favoured.update(hashes)
+        self._reshelve(hashes, self._idle)
+
+    def unfavour(self, hashes: Sequence[bytes]) -> None:
+        self._favoured.subtract(hashes)
+        ended = [digest for digest in hashes if not self._favoured[digest]]
+        for digest in ended:
+            del self._favoured[digest]
+        self._reshelve(ended, self._spared)
+
     def forget(self) -> None:
-        self._blank.extend(self._idle)
-        self._idle.clear()
-        self._by_hash.clear()
-        self._hash_of.clear()
+        self._blank += [*self._idle, *self._spared]
+        for table in (self._idle, self._spared, self._by_hash, self._hash_of):
+            table.clear()
+
+    def _shelve(self, block: int) -> None:
+        (self._spared if self._hash_of[block] in self._favoured else self._idle)[block] = None
+
+    def _reshelve(self, hashes: Sequence[bytes], shelf: OrderedDict[int, None]) -> None:
+        for digest in reversed(hashes):
+            if (block := self._by_hash.get(digest)) is not None and block in shelf:
+                del shelf[block]
+                self._shelve(block)
 
     def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
+        block, _ = (self._idle or self._spared).popitem(last=False)
         del self._by_hash[self._hash_of.pop(block)]
         return block

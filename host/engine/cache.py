@@ -62,6 +62,20 @@ class KVCache:
         sequence.block_ids = []
         sequence.computed = 0
 
+    def favour(self, sequence: Sequence) -> list[bytes]:
+        """Evict its prefix last, until `unfavour` gets the hashes back."""
+        hashes = sequence.block_hashes(self._block_size) if self.reuses_prefixes else []
+        for pool in self.pools:
+            pool.favour(hashes)
+        return hashes
+
+    def unfavour(self, hashes: list[bytes]) -> None:
+        for pool in self.pools:
+            pool.unfavour(hashes)
+
+    def favoured_tokens(self) -> int:
+        return self.pools[0].num_favoured * self._block_size
+
     def forget_prefixes(self) -> None:
         for pool in self.pools:
             pool.forget()

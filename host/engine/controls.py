@@ -22,6 +22,7 @@ class Controls:
         self.gate = gate = Gate(core)
         self.exposed: dict[str, Callable[..., object]] = {
             "reset_prefix_cache": core.cache.forget_prefixes,
+            "end_session": core.end_session,
             "resume": gate.resume,
             "is_paused": lambda: gate.mode is not None,
         }

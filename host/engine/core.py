@@ -1,6 +1,7 @@
 """The step loop's body. It takes any executor and any clock, so it also runs without a model."""
 
 from collections import abc
+from itertools import chain
 from typing import Protocol
 
 from hookspecs import Config, GenerateOutput, GenerateRequest, Metrics, StepKind, StepReport
@@ -8,6 +9,7 @@ from host.engine.cache import KVCache
 from host.engine.policy import Planner
 from host.engine.scheduler import Scheduler
 from host.engine.sequence import Sequence
+from host.engine.sessions import Sessions
 from host.worker.step import CacheLayout, Chunk, ChunkResult
 
 
@@ -28,6 +30,7 @@ class Core:
         self.cache = KVCache(layout, config.enable_prefix_caching)
         self.scheduler = Scheduler(config, self.cache, metrics)
         self.planner = Planner(self.scheduler, metrics)
+        self.sessions = Sessions(config, self.cache, clock, metrics)
         self._executor = executor
         self._sequences: dict[int, Sequence] = {}
         self._held: dict[int, Sequence] | None = None
@@ -49,6 +52,7 @@ class Core:
     def add(self, ticket: int, request: GenerateRequest) -> None:
         """Queue a request that has a `max_tokens` and fits the cache. Tickets must rise."""
         sequence = Sequence(ticket, request, self.clock())
+        self.sessions.renew(sequence)
         if self._held is None:
             self._activate(sequence)
         else:
@@ -57,8 +61,17 @@ class Core:
     def abort(self, ticket: int) -> None:
         if sequence := self._sequences.pop(ticket, None):  # It may have just finished.
             self.scheduler.remove(sequence)
+            self.sessions.record(sequence)
         elif self._held:
             self._held.pop(ticket, None)
+
+    def end_session(self, session_id: str) -> bool:
+        """Whether there was one. Its unfinished requests go on, and do not revive it."""
+        found = self.sessions.end(session_id)
+        for sequence in chain(self._sequences.values(), (self._held or {}).values()):
+            if sequence.session and sequence.session.id == session_id:
+                sequence.session, found = None, True
+        return found
 
     def hold(self) -> None:
         """Keep new requests from the scheduler, until `let_in`."""
@@ -97,7 +110,7 @@ class Core:
             if output := self.scheduler.advance(sequence, count, result):
                 self._outputs[sequence.ticket] = output
                 if output.finish_reason:
-                    del self._sequences[sequence.ticket]
+                    self.sessions.record(self._sequences.pop(sequence.ticket))
 
         kind: StepKind = "decode" if not batch.prefills else "mixed" if batch.decodes else "prefill"
         self._steps += 1

@@ -3,9 +3,17 @@
 import hashlib
 import secrets
 from array import array
+from typing import NamedTuple
 
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, TokenLogprobs
 from host.worker.step import Chunk, ChunkResult
+
+
+class SessionKey(NamedTuple):
+    """With the salt, so that tenants who choose the same id do not displace each other."""
+
+    id: str
+    salt: str
 
 
 class Sequence:
@@ -16,6 +24,8 @@ class Sequence:
         self.request = request
         self.arrival_time = arrival_time
         self.rank = (request.priority, ticket)  # Tickets rise in order of arrival.
+        session_id = request.session_id
+        self.session = SessionKey(session_id, request.cache_salt or "") if session_id else None
         self.view = SequenceView(self)
         self.tokens = list(request.prompt_token_ids)
         self.prompt_length = len(self.tokens)

@@ -64,6 +64,7 @@ class Service:
             while self._socket.poll(wait):
                 self._handle(self._decode(self._socket.recv()))
                 wait = 0
+            core.sessions.expire()
             if core.num_active and not gate.kept_requests:
                 core.step()
             self._flush()
