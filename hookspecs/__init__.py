@@ -12,6 +12,7 @@ from hookspecs.generate import (
     SamplingParams,
     TokenLogprobs,
 )
+from hookspecs.kv import CacheGroup, CacheLayout, Export, KVConnector, KVTransport, Lease, Load
 from hookspecs.options import Count, Options, option
 from hookspecs.plugin import API_VERSION, Plugin, hookimpl
 from hookspecs.scheduling import (
@@ -29,16 +30,23 @@ __all__ = [
     "ApiContext",
     "Backend",
     "BackendInfo",
+    "CacheGroup",
+    "CacheLayout",
     "Config",
     "ConfigError",
     "Context",
     "Count",
     "EngineContext",
     "EngineError",
+    "Export",
     "FinishReason",
     "Generate",
     "GenerateOutput",
     "GenerateRequest",
+    "KVConnector",
+    "KVTransport",
+    "Lease",
+    "Load",
     "Metrics",
     "Model",
     "Options",

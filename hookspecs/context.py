@@ -73,6 +73,12 @@ class ApiContext(Context, Protocol):
         running requests finish first and new ones wait; it is refused while a pause keeps some.
         """
 
+    def on_refusal(self, listener: Callable[[Mapping[str, Any]], object]) -> None:
+        """Call `listener` with the JSON body of each request that gets an error status.
+
+        Wrappers never see one whose fields are wrong. Call this in a hook, and keep it quick.
+        """
+
 
 class EngineContext(Context, Protocol):
     def expose(self, name: str, function: Callable[..., object]) -> None:

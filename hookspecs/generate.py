@@ -53,6 +53,8 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     """One sequence to generate. Change it with `msgspec.structs.replace`."""
 
     request_id: str
+    call_id: str = ""
+    """Shared by the requests that one HTTP call's prompts and `n` make."""
     prompt_token_ids: Sequence[TokenId]
     sampling: SamplingParams
     session_id: SessionId | None = None

@@ -6,19 +6,21 @@ the start-up with a message that names the plugin.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from hookspecs.backend import Backend
 from hookspecs.config import Config
 from hookspecs.context import ApiContext, EngineContext, WorkerContext
 from hookspecs.generate import Generate
+from hookspecs.kv import CacheLayout, KVConnector, KVTransport
 from hookspecs.plugin import hookspec
 from hookspecs.scheduling import SchedulingPolicy
 from hookspecs.weights import Model
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
+    from torch import Tensor
 
 
 @hookspec
@@ -68,6 +70,16 @@ def host_scheduling_policy(engine: EngineContext) -> SchedulingPolicy | None:
 
 
 @hookspec
+def host_kv_connector(
+    engine: EngineContext, layout: CacheLayout, handshakes: Sequence[bytes]
+) -> KVConnector | None:
+    """Engine core, once. `handshakes` are of this plugin's transports, in the order of the ranks.
+
+    Any number of plugins may have a connector.
+    """
+
+
+@hookspec
 def host_worker_prepare(worker: WorkerContext) -> None:
     """Each worker, before its device and the process group are set up."""
 
@@ -80,6 +92,17 @@ def host_worker_init(worker: WorkerContext) -> None:
 @hookspec
 def host_model_loaded(worker: WorkerContext, model: Model) -> None:
     """Each worker, after the weights have loaded and before the KV cache is sized."""
+
+
+@hookspec
+def host_kv_transport(
+    worker: WorkerContext, layout: CacheLayout, caches: Mapping[str, Tensor]
+) -> KVTransport | None:
+    """Each worker, once the cache exists. By group, `caches` has a tensor that never moves.
+
+    It is contiguous, and its first index is the block. Copy a block's bytes as they are: their
+    meaning is the same wherever the fingerprint is.
+    """
 
 
 @hookspec

@@ -62,3 +62,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def describe(error: BaseException) -> str:
     """An exception on one line."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")
+
+
+def sendable(text: str) -> str:
+    """Without the lone surrogates that UTF-8 cannot hold."""
+    return text.encode(errors="backslashreplace").decode()

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from hookspecs import Config, StepPlan, TokenLogprobs
+from hookspecs import CacheGroup, CacheLayout, Config, StepPlan, TokenLogprobs
 from hookspecs.metrics import Registry
 from hookspecs.testing import FakeClock
 from host.engine.core import Core
-from host.worker.step import CacheGroup, CacheLayout, ChunkResult
+from host.worker.step import ChunkResult
 from support import request
 
 BLOCK = 4
@@ -27,6 +27,7 @@ class Rig:
         self.clock, self.metrics = FakeClock(), Registry("host")
         self.core = Core(self.config, CacheLayout(BLOCK, groups), self, self.clock, self.metrics)
         self.slots, self.states, self.reports, self.outputs = {}, {}, [], []
+        self.transports = {}
         self.plan = plan or (lambda view: StepPlan())
         self.observe = self.reports.append
         self.core.planner.use(self, "the test")
@@ -53,6 +54,9 @@ class Rig:
             for chunk in chunks
         ]
 
+    def transfer(self, order):
+        return self.transports[order.owner].start(order)
+
     def add(self, prompt, **fields):
         ticket = len(self.outputs)
         self.outputs.append([])
@@ -60,12 +64,11 @@ class Rig:
         return ticket
 
     def step(self):
-        self.core.sessions.expire()
         self.core.step()
         for ticket, output in self.core.take_outputs().items():
             self.outputs[ticket].append(output)
         self.check_books()
-        return self.reports[-1]
+        return self.reports[-1] if self.reports else None
 
     def drain(self, limit=5000):
         for _ in range(limit):
@@ -83,7 +86,11 @@ class Rig:
         assert scheduler.prefill_of == {s.view: s for s in scheduler.prefills}
         assert scheduler.begun == [s for s in scheduler.prefills if s.block_ids]
         for group, pool in enumerate(self.core.cache.pools):
-            held = Counter(block for s in scheduler.running for block in s.block_ids[group])
+            sequences = [s for s in self.core._sequences.values() if s.block_ids]
+            held = Counter(block for s in sequences for block in s.block_ids[group])
+            name = self.core.cache.layout.groups[group].name
+            for entry in self.core.transfers.leases._open.values():
+                held.update(entry.lease.block_ids[name])
             assert held == {block: users for block, users in enumerate(pool._users) if users}
             assert sorted([*held, *pool._blank, *pool._idle, *pool._spared]) == list(
                 range(pool.size)

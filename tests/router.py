@@ -1,5 +1,6 @@
 """The real vllm-router, on loopback."""
 
+import random
 import socket
 import subprocess
 import sys
@@ -10,9 +11,14 @@ import httpx
 from hookspecs.testing import wait_until
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def free_port(run=1):
+    """The first of `run` free ports in a row. They lie below those that the kernel hands out."""
+    while True:
+        first = random.SystemRandom().randrange(10_000, 30_000)
+        with suppress(OSError):
+            for port in range(first, first + run):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
 
 
 @contextmanager

@@ -178,7 +178,8 @@ def test_behind_the_real_router_each_session_keeps_its_hits(server, serve):
         first = everyone()
         assert sum(one.metric("num_sessions") for one in servers) == len(names)
         for one in servers:
-            one.complete([random_prompt(100, seed) for seed in range(12)], max_tokens=1)
+            for seed in range(12):
+                one.complete(random_prompt(100, seed), max_tokens=1)
         for before, after in zip(first, everyone(), strict=True):
             assert after["usage"]["prompt_tokens_details"]["cached_tokens"] == 64
             assert after["choices"] == before["choices"]

@@ -43,7 +43,9 @@ def serve(tiny_checkpoint: Callable[..., Path]) -> Iterator[Callable[..., Server
         def get(*flags: str, model: str | Path | None = None) -> Server:
             key = (model, *flags)
             if key not in running:
-                running[key] = stack.enter_context(Server(model or tiny_checkpoint(), *flags))
+                tiny = () if model else ("--threads", "1")  # More would only wait for each other.
+                server = Server(model or tiny_checkpoint(), *tiny, *flags)
+                running[key] = stack.enter_context(server)
             return running[key]
 
         yield get

@@ -13,6 +13,7 @@ from host.api.completions import completion_routes
 from host.api.errors import handle_errors
 from host.api.frontend import Frontend
 from host.api.info import info_routes
+from host.api.refusals import ReportRefusals
 from host.api.sessions import session_routes
 
 
@@ -41,4 +42,6 @@ def build_app(frontend: Frontend) -> FastAPI:
                 if (first := owners.setdefault((method, pattern), owner)) != owner:
                     raise ConfigError(f"{first} and {owner} both claim {method} {route.path}")
         app.include_router(router)
+    if listeners := [one for api in frontend.contexts.values() for one in api.refusal_listeners]:
+        app.add_middleware(ReportRefusals, listeners=listeners)
     return app

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from hookspecs import GenerateRequest, RequestError, SamplingParams
 from hookspecs.generate import Integer, Length, NumLogprobs, SessionId, TokenId
+from host.api.refusals import BODY
 from host.api.sessions import session_fields
 from host.api.tokenizer import Tokenizer
 from host.validation import convert
@@ -158,6 +159,7 @@ async def read_fields(request: Request, model_name: str) -> dict[str, Any]:
         body = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"the body is not a JSON object: {error}") from None
+    request.scope[BODY] = body
     fields = {name: value for name, value in body.items() if value is not None}
     if isinstance(fields.get("model"), str):
         require_model(fields["model"] or model_name, model_name)

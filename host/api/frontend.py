@@ -9,6 +9,7 @@ from typing import Any
 from hookspecs import ConfigError, Generate, GenerateOutput, GenerateRequest
 from hookspecs.metrics import Registry
 from host.api.admission import Admission
+from host.api.refusals import Listener
 from host.api.request_metrics import RequestMetrics
 from host.api.tokenizer import Tokenizer
 from host.engine.client import EngineClient
@@ -29,6 +30,8 @@ class ApiContext(PluginContext):
 
     def __init__(self, name: str, services: Services, engine: EngineHandle) -> None:
         super().__init__(name, services)
+        self.refusal_listeners: list[Listener] = []
+        self.on_refusal = self.refusal_listeners.append
         self._engine = engine
 
     async def call_engine(self, name: str, /, **kwargs: object) -> Any:

@@ -193,5 +193,8 @@ def _single(request: GenerateRequest, index: int, number: int) -> GenerateReques
         seed = (seed + number + 2**63) % 2**64 - 2**63
     sampling = msgspec.structs.replace(request.sampling, n=1, seed=seed)
     return msgspec.structs.replace(
-        request, request_id=f"{request.request_id}-{index}", sampling=sampling
+        request,
+        request_id=f"{request.request_id}-{index}",
+        call_id=request.request_id,
+        sampling=sampling,
     )

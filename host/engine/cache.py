@@ -1,15 +1,17 @@
 """Gives sequences their blocks in every cache group, and finds their cached prefixes."""
 
 import math
+from collections import abc
 
+from hookspecs import CacheLayout
 from host.engine.blocks import BlockPool
 from host.engine.sequence import Sequence
-from host.worker.step import CacheLayout
 
 
 class KVCache:
     def __init__(self, layout: CacheLayout, prefix_caching: bool) -> None:
         self.pools = [BlockPool(group.num_blocks) for group in layout.groups]
+        self.layout = layout
         self._paged = [group.kind == "attention" for group in layout.groups]
         self._block_size = layout.tokens_per_block
         # Recurrent state cannot be rewound to the end of a shared prefix.
@@ -40,6 +42,28 @@ class KVCache:
         for pool, table in short:
             table += pool.take(1)
         return True
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        return len(self._find(sequence)[0]) * self._block_size
+
+    def loadable(self, sequence: Sequence, offered: int) -> int:
+        """How much of a connector's match it can use."""
+        usable = min(offered, sequence.reusable_tokens)
+        return usable if usable == offered or all(self._paged) else 0
+
+    def pin(
+        self, start: int, end: int, tables: abc.Sequence[abc.Sequence[int]]
+    ) -> dict[str, list[int]]:
+        """Hold the blocks of these tokens for a lease, and return them by group."""
+        span = slice(start // self._block_size, math.ceil(end / self._block_size))
+        return {
+            group.name: pool.take(0, table[span] if group.kind == "attention" else table)
+            for group, pool, table in zip(self.layout.groups, self.pools, tables, strict=True)
+        }
+
+    def unpin(self, block_ids: abc.Mapping[str, abc.Sequence[int]]) -> None:
+        for group, pool in zip(self.layout.groups, self.pools, strict=True):
+            pool.release(block_ids[group.name])
 
     def next_block(self, sequence: Sequence) -> bytes | None:
         """The hash of the first block that it must compute, if another could share that block."""

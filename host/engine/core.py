@@ -1,20 +1,36 @@
 """The step loop's body. It takes any executor and any clock, so it also runs without a model."""
 
 from collections import abc
+from concurrent.futures import Future
 from itertools import chain
 from typing import Protocol
 
-from hookspecs import Config, GenerateOutput, GenerateRequest, Metrics, StepKind, StepReport
+import msgspec
+
+from hookspecs import (
+    CacheLayout,
+    Config,
+    GenerateOutput,
+    GenerateRequest,
+    Metrics,
+    RequestError,
+    StepKind,
+    StepReport,
+)
 from host.engine.cache import KVCache
 from host.engine.policy import Planner
-from host.engine.scheduler import Scheduler
+from host.engine.scheduler import RANK, Batch, Scheduler
 from host.engine.sequence import Sequence
 from host.engine.sessions import Sessions
-from host.worker.step import CacheLayout, Chunk, ChunkResult
+from host.engine.transfers import Transfers
+from host.worker.orders import Transfer
+from host.worker.step import Chunk, ChunkResult
 
 
 class Executor(Protocol):
     def run(self, chunks: abc.Sequence[Chunk]) -> abc.Sequence[ChunkResult]: ...
+
+    def transfer(self, order: Transfer) -> abc.Sequence[Future[None]]: ...
 
 
 class Core:
@@ -31,10 +47,11 @@ class Core:
         self.scheduler = Scheduler(config, self.cache, metrics)
         self.planner = Planner(self.scheduler, metrics)
         self.sessions = Sessions(config, self.cache, clock, metrics)
+        self.transfers = Transfers(self.scheduler, self.cache, executor.transfer, clock, metrics)
         self._executor = executor
         self._sequences: dict[int, Sequence] = {}
         self._held: dict[int, Sequence] | None = None
-        self._outputs: dict[int, GenerateOutput] = {}
+        self._outputs: dict[int, GenerateOutput | RequestError] = {}
         self._steps = 0
 
         running = metrics.gauge("num_requests_running", "Requests that hold KV blocks.")
@@ -60,7 +77,7 @@ class Core:
 
     def abort(self, ticket: int) -> None:
         if sequence := self._sequences.pop(ticket, None):  # It may have just finished.
-            self.scheduler.remove(sequence)
+            self.transfers.remove(sequence)
             self.sessions.record(sequence)
         elif self._held:
             self._held.pop(ticket, None)
@@ -77,25 +94,42 @@ class Core:
         """Keep new requests from the scheduler, until `let_in`."""
         self._held = self._held or {}
 
-    def let_in(self) -> None:
+    def let_in(self) -> bool:
         held, self._held = self._held or {}, None
         for sequence in held.values():
             self._activate(sequence)
+        return bool(held)
 
     def interrupt(self, only_begun: bool = False) -> None:
         """Abort the active requests, and tell their clients so."""
-        for ticket, sequence in list(self._sequences.items()):
-            if sequence.cached_tokens is not None or not only_begun:
-                self.abort(ticket)
-                self._outputs[ticket] = GenerateOutput(token_ids=[], finish_reason="abort")
+        for sequence in list(self._sequences.values()):
+            if sequence.block_ids or sequence.cached_tokens is not None or not only_begun:
+                self._end(sequence, GenerateOutput(token_ids=[], finish_reason="abort"))
 
-    def take_outputs(self) -> dict[int, GenerateOutput]:
+    def take_outputs(self) -> dict[int, GenerateOutput | RequestError]:
         """Call it after each step: a request has only one output waiting."""
         outputs, self._outputs = self._outputs, {}
         return outputs
 
-    def step(self) -> None:
-        batch = self.planner.next_batch()
+    def step(self, frozen: bool = False) -> bool:
+        """Whether anything was done. If not, only a request, a transfer or time can change that."""
+        self.sessions.expire()
+        for sequence, error in self.transfers.advance(may_start=not frozen).items():
+            self._end(sequence, error)
+        if frozen or not self._sequences:
+            return False
+        if (self.scheduler.decoding or self.scheduler.prefills) and (
+            batch := self.planner.next_batch()
+        ):
+            self._run(batch)
+        elif self.transfers.only_stalled:
+            problem = "the KV cache has no room: loads from a stalled peer may still write to it"
+            self._end(min(self._sequences.values(), key=RANK), RequestError(problem, status=503))
+        else:
+            return False
+        return True
+
+    def _run(self, batch: Batch) -> None:
         counts = batch.decodes | batch.prefills
         starts = {sequence.request.request_id: sequence.computed for sequence in batch.prefills}
         context = sum(sequence.computed for sequence in batch.decodes)
@@ -108,9 +142,12 @@ class Core:
 
         for (sequence, count), result in zip(counts.items(), results, strict=True):
             if output := self.scheduler.advance(sequence, count, result):
+                if sequence.exporters:
+                    extensions, sequence.exporters = self.transfers.export(sequence), []
+                    output = msgspec.structs.replace(output, extensions=extensions)
                 self._outputs[sequence.ticket] = output
                 if output.finish_reason:
-                    self.sessions.record(self._sequences.pop(sequence.ticket))
+                    self.abort(sequence.ticket)
 
         kind: StepKind = "decode" if not batch.prefills else "mixed" if batch.decodes else "prefill"
         self._steps += 1
@@ -127,6 +164,10 @@ class Core:
             )
         )
 
+    def _end(self, sequence: Sequence, last: GenerateOutput | RequestError) -> None:
+        self.abort(sequence.ticket)
+        self._outputs[sequence.ticket] = last
+
     def _activate(self, sequence: Sequence) -> None:
         self._sequences[sequence.ticket] = sequence
-        self.scheduler.add(sequence)
+        self.transfers.add(sequence)

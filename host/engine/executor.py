@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from hookspecs import RequestError
 from host.engine.links import Link
-from host.worker.orders import PATIENCE_SECONDS, Invoke, Order, Outcome, Settle
+from host.worker.orders import PATIENCE_SECONDS, Invoke, Order, Outcome, Settle, State, Transfer
 from host.worker.step import Chunk, ChunkResult
+from host.worker.transports import start_transfer
 
 if TYPE_CHECKING:
     from host.worker.worker import Worker
@@ -50,8 +52,16 @@ class Executor:
         return [outcome.value for outcome in outcomes], bool(outcomes[0].loads)
 
     def settle(self, load: bool) -> None:
-        digests = [state.digest for state in self._ask(Settle(load))]
+        self._states: list[State] = self._ask(Settle(load))
+        digests = [state.digest for state in self._states]
         self.fingerprint = hashlib.sha256(repr([digests, self._settings]).encode()).hexdigest()
+
+    def handshakes(self, owner: str) -> list[bytes]:
+        return [state.handshakes[owner] for state in self._states if owner in state.handshakes]
+
+    def transfer(self, order: Transfer) -> list[Future[None]]:
+        theirs = [link.start(order) for link in self._links]
+        return [start_transfer(self._worker.transports, order), *theirs]
 
     def _announce(self, order: Order) -> None:
         for link in self._links:

@@ -40,8 +40,8 @@ class Gate:
                 status=409,
             )
 
-    def update(self) -> None:
+    def update(self) -> bool:
+        """Whether it has let requests in."""
         while self._actions and (self.kept_requests or not self._core.num_active):
             self._actions.pop(0)()
-        if not self._actions and not self.mode:
-            self._core.let_in()
+        return not self._actions and not self.mode and self._core.let_in()

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from host.deadline import Abandoned, within
 from host.engine.messages import FAILURE_FILE, TEARDOWN_SECONDS
+from host.validation import sendable
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Lifetime:
 
     def record_failure(self, reason: str) -> None:
         """Leave the first reason for the parent, which reads it once a rank's process is gone."""
-        self._failure = self._failure or reason.encode(errors="replace").decode()
+        self._failure = self._failure or sendable(reason)
         with suppress(OSError), (self._runtime_dir / FAILURE_FILE).open("xb") as file:
             file.write(self._failure.encode())
 

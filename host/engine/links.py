@@ -4,13 +4,14 @@ import queue
 import socket
 import struct
 import threading
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from host.engine.lifetime import Lifetime
-from host.worker.orders import Answer, Order, RankLost, Tagged
+from host.worker.orders import Answer, Order, RankLost, Report, Tagged, Transfer
 
 LENGTH = struct.Struct("<I")
 # A machine that vanishes closes nothing. These find that out in about 20 seconds.
@@ -30,7 +31,7 @@ class Goodbye(Tagged, frozen=True):
     failure: str | None
 
 
-Message = Hello | Welcome | Goodbye | Order | Answer
+Message = Hello | Welcome | Goodbye | Order | Answer | Transfer | Report
 
 
 class Link:
@@ -41,6 +42,7 @@ class Link:
         self._reader = connection.makefile("rb")
         self._decode = msgspec.msgpack.Decoder(Message).decode
         self._sending = threading.Lock()
+        self._reports: dict[int, Future[None]] = {}
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -82,9 +84,20 @@ class Link:
             raise RankLost(f"rank {self.peer} gave no answer in {seconds:g} s")
         return message
 
+    def start(self, order: Transfer) -> Future[None]:
+        self._reports[order.lease.id] = future = Future[None]()
+        self.send(order)
+        return future
+
     def _watch(self, lifetime: Lifetime) -> None:
         while (message := self.read()) and not isinstance(message, Goodbye):
-            self._inbox.put(message)
+            if not isinstance(message, Report):
+                self._inbox.put(message)
+            elif message.error is None:
+                self._reports.pop(message.lease_id).set_result(None)
+            else:
+                error = RuntimeError(f"rank {self.peer}: {message.error}")
+                self._reports.pop(message.lease_id).set_exception(error)
         if lifetime.stopping:
             return
         if not isinstance(message, Goodbye):

@@ -96,8 +96,9 @@ class Planner:
             if batch := self._scheduler.schedule(plan, order):
                 return batch
             reason = "empty"
-        self._fallbacks.labels(reason).inc()
-        return self._scheduler.schedule(DEFAULT_PLAN)
+        if batch := self._scheduler.schedule(DEFAULT_PLAN):  # Leases may hold all the room.
+            self._fallbacks.labels(reason).inc()
+        return batch
 
     def observe(self, report: StepReport) -> None:
         try:

@@ -4,8 +4,10 @@ import gc
 import logging
 import sys
 import time
+from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -24,7 +26,8 @@ from host.engine.service import IDLE_POLL_MS, Service
 from host.logs import configure_logging
 from host.plugins import Plugins, Services
 from host.validation import describe
-from host.worker.orders import Pass, RankLost
+from host.worker.orders import Pass, RankLost, Report, Transfer
+from host.worker.transports import describe_failure, start_transfer
 
 if TYPE_CHECKING:
     from host.worker.worker import Worker
@@ -61,8 +64,16 @@ def serve(launch: Launch, lifetime: Lifetime) -> NoReturn:
 
 
 def follow(worker: "Worker", leader: Link, lifetime: Lifetime) -> NoReturn:
+    def report(lease_id: int, future: Future[None]) -> None:
+        leader.send(Report(lease_id, describe_failure(future)))
+
     while True:
-        if order := leader.receive(IDLE_POLL_MS / 1000):
+        order = leader.receive(IDLE_POLL_MS / 1000)
+        if isinstance(order, Transfer):
+            start_transfer(worker.transports, order).add_done_callback(
+                partial(report, order.lease.id)
+            )
+        elif order:
             with lifetime.shield() if isinstance(order, Pass) else nullcontext():
                 if answer := worker.obey(order):
                     leader.send(answer)

@@ -36,7 +36,7 @@ class Scheduler:
     """Every sequence is in `decoding` or in `prefills`; those with blocks are in `running` too.
 
     All are sorted by rank. A sequence only ever preempts one of lower rank, and each fits
-    the cache alone, so the first always finishes.
+    the cache alone, so the first always finishes, once the leases of transfers have ended.
     """
 
     def __init__(self, config: Config, cache: KVCache, metrics: Metrics) -> None:
@@ -46,6 +46,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.begun: list[Sequence] = []  # Both in `prefills` and running.
         self.prefill_of: dict[RequestView, Sequence] = {}  # `prefills`, by their views.
+        self.barrier: tuple[int, int] | None = None  # The rank of a load that waits for room.
+        self._reserved = 0
         self._slots = config.max_num_seqs
         self._cache = cache
 
@@ -57,7 +59,7 @@ class Scheduler:
 
     @property
     def free_slots(self) -> int:
-        return self._slots - len(self.running)
+        return self._slots - len(self.running) - self._reserved
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.prefills, sequence, key=RANK)
@@ -69,10 +71,33 @@ class Scheduler:
         if _remove(self.running, sequence):
             self._cache.release(sequence)
 
+    def reserve(self, sequence: Sequence) -> bool:
+        """Give a slot and blocks to a sequence that is to be loaded, before it `join`s."""
+        first = next((other for other in self.prefills if not other.block_ids), None)
+        if first and first.rank < sequence.rank and not self._has_room(first):
+            return False
+        if not self._make_room(sequence, Batch()):
+            return False
+        self._cache.admit(sequence)
+        self._reserved += 1
+        return True
+
+    def unreserve(self, sequence: Sequence) -> None:
+        self._reserved -= 1
+        self._cache.release(sequence)
+
+    def join(self, sequence: Sequence, computed: int) -> None:
+        local, sequence.computed = sequence.computed, computed
+        self._cache.publish(sequence, computed - local)
+        self._reserved -= 1
+        self.add(sequence)
+        self._begin(sequence, local)
+
     def can_prefill(self) -> bool:
         if self.begun or not self.prefills:
             return bool(self.begun)
-        return self._has_room(self.prefills[0]) or self._may_preempt(self.prefills[0])
+        first = self.prefills[0]
+        return not self._barred(first) and (self._has_room(first) or self._may_preempt(first))
 
     def schedule(self, plan: StepPlan, order: Iterable[Sequence] | None = None) -> Batch:
         """`order` is all of `prefills`, as the plan ranks them."""
@@ -83,11 +108,10 @@ class Scheduler:
         return batch
 
     def advance(self, sequence: Sequence, count: int, result: ChunkResult) -> GenerateOutput | None:
+        """One that has finished keeps its blocks until `remove`."""
         output = sequence.advance(count, result)
         self._cache.publish(sequence, count)
-        if output and output.finish_reason:
-            self.remove(sequence)
-        elif output and self._end_prefill(sequence):
+        if output and self._end_prefill(sequence):
             bisect.insort(self.decoding, sequence, key=RANK)
         return output
 
@@ -135,23 +159,34 @@ class Scheduler:
     def _has_room(self, sequence: Sequence) -> bool:
         return self.free_slots > 0 and self._cache.fits(sequence)
 
-    def _may_preempt(self, waiting: Sequence) -> bool:
-        return waiting.request.priority < self.running[-1].request.priority
+    def _barred(self, sequence: Sequence) -> bool:
+        return self.barrier is not None and self.barrier < sequence.rank
 
-    def _admit(self, sequence: Sequence, batch: Batch) -> bool:
+    def _may_preempt(self, waiting: Sequence) -> bool:
+        return bool(self.running) and waiting.request.priority < self.running[-1].request.priority
+
+    def _make_room(self, sequence: Sequence, batch: Batch) -> bool:
         while not self._has_room(sequence):
             if not self._may_preempt(sequence):
                 return False
             self._preempt_last(batch)
+        return True
+
+    def _admit(self, sequence: Sequence, batch: Batch) -> bool:
+        if self._barred(sequence) or not self._make_room(sequence, batch):
+            return False
         self._cache.admit(sequence)
+        self._begin(sequence, sequence.computed)
+        return True
+
+    def _begin(self, sequence: Sequence, hits: int) -> None:
         bisect.insort(self.running, sequence, key=RANK)
         bisect.insort(self.begun, sequence, key=RANK)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             if self._cache.reuses_prefixes:
                 self._queries.inc(sequence.prompt_length)
-                self._hits.inc(sequence.computed)
-        return True
+                self._hits.inc(hits)
 
     def _preempt_last(self, batch: Batch) -> None:
         victim = self.running[-1]

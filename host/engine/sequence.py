@@ -32,6 +32,7 @@ class Sequence:
         self.computed = 0
         self.block_ids: list[list[int]] = []  # A table for each cache group, while it runs.
         self.cached_tokens: int | None = None  # The cache hit at its first admission.
+        self.exporters: list[str] = []  # The plugins that want its prompt's KV.
         self._hashes: list[bytes] = []
         self._stop_ids = frozenset(request.sampling.stop_token_ids)
         self._prompt_logprobs: list[TokenLogprobs] = []

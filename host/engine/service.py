@@ -1,6 +1,7 @@
 """Connects the core to its plugins and to the API process."""
 
 import logging
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import NoReturn
 import msgspec
 import zmq
 
-from hookspecs import ConfigError
+from hookspecs import ConfigError, KVConnector, RequestError, SchedulingPolicy
 from host.engine import messages
 from host.engine.controls import Controls
 from host.engine.core import Core
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 # A signal that lands just before a wait begins is handled only when the wait ends.
 IDLE_POLL_MS = 500
+BLOCKED_POLL_MS = 50  # How late a load's deadline may be noticed.
 
 
 class EngineContext(PluginContext):
@@ -58,18 +60,21 @@ class Service:
     def run(self, ready: messages.Ready) -> NoReturn:
         self._send(ready)
         core, gate = self.core, self.controls.gate
+        alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        core.transfers.leases.wake = lambda: os.eventfd_write(alarm, 1)
+        poller = zmq.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(alarm, zmq.POLLIN)
         while True:
-            busy = core.num_active and not gate.kept_requests
-            wait = 0 if busy else IDLE_POLL_MS
-            while self._socket.poll(wait):
+            while self._socket.poll(0):
                 self._handle(self._decode(self._socket.recv()))
-                wait = 0
-            core.sessions.expire()
-            if core.num_active and not gate.kept_requests:
-                core.step()
+            busy = core.step(frozen=gate.mode == "keep")
             self._flush()
-            gate.update()
-            self._flush()
+            busy |= gate.update()
+            if not busy and alarm in dict(
+                poller.poll(BLOCKED_POLL_MS if core.num_active else IDLE_POLL_MS)
+            ):
+                os.eventfd_read(alarm)
 
     def _start_plugins(self, services: Services) -> None:
         plugins = services.plugins
@@ -81,15 +86,26 @@ class Service:
             lambda name: plugins.call(name, "host_scheduling_policy", engine=contexts[name]),
         ):
             name, policy = found
-            if not all(callable(getattr(policy, method, None)) for method in ("plan", "observe")):
-                raise ConfigError(f"plugin {name}: its scheduling policy needs plan and observe")
+            _require_methods(name, policy, SchedulingPolicy)
             self.core.planner.use(policy, f"plugin {name}")
+        for name, context in contexts.items():
+            offer = {"layout": self.core.cache.layout, "handshakes": self.executor.handshakes(name)}
+            connector = plugins.call(name, "host_kv_connector", engine=context, **offer)
+            if connector is not None:
+                _require_methods(name, connector, KVConnector)
+                self.core.transfers.connectors[name] = connector
 
     def _send(self, message: messages.FromEngine) -> None:
         self._socket.send(self._encode(message))
 
     def _flush(self) -> None:
-        if outputs := self.core.take_outputs():
+        outputs = {}
+        for ticket, output in self.core.take_outputs().items():
+            if isinstance(output, RequestError):
+                self._send(messages.Refusal.of(ticket, output))
+            else:
+                outputs[ticket] = output
+        if outputs:
             self._send(messages.Outputs(outputs))
 
     def _handle(self, message: messages.ToEngine) -> None:
@@ -105,6 +121,12 @@ class Service:
             case messages.Pause(ticket, mode):
                 self.controls.pause(ticket, mode)
         self.controls.gate.update()
+
+
+def _require_methods(plugin: str, answer: object, protocol: type) -> None:
+    for method in vars(protocol):
+        if not method.startswith("_") and not callable(getattr(answer, method, None)):
+            raise ConfigError(f"plugin {plugin}: its {protocol.__name__} needs a method {method}")
 
 
 def _serve_metrics(services: Services) -> None:

@@ -8,7 +8,7 @@ import msgspec
 
 from hookspecs import RequestError
 from host.deadline import Abandoned, within
-from host.validation import describe, simplify
+from host.validation import describe, sendable, simplify
 from host.worker.orders import Invoke, Outcome
 from host.worker.weights import Update, applied
 
@@ -33,13 +33,9 @@ class Calls:
         except Abandoned:
             return Outcome(error=f"it timed out after {order.timeout:g} s", status=504)
         except RequestError as error:
-            return Outcome(error=_sendable(str(error)), status=error.status)
+            return Outcome(error=sendable(str(error)), status=error.status)
         except (Exception, SystemExit) as error:
             logger.exception("The call of %s failed", order.name)
-            return Outcome(error=_sendable(describe(error)), status=500)
+            return Outcome(error=sendable(describe(error)), status=500)
         self.updates = updates
         return Outcome(value, loads=sorted({name for one in updates for name in one.staged}))
-
-
-def _sendable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

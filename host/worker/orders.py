@@ -3,9 +3,11 @@
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+
+from hookspecs import Lease
 
 PATIENCE_SECONDS = 600
 """How long a rank waits for one that is alive, but silent."""
@@ -76,6 +78,22 @@ class Settle(Tagged, frozen=True):
 class State(Tagged, frozen=True):
     digest: str
     """Of all on this rank that decides the bits of its KV."""
+    handshakes: dict[str, bytes]
+    """Of each plugin's KV transport."""
+
+
+class Transfer(Tagged, frozen=True):
+    """Start a transport's work. A `Report` follows when it has ended."""
+
+    owner: str
+    kind: Literal["load", "export"]
+    lease: Lease
+    ticket: bytes
+
+
+class Report(Tagged, frozen=True):
+    lease_id: int
+    error: str | None
 
 
 Order = Pass | Invoke | Settle

@@ -1,24 +1,10 @@
 """What the engine and a worker say to each other. There are no tensors here."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from msgspec import Struct
 
 from hookspecs import SamplingParams, TokenLogprobs
-
-
-class CacheGroup(Struct, frozen=True):
-    """A pool of blocks. A request takes attention blocks as it grows, and one recurrent block."""
-
-    name: str
-    kind: Literal["attention", "recurrent"]
-    num_blocks: int
-
-
-class CacheLayout(Struct, frozen=True):
-    tokens_per_block: int
-    groups: Sequence[CacheGroup]
 
 
 class Chunk(Struct, frozen=True):

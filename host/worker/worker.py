@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch import distributed
 
-from hookspecs import Config, ConfigError
+from hookspecs import CacheGroup, CacheLayout, Config, ConfigError
 from host import machine
 from host.model_files import read_json
 from host.models import parse_config
@@ -24,7 +24,7 @@ from host.worker.calls import Calls
 from host.worker.checkpoint import EMBEDDING, HEAD, Checkpoint
 from host.worker.group import join_group
 from host.worker.runner import Runner
-from host.worker.step import CacheGroup, CacheLayout
+from host.worker.transports import open_transports
 from host.worker.weights import Weights, applied
 
 
@@ -100,6 +100,10 @@ class Worker:
 
         self.runner = Runner(ops, model, caches)
         self.layout = CacheLayout(BLOCK_TOKENS, groups)
+        named = {group.name: cache for group, cache in zip(groups, caches, strict=True)}
+        self.transports, self._handshakes = open_transports(
+            services.plugins, contexts, self.layout, named
+        )
         self.vocab_size = model_config.vocab_size
         self.backend = ops.name
         self.config = msgspec.structs.replace(
@@ -122,7 +126,9 @@ class Worker:
                 updates, self._calls.updates = self._calls.updates, []
                 for update in updates if load else []:
                     self._weights.load(update.read())
-                return orders.State(f"{self._kind} {self.backend} {self._weights.digest()}")
+                return orders.State(
+                    f"{self._kind} {self.backend} {self._weights.digest()}", self._handshakes
+                )
 
 
 def _require_fit(config: Config, model: ModelConfig) -> None:

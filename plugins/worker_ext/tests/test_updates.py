@@ -73,7 +73,7 @@ class Live:
 @pytest.fixture(scope="module", params=[1, 2])
 def started(request, tiny_checkpoint, extensions):
     old, new = (tiny_checkpoint("qwen2", seed) for seed in (0, 1))
-    shape = "--dtype", "bfloat16", "--tensor-parallel-size", str(request.param)
+    shape = "--threads=1", "--dtype", "bfloat16", "--tensor-parallel-size", str(request.param)
     classes = "--worker-extension-cls", "sample_extensions.A,sample_extensions.Faulty"
     with Server(old, *shape, *FLAGS, *classes) as server:
         with Server(new, *shape) as fresh:

@@ -1,0 +1,32 @@
+"""Tells plugins of requests that ended in an error, even before any wrapper saw them."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+logger = logging.getLogger(__name__)
+
+BODY = "hookhost.body"
+"""Where in a request's scope its parsed body is left."""
+
+Listener = Callable[[Mapping[str, Any]], object]
+
+
+class ReportRefusals:
+    def __init__(self, app: ASGIApp, listeners: Sequence[Listener]) -> None:
+        self._app = app
+        self._listeners = listeners
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch(message: Message) -> None:
+            if message.get("status", 0) >= 400 and BODY in scope:
+                for listener in self._listeners:
+                    try:
+                        listener(scope[BODY])
+                    except Exception:
+                        logger.exception("A plugin's on_refusal failed")
+            await send(message)
+
+        await self._app(scope, receive, watch)

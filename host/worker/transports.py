@@ -1,0 +1,47 @@
+"""One rank's KV transports."""
+
+import logging
+from collections.abc import Mapping
+from concurrent.futures import CancelledError, Future
+from typing import Any
+
+from hookspecs import CacheLayout, KVTransport
+from host.plugins import Plugins, blame
+from host.validation import sendable
+from host.worker.orders import Transfer
+
+logger = logging.getLogger(__name__)
+
+
+def open_transports(
+    plugins: Plugins, contexts: Mapping[str, object], layout: CacheLayout, caches: Mapping[str, Any]
+) -> tuple[dict[str, KVTransport], dict[str, bytes]]:
+    """The transports and their handshakes, by plugin."""
+    transports, handshakes = {}, {}
+    for name, context in contexts.items():
+        found = plugins.call(
+            name, "host_kv_transport", worker=context, layout=layout, caches=caches
+        )
+        if found is not None:
+            with blame(name, "handshake"):
+                transports[name], handshakes[name] = found, bytes(found.handshake())
+    return transports, handshakes
+
+
+def describe_failure(future: Future[None]) -> str | None:
+    error = CancelledError() if future.cancelled() else future.exception()
+    return None if error is None else sendable(str(error) or type(error).__name__)
+
+
+def start_transfer(transports: Mapping[str, KVTransport], order: Transfer) -> Future[None]:
+    try:
+        future: Future[None] = getattr(transports[order.owner], order.kind)(
+            order.lease, order.ticket
+        )
+        if not isinstance(future, Future):
+            raise TypeError(f"expected a concurrent.futures.Future, got {future!r}")
+    except Exception as error:
+        logger.exception("The KV transport of plugin %s failed in %s", order.owner, order.kind)
+        future = Future()
+        future.set_exception(error)
+    return future

@@ -1,0 +1,100 @@
+"""The engine's half: which requests to load and export, and the heartbeats for their leases."""
+
+import hashlib
+import hmac
+import secrets
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import msgpack
+
+from hookhost_kv_nixl import channel, wire
+from hookhost_kv_nixl.holds import Holds
+from hookhost_kv_nixl.options import NixlOptions
+from hookhost_kv_nixl.params import FIELD, Params, Source, read_params
+from hookspecs import EngineContext, Export, Lease, Load, RequestView
+
+HEARTBEAT_SECONDS = 0.2
+
+
+def prompt_digest(view: RequestView) -> bytes:
+    """Of all that the KV depends on beside the fingerprint, and of whose it is."""
+    request = view.request
+    content = [request.cache_salt or "", request.prompt_token_ids[:-1]]
+    return hashlib.sha256(msgpack.encode(content)).digest()
+
+
+class Connector:
+    def __init__(
+        self, options: NixlOptions, engine: EngineContext, handshakes: Sequence[bytes]
+    ) -> None:
+        self._options = options
+        self._engine = engine
+        self._secret = secrets.token_bytes()
+        self._notifier = channel.Notifier()
+        self._sources: dict[RequestView, Source] = {}
+        self._failures = engine.metrics.counter("nixl_num_failed_transfers", "Loads that failed.")
+        endpoints = [msgpack.decode(one, type=wire.Endpoint) for one in handshakes if one]
+        self._holds = Holds(
+            options.nixl_lease_seconds, endpoints, engine.fingerprint, engine.clock, engine.metrics
+        )
+        if options.side_channel:
+            channel.listen(options.side_channel, self._holds.answer, self._holds.expire)
+        if options.peers:
+            threading.Thread(target=self._send_heartbeats, daemon=True).start()
+
+    def match(self, request: RequestView) -> int:
+        if not (source := read_params(request.request.extensions, self._options).source):
+            return 0
+        self._sources[request] = source
+        return len(request.request.prompt_token_ids) - 1
+
+    def load(self, request: RequestView, lease: Lease) -> Load:
+        peer, engine_id, token = self._sources[request]
+        ranks = self._engine.config.tensor_parallel_size
+        claim = wire.Claim(
+            engine_id, token, prompt_digest(request), self._engine.fingerprint(), ranks
+        )
+        return Load(
+            ticket=msgpack.encode(wire.Ticket(peer, claim)),
+            timeout_seconds=self._options.nixl_read_timeout,
+            required=self._options.kv_load_failure_policy == "fail",
+        )
+
+    def forget(self, request: RequestView, failure: str | None) -> None:
+        self._failures.inc(failure is not None)
+        if source := self._sources.pop(request, None):
+            self._notifier.send(source.peer, wire.Release(source.token, prompt_digest(request)))
+
+    def wants_export(self, request: RequestView) -> bool:
+        return read_params(request.request.extensions, self._options).export
+
+    def export(self, request: RequestView, lease: Lease) -> Export:
+        address = self._options.side_channel
+        assert address
+        # A reply has one set of parameters for all its choices. No other client can guess them.
+        call = request.request.call_id or request.request.request_id
+        token = hmac.digest(self._secret, call.encode(), "sha256").hex()[:32]
+        params = Params(
+            do_remote_decode=False,
+            do_remote_prefill=True,
+            remote_engine_id=self._holds.engine_id,
+            remote_block_ids=[block for blocks in lease.block_ids.values() for block in blocks],
+            remote_host=address.host,
+            remote_port=address.port,
+            remote_request_id=token,
+        )
+        done = self._holds.add(token, prompt_digest(request), lease)
+        return Export(until=done, extensions={FIELD: msgspec.to_builtins(params)})
+
+    def _send_heartbeats(self) -> None:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            tokens = defaultdict(list)
+            for source in list(self._sources.values()):
+                tokens[source.peer].append(source.token)
+            for peer, own in tokens.items():
+                self._notifier.send(peer, wire.Renew(own))

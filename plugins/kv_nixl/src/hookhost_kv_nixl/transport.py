@@ -1,0 +1,85 @@
+"""A worker's half: claim the lease, read the blocks, and confirm the lease."""
+
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+
+from msgspec import msgpack
+from torch import Tensor
+
+from hookhost_kv_nixl import wire
+from hookhost_kv_nixl.agents import Owner, Piece, Reader, merge
+from hookhost_kv_nixl.channel import Conversation
+from hookhost_kv_nixl.options import NixlOptions
+from hookspecs import CacheLayout, Lease, WorkerContext
+
+SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
+
+
+class Transport:
+    def __init__(
+        self,
+        options: NixlOptions,
+        worker: WorkerContext,
+        layout: CacheLayout,
+        caches: Mapping[str, Tensor],
+    ) -> None:
+        addresses = filter(None, [options.side_channel, *options.peers])
+        if all(address.is_loopback for address in addresses):
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Else UCX listens on every interface.
+        self._owner = Owner(caches) if options.side_channel else None
+        self._reader = Reader(caches, options.nixl_num_threads) if options.peers else None
+        self._timeout = options.nixl_read_timeout
+        self._rank = worker.rank
+        self._layout = layout
+
+        histogram = worker.metrics.histogram
+        self._seconds = histogram("nixl_xfer_time_seconds", "Of each read, in all.", SECONDS)
+        self._posting = histogram("nixl_post_time_seconds", "To post each read.", SECONDS)
+        sizes, counts = [4**n for n in range(6, 18)], [4**n for n in range(8)]
+        self._bytes = histogram("nixl_bytes_transferred", "Of each read.", sizes)
+        self._descriptors = histogram("nixl_num_descriptors", "Of each read.", counts)
+
+    def handshake(self) -> bytes:
+        return msgpack.encode(self._owner.endpoint) if self._owner else b""
+
+    def load(self, lease: Lease, ticket: bytes) -> Future[None]:
+        future: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                self._load(lease, msgpack.decode(ticket, type=wire.Ticket))
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(None)
+
+        threading.Thread(target=run, daemon=True).start()  # Posting can block for the whole copy.
+        return future
+
+    def export(self, lease: Lease, ticket: bytes) -> Future[None]:
+        raise NotImplementedError("reads are one-sided, so the connector gives no export tickets")
+
+    def _load(self, lease: Lease, ticket: wire.Ticket) -> None:
+        assert self._reader
+        with Conversation(ticket.peer, self._timeout) as peer:
+            grant: wire.Grant = peer.ask(ticket.claim)
+            remote = grant.endpoints[self._rank]
+            first = lease.start_token // self._layout.tokens_per_block
+            pieces = []
+            for group in self._layout.groups:
+                here, there = self._reader.regions[group.name], remote.regions[group.name]
+                ours, size = lease.block_ids[group.name], here.block_bytes
+                theirs = grant.block_ids[group.name][first if group.kind == "attention" else 0 :]
+                pieces += [
+                    Piece(here.address + to * size, there.address + source * size, size)
+                    for to, source in zip(ours, theirs[: len(ours)], strict=True)
+                ]
+            pieces = merge(pieces)
+            timing = self._reader.read(ticket.peer, remote, pieces)
+            peer.ask(wire.Confirm(ticket.claim.engine_id, ticket.claim.token, grant.hold))
+        self._seconds.observe(timing.seconds)
+        self._posting.observe(timing.post_seconds)
+        self._bytes.observe(sum(piece.size for piece in pieces))
+        self._descriptors.observe(len(pieces))
