@@ -25,8 +25,10 @@ class ForeignEngine(EngineHandle):
         config = services.config
         with blame(self._owner, "starting its engine"):
             info = await self._backend.start(PluginContext(self._owner, services))
-            limits = [limit for limit in (info.max_model_len, config.max_model_len) if limit]
-        length = min(limits or [self._declared("max_position_embeddings")])
+            asked, limit = config.max_model_len, info.max_model_len
+            if asked and limit and asked > limit:
+                raise ConfigError(f"--max-model-len {asked} exceeds its engine's {limit}")
+        length = asked or limit or self._declared("max_position_embeddings")
         vocab_size = info.vocab_size or self._declared("vocab_size")
         config = msgspec.structs.replace(config, max_model_len=length)
         return Ready(config, vocab_size, info.name, f"engine {info.name}, a context of {length}")
@@ -57,6 +59,9 @@ class ForeignEngine(EngineHandle):
             inbox.put_nowait(None)
         except Exception as error:
             inbox.put_nowait(error)
+        except asyncio.CancelledError:  # If it came from inside the engine, a client still waits.
+            inbox.put_nowait(RuntimeError("the engine cancelled the request"))
+            raise
 
     def _declared(self, key: str) -> int:
         path = self._model_dir / "config.json"
