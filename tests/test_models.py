@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from oracle import edit_config, reference, worst_error
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from hookspecs import ConfigError
 from host.model_files import find_model
-from support import REAL_MODEL, Engine, random_prompt, request
+from support import REAL_MODEL, Engine, random_prompt
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -40,27 +41,6 @@ VARIANTS = {
     ),
     "qwen3 biases": ("qwen3", {"attention_bias": True}),
 }
-
-
-def worst_error(engine, model, prompts, new_tokens=8):
-    """Over each prompt token, each new token, and the five likeliest at every position."""
-    asked = [
-        request(p, max_tokens=new_tokens, seed=1, logprobs=5, prompt_logprobs=5) for p in prompts
-    ]
-    errors = []
-    for prompt, outputs in zip(prompts, engine.run(*asked), strict=True):
-        tokens = prompt + [output.token_ids[0] for output in outputs]
-        odds = [*outputs[0].prompt_logprobs, *(output.logprobs[0] for output in outputs)]
-        with torch.inference_mode():
-            expected = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
-        for row, token, entry in zip(expected, tokens[1:], odds, strict=True):
-            errors += [abs(row[id] - value) for id, value in [(token, entry.logprob), *entry.top]]
-            errors.append(abs(row.max() - entry.top[0][1]))
-    return float(torch.stack(errors).max())
-
-
-def reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 @pytest.mark.parametrize("ops", ["native", "reference"])
@@ -95,11 +75,6 @@ def test_the_real_model_matches_transformers():
 @pytest.fixture
 def folder(tiny_checkpoint, tmp_path):
     return shutil.copytree(tiny_checkpoint(), tmp_path / "a model")
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def test_shards_load_and_a_missing_one_is_named(folder):

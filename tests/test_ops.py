@@ -33,15 +33,15 @@ def int32(values):
     inputs=st.integers(1, 100) | st.just(1500),
     parts=st.lists(st.integers(1, 90), min_size=1, max_size=3),
     dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
-    gated=st.booleans(),
+    gate=st.sampled_from([None, "silu", "gelu"]),
     bias=st.booleans(),
     normed=st.booleans(),
     seed=seeds,
 )
-def test_linear(ops, rows, inputs, parts, dtype, gated, bias, normed, seed):
+def test_linear(ops, rows, inputs, parts, dtype, gate, bias, normed, seed):
     torch.manual_seed(seed)
-    parts = parts[:1] * 2 if gated else parts
-    ours, theirs = (each.linear(inputs, parts, dtype, gated=gated) for each in (ops, REFERENCE))
+    parts = parts[:1] * 2 if gate else parts
+    ours, theirs = (each.linear(inputs, parts, dtype, gate=gate) for each in (ops, REFERENCE))
     for part, outputs in enumerate(parts):
         weight, offsets = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
         for layer in ours, theirs:
@@ -54,7 +54,7 @@ def test_linear(ops, rows, inputs, parts, dtype, gated, bias, normed, seed):
     result = ours(x, norm)
     torch.testing.assert_close(result, theirs(x, norm), atol=1e-4, rtol=1e-4)
     assert torch.equal(result, torch.cat([ours(part, norm) for part in x.split(seed % 7 + 1)]))
-    if not gated:
+    if not gate:
         residual = torch.randn(rows, sum(parts))
         expected = residual + ours(x)
         ours.add_to(residual, x)
@@ -66,7 +66,7 @@ def test_linear(ops, rows, inputs, parts, dtype, gated, bias, normed, seed):
 def attend(ops, layer, kv_heads, dtype, sequences, step):
     """Feed all sequences `step` tokens at a time, through shuffled blocks that hold stale data."""
     counts = [math.ceil(len(qkv) / BLOCK_TOKENS) for qkv in sequences]
-    block = ops.kv_block(2, kv_heads, layer.rope.shape[1], dtype)
+    block = ops.kv_block(2, kv_heads, layer.head_dim, dtype)
     cache = (torch.randn(sum(counts), *block.shape) * 1e4).to(
         block.dtype
     )  # As scales, some are NaN.
@@ -100,7 +100,7 @@ def test_attention(ops, lengths, kv_heads, group, head_dim, window, normed, dtyp
     torch.manual_seed(seed)
     rope = rope_table(RopeParameters(), 10_000.0, head_dim, 300)
     norms = tuple(Norm(torch.randn(head_dim), 1e-5) for _ in "qk") if normed else None
-    layer = AttentionLayer(1, kv_heads * group, rope, window, norms)
+    layer = AttentionLayer(1, kv_heads * group, head_dim, rope, window, norms)
     sequences = [torch.randn(n, (group + 2) * kv_heads * head_dim) for n in lengths]
 
     whole = attend(ops, layer, kv_heads, dtype, sequences, 300)
@@ -114,7 +114,7 @@ def test_the_16_bit_cache_keeps_15_bits_of_a_vector_of_any_size(ops):
     torch.manual_seed(0)
     values = torch.randn(64, 512) * 10 ** torch.linspace(-5, 30, 64)[:, None]
     values[0] = 0
-    layer = AttentionLayer(0, 1, rope_table(RopeParameters(), 1e4, 512, 64), window=1)
+    layer = AttentionLayer(0, 1, 512, rope_table(RopeParameters(), 1e4, 512, 64), window=1)
     qkv = torch.cat([torch.zeros(64, 1024), values], dim=1)
     errors = attend(ops, layer, 1, torch.bfloat16, [qkv], 64) - values
     assert (errors.abs() <= values.abs().amax(1, keepdim=True) * 1.02 * 2**-16).all()
@@ -183,7 +183,7 @@ def test_the_binding_refuses_what_would_reach_outside_a_tensor(ops):
         with pytest.raises(ValueError):
             linear.rows(int32(ids))
 
-    layer = AttentionLayer(0, 1, rope_table(RopeParameters(), 1e4, 16, 40))
+    layer = AttentionLayer(0, 1, 16, rope_table(RopeParameters(), 1e4, 16, 40))
     cache = torch.zeros(2, *ops.kv_block(1, 1, 16, torch.float32).shape)
     ops.attention(
         torch.zeros(2, 48), layer, PagedBatch(cache, int32([[0, 2, 38, 0]]), int32([0, 1]))

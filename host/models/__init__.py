@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from hookspecs import ConfigError, RequestError
+from host.models.gemma4 import Gemma4Config
 from host.models.llama import LlamaConfig
 from host.models.mistral import MistralConfig
 from host.models.model import ModelConfig
 from host.models.qwen2 import Qwen2Config
 from host.models.qwen3 import Qwen3Config
+from host.models.qwen3_5 import Qwen35Config
+from host.models.qwen3_moe import Qwen3MoeConfig
+from host.models.qwen4_exp import Qwen4ExpConfig
 from host.validation import convert
 
 FAMILIES: dict[str, type[ModelConfig]] = {
@@ -16,19 +20,30 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "mistral": MistralConfig,
     "qwen2": Qwen2Config,
     "qwen3": Qwen3Config,
+    "qwen3_moe": Qwen3MoeConfig,
+    "qwen3_5": Qwen35Config,
+    "gemma4": Gemma4Config,
+    "qwen4_exp": Qwen4ExpConfig,
 }
 
 
 def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     """Read a config.json. transformers could, but importing its configs takes seconds."""
-    family = str(raw.get("model_type"))
-    if family not in FAMILIES:
-        raise ConfigError(
-            f"model type {family!r} is not supported; these are: {', '.join(FAMILIES)}"
-        )
-    if raw.get("quantization_config"):
-        raise ConfigError("the checkpoint is quantized; use one with 16-bit or float32 weights")
+    name = str(raw.get("model_type"))
+    family = FAMILIES.get(name.removesuffix("_text"))
+    if family is None:
+        raise ConfigError(f"model type {name!r} is not supported; these are: {', '.join(FAMILIES)}")
+    if isinstance(text := raw.get("text_config"), Mapping):  # The checkpoint is multimodal.
+        outer = ("tie_word_embeddings", "quantization_config")
+        raw = {**text, **{key: raw[key] for key in outer if raw.get(key)}}
+    if quantization := raw.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
+        if not (method == "fp8" and family.fp8_table):
+            raise ConfigError(
+                f"the checkpoint is quantized ({method or 'quantization_config'}); "
+                "use one with 16-bit or float32 weights"
+            )
     try:
-        return convert(raw, FAMILIES[family])
+        return convert(raw, family)
     except RequestError as error:
         raise ConfigError(f"config.json: {error}") from None

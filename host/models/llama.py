@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from torch import Tensor
 
 from hookspecs import Count
+from host.models.mlp import FeedForward, Mlp
 from host.models.model import Builder, Model, ModelConfig, StateGroup
 from host.models.rope import Positive, RopeParameters, rope_table
 from host.ops.interface import AttentionLayer, PagedBatch
@@ -56,16 +57,19 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     def window(self, layer: int) -> int | None:
         return None
 
+    def mlp(self, build: Builder, name: str, layer: int) -> FeedForward:
+        return Mlp(build, name, self.hidden_size, self.intermediate_size, bias=self.mlp_bias)
+
     def build(self, builder: Builder) -> Model:
         return Decoder(self, builder)
 
 
 class Layer:
     def __init__(self, config: LlamaConfig, build: Builder, index: int, rope: Tensor) -> None:
-        hidden, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
+        hidden, eps = config.hidden_size, config.rms_norm_eps
         heads, dim = config.num_attention_heads, config.head_size
         name = f"model.layers.{index}"
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        attention = f"{name}.self_attn"
         widths = {"q": heads * dim, "k": config.kv_heads * dim, "v": config.kv_heads * dim}
 
         self.ops = build.ops
@@ -81,24 +85,18 @@ class Layer:
             q_norm, k_norm = (build.norm(f"{attention}.{p}_norm", dim, eps) for p in "qk")
             qk_norms = q_norm, k_norm
         self.attention = AttentionLayer(
-            index, heads // build.ranks.size, rope, config.window(index), qk_norms
+            index, heads // build.ranks.size, dim, rope, config.window(index), qk_norms
         )
         self.output = build.linear(
             heads * dim, {f"{attention}.o_proj": hidden}, bias=config.attention_bias, split="inputs"
         )
         self.mlp_norm = build.norm(f"{name}.post_attention_layernorm", hidden, eps)
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        self.gate_up = build.linear(
-            hidden, gate_up, bias=config.mlp_bias, gated=True, split="outputs"
-        )
-        self.down = build.linear(
-            inner, {f"{mlp}.down_proj": hidden}, bias=config.mlp_bias, split="inputs"
-        )
+        self.mlp = config.mlp(build, f"{name}.mlp", index)
 
     def add_to(self, hidden: Tensor, batch: PagedBatch) -> None:
         qkv = self.qkv(hidden, self.attention_norm)
         self.output.add_to(hidden, self.ops.attention(qkv, self.attention, batch))
-        self.down.add_to(hidden, self.gate_up(hidden, self.mlp_norm))
+        self.mlp.add_to(hidden, self.mlp_norm)
 
 
 class Decoder:
@@ -110,13 +108,9 @@ class Decoder:
         block = build.ops.kv_block(depth, kv_heads, config.head_size, build.dtype)
 
         self.state_groups = [StateGroup("attention", "attention", block)]
-        self.embedding = self.head = build.vocabulary(
-            "model.embed_tokens", config.vocab_size, hidden
-        )
+        self.embedding, self.head = build.embedding_and_head(config, hidden)
         self.layers = [Layer(config, build, index, rope) for index in range(depth)]
         self.norm = build.norm("model.norm", hidden, config.rms_norm_eps)
-        if not config.tie_word_embeddings:
-            self.head = build.vocabulary("lm_head", config.vocab_size, hidden)
 
     def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
         hidden = self.embedding.rows(token_ids)

@@ -1,10 +1,11 @@
 """What a model family gives the worker, and the builder that it makes its weights with."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from msgspec import Struct
@@ -12,7 +13,27 @@ from torch import Tensor
 
 from hookspecs import Count
 from host.models.parallel import Ranks, SplitInputs, SplitVocabulary
-from host.ops.interface import Block, Linear, Norm, Ops, PagedBatch
+from host.ops.interface import Block, Gate, Linear, Norm, Ops, PagedBatch
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+OTHER_TOWERS = re.compile(
+    r"(model\.)?(mtp|visual|vision_tower|audio_tower|embed_vision|embed_audio)\."
+)
+
+
+class Stored(NamedTuple):
+    """A tensor of the checkpoint. Its type is None if no weight can have it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+
+
+class Part(NamedTuple):
+    """Where a weight lies within a larger tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    at: tuple[int | slice, ...]
 
 
 @dataclass(frozen=True)
@@ -25,6 +46,14 @@ class Weight:
     load: Callable[[Tensor], object]
     own: tuple[slice, ...] = ()
     """The slice that this rank holds, which is what `load` takes."""
+    fused: Part | None = None
+    """Where it is in the checkpoints that store it together with others."""
+    fixed: Tensor | None = None
+    """The only values that it may have, where the config determines them."""
+
+    @property
+    def stored_types(self) -> tuple[torch.dtype, ...]:
+        return FLOATS if self.dtype in FLOATS else (self.dtype,)
 
 
 @dataclass(frozen=True)
@@ -45,6 +74,10 @@ class Builder:
     max_positions: int
     ranks: Ranks
     weights: dict[str, Weight] = field(default_factory=dict)
+    stored: Mapping[str, Stored] = field(default_factory=dict)
+    """The checkpoint's tensors, for the few layers whose form the config does not tell."""
+    when_loaded: list[Callable[[], None]] = field(default_factory=list)
+    """Called once the weights are in, before the model is used."""
 
     def linear(
         self,
@@ -52,7 +85,7 @@ class Builder:
         parts: Mapping[str, int],
         *,
         bias: bool = False,
-        gated: bool = False,
+        gate: Gate | None = None,
         split: Literal["inputs", "outputs"] | None = None,
     ) -> Linear:
         """Sizes are whole. Each rank then reads or gives only its share of the `split` side."""
@@ -60,7 +93,7 @@ class Builder:
         split = split if ranks.size > 1 else None
         width = inputs // ranks.size if split == "inputs" else inputs
         sizes = [n // ranks.size if split == "outputs" else n for n in parts.values()]
-        layer = self.ops.linear(width, sizes, self.dtype, gated=gated)
+        layer = self.ops.linear(width, sizes, self.dtype, gate=gate)
         if split == "inputs":
             layer = SplitInputs(layer, ranks)
         for part, (name, outputs) in enumerate(parts.items()):
@@ -85,10 +118,22 @@ class Builder:
         )
         return layer
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        norm = Norm(torch.empty(width), eps)
-        self.weights[f"{name}.weight"] = Weight((width,), torch.float32, norm.weight.copy_)
-        return norm
+    def embedding_and_head(self, config: "ModelConfig", width: int) -> tuple[Linear, Linear]:
+        embedding = self.vocabulary("model.embed_tokens", config.vocab_size, width)
+        if config.tie_word_embeddings:
+            return embedding, embedding
+        return embedding, self.vocabulary("lm_head", config.vocab_size, width)
+
+    def tensor(
+        self, name: str, *shape: int, dtype: torch.dtype = torch.float32, plus: int = 0
+    ) -> Tensor:
+        """A small weight, which is used as it is, or with `plus` added."""
+        tensor = torch.empty(shape, dtype=dtype)
+        self.weights[name] = Weight(shape, dtype, lambda values: tensor.copy_(values + plus))
+        return tensor
+
+    def norm(self, name: str, width: int, eps: float, *, plus: int = 0, streams: int = 1) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", streams * width, plus=plus), eps, streams)
 
 
 class Model(Protocol):
@@ -96,9 +141,20 @@ class Model(Protocol):
     def state_groups(self) -> Sequence[StateGroup]: ...
 
     def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
-        """Each token's hidden state. `state` has an entry for each of `state_groups`."""
+        """Each token's hidden state. `state` has an entry for each of `state_groups`.
+
+        Nothing of a request is kept elsewhere, and a block may hold anything until it is written.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+def text_name(stored: str) -> str | None:
+    """A tensor's name in a checkpoint of the text model alone, if it would be in one."""
+    # Old checkpoints store inv_freq, though the config determines it.
+    if OTHER_TOWERS.match(stored) or stored.endswith("rotary_emb.inv_freq"):
+        return None
+    return stored.replace("model.language_model.", "model.", 1)
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -108,10 +164,22 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     max_position_embeddings: Count = 2048
     tie_word_embeddings: bool = False
 
+    fp8_table: ClassVar[bool] = False
+    """Whether a config may say FP8. Only a table's tensors can then be of that type."""
+
     @property
     def most_ranks(self) -> int:
         """The model can be split across any divisor of this."""
         return 1
+
+    @property
+    def embedding_names(self) -> tuple[str, str]:
+        """Of the weights of the token table, and of the head that may be tied to it."""
+        return "model.embed_tokens.weight", "lm_head.weight"
+
+    def weight_name(self, stored: str) -> str | None:
+        """What the model calls a checkpoint's tensor. None is for one that it has no use for."""
+        return text_name(stored)
 
     def build(self, builder: Builder) -> Model:
         raise NotImplementedError

@@ -11,13 +11,15 @@ from torch import Tensor
 from hookspecs import Count
 
 Positive = Annotated[float, Meta(gt=0)]
-Scaling = Literal["default", "linear", "llama3"]
+Scaling = Literal["default", "linear", "llama3", "proportional"]
+Share = Annotated[float, Meta(gt=0, le=1)]
 
 
 class RopeParameters(Struct, frozen=True):
     rope_type: Scaling | None = None
     type: Scaling | None = None  # The older name of rope_type.
     rope_theta: Positive | None = None
+    partial_rotary_factor: Share | None = None
     factor: Positive = 1.0
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
@@ -31,6 +33,9 @@ def rope_table(parameters: RopeParameters, theta: float, head_dim: int, position
     scaling = parameters.rope_type or parameters.type
     if scaling == "linear":
         speeds = speeds / parameters.factor
+    elif scaling == "proportional":
+        speeds = speeds / parameters.factor
+        speeds[int((parameters.partial_rotary_factor or 1) * head_dim // 2) :] = 0
     elif scaling == "llama3":
         # Slow down the pairs that turn little within the original context, and blend in between.
         turns = speeds * parameters.original_max_position_embeddings / math.tau

@@ -1,15 +1,23 @@
-"""The operations that models are written against. Activations are float32, one row to a token."""
+"""The operations that models are written against. Activations are float32, one row to a token.
+
+Between operations, a model may use torch to add and multiply element by element, which is exact.
+Its sums, and its functions such as exp, round an element differently with its place in the batch.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 BLOCK_TOKENS = 32
 """Positions in one block of the KV cache."""
+
+Gate = Literal["silu", "gelu"]
+Activation = Gate | Literal["sigmoid", "tanh"]
+"""GELU is its approximation by tanh."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +26,8 @@ class Norm:
 
     weight: Tensor
     eps: float
+    streams: int = 1
+    """`weight` is this many norms, side by side."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +37,67 @@ class AttentionLayer:
     index: int
     """Its place in a block of the cache."""
     heads: int
-    rope: Tensor
-    """[position, head_dim]: the cosines, then the sines."""
+    head_dim: int
+    rope: Tensor | None
+    """[position, width]: the cosines, then the sines. A head's first `width` elements turn."""
     window: int | None = None
     """Positions that a token sees, itself included."""
     qk_norms: tuple[Norm, Norm] | None = None
     """Applied to each query and key head before RoPE. They share one epsilon."""
+    v_norm: Norm | None = None
+    """Applied to each value head, with that epsilon too."""
+    scale: float | None = None
+    """Of the scores. None is 1 / sqrt(head_dim)."""
+    shared: bool = False
+    """Its input is only queries: it reads the keys and values that another layer wrote."""
+
+
+@dataclass(frozen=True, slots=True)
+class IndexerLayer:
+    """What picks positions for one layer of sparse attention."""
+
+    index: int
+    """Its place in a block of the cache, which is float32 [layers, BLOCK_TOKENS, head_dim]."""
+    rope: Tensor
+    qk_norms: tuple[Norm, Norm]
+    group: int
+    """Positions that are scored and picked together."""
+    budget: int
+    """Groups that a token picks."""
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution:
+    """A causal convolution of each channel by itself."""
+
+    offset: int
+    """Where its last (taps - 1) * dilation inputs lie in a recurrent block, a float32 vector."""
+    weight: Tensor
+    """[taps, channels], the oldest input's first."""
+    dilation: int
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaLayer:
+    """What one layer's gated delta rule needs beside its input."""
+
+    offset: int
+    """Where its matrices lie in a recurrent block."""
+    key_heads: int
+    key_dim: int
+    log_rate: Tensor
+    step_bias: Tensor
+    """A value head's matrix decays by exp(-exp(log_rate) * softplus(step + step_bias))."""
+    norm: Norm
+    activation: Activation
+    """Each head's output is normalised, and multiplied by this of its gate."""
+
+
+class Routes(NamedTuple):
+    """[rows, top_k]: each token's experts as int32, the likeliest first, and their weights."""
+
+    ids: Tensor
+    weights: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +136,7 @@ class Sampling(NamedTuple):
 class Linear(Protocol):
     """One or more weight matrices that read the same input, in the back end's own layout.
 
-    The parts' outputs stand side by side. A gated layer has two, and gives silu(first) * second.
+    The parts' outputs stand side by side. A gated layer has two, and gives gate(first) * second.
     """
 
     def load(self, part: int, weight: Tensor) -> None: ...
@@ -86,20 +151,84 @@ class Linear(Protocol):
         """Use the matrix as an embedding table. `ids` are int32."""
 
 
+class Experts(Protocol):
+    """Gated MLPs of one shape. Their layers are there to be loaded."""
+
+    @property
+    def gate_up(self) -> Sequence[Linear]: ...
+
+    @property
+    def down(self) -> Sequence[Linear]: ...
+
+    def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+        """For each row, the weighted sum of its experts' results."""
+
+
 class Ops(Protocol):
-    """A back end."""
+    """A back end. Inputs marked as slices may be some neighbouring columns of a wider matrix."""
 
     name: str
 
     def linear(
-        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gated: bool = False
+        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
     ) -> Linear: ...
+
+    def experts(
+        self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
+    ) -> Experts: ...
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
+        """The top of a slice's softmax. Of equal logits, the lowest expert wins."""
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        """A row may be several times as wide as the norm, which then applies to each part."""
+
+    def activate(
+        self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
+    ) -> Tensor:
+        """activation(x * scale) * times, of slices."""
 
     def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
         """How the KV of a model with weights of `dtype` is stored."""
 
-    def attention(self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch) -> Tensor:
-        """Apply RoPE, write keys and values to the cache, and attend. It may overwrite `qkv`."""
+    def attention(
+        self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None
+    ) -> Tensor:
+        """Apply RoPE, write keys and values to the cache, and attend.
+
+        `qkv` is a slice, and may be overwritten. `visible` comes from `pick_positions`.
+        """
+
+    def pick_positions(self, qk: Tensor, layer: IndexerLayer, batch: PagedBatch) -> Tensor:
+        """int32 [rows, blocks], with a bit set for each position that a row may attend to.
+
+        A row sees the complete groups whose mean key scores highest, the earliest of equals, and
+        whatever follows the last complete group. `qk` is a slice of query heads and then one key
+        head, and may be overwritten.
+        """
+
+    def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
+        """SiLU of a slice's convolution. Inputs before position 0 are zeros."""
+
+    def matrix_floats(self, key_dim: int, value_dim: int) -> int:
+        """How much of a recurrent block one head of the delta rule takes."""
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, layer: DeltaLayer, batch: PagedBatch
+    ) -> Tensor:
+        """Write each token's value to its matrices under its key, and read them with its query.
+
+        `gates` is a slice of the output's gates, each head's strength, and each head's step.
+        """
+
+    def blend_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        """The mean of sigmoid(gates) * streams, where a row is `count` streams side by side."""
+
+    def add_to_streams(self, streams: Tensor, update: Tensor, gates: Tensor) -> None:
+        """Add 2 * sigmoid(gate / count) * update to each. `gates` is a slice, [rows, count]."""
+
+    def match_streams(self, streams: Tensor, keys: Tensor, count: int) -> Tensor:
+        """[rows, count]: the sigmoid of the signed root of stream . key / sqrt(width)."""
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 

@@ -10,7 +10,22 @@ import torch
 from torch import Tensor
 
 from hookspecs import ConfigError
-from host.ops.interface import AttentionLayer, Block, Linear, Norm, PagedBatch, Sampling
+from host.ops.interface import (
+    BLOCK_TOKENS,
+    Activation,
+    AttentionLayer,
+    Block,
+    Convolution,
+    DeltaLayer,
+    Experts,
+    Gate,
+    IndexerLayer,
+    Linear,
+    Norm,
+    PagedBatch,
+    Routes,
+    Sampling,
+)
 from host.ops.memory import Arena
 
 NO_WINDOW = 2**31 - 1
@@ -22,24 +37,38 @@ def variants() -> list[str]:
     return ["avx2", "portable"] if portable.has_avx2() else ["portable"]
 
 
+def _require_at_most(name: str, value: int, most: int) -> None:
+    if value > most:
+        raise ConfigError(
+            f"{name} {value} is above the native kernels' {most}; use --ops reference"
+        )
+
+
+def _state(batch: PagedBatch) -> tuple[Tensor, Tensor, Tensor]:
+    return batch.cache, batch.chunks, batch.block_ids
+
+
+def _ending(kernels: ModuleType, gate: Gate | None) -> int:
+    return int(getattr(kernels, f"{gate.upper()}_GATE" if gate else "STORE"))
+
+
 class PackedLinear:
     """A matrix in panels of outputs; see `csrc/kernels.h`."""
 
     def __init__(
-        self, ops: "NativeOps", inputs: int, parts: Sequence[int], dtype: torch.dtype, gated: bool
+        self, kernels: ModuleType, matrix: Tensor, parts: Sequence[int], gate: Gate | None
     ) -> None:
-        self._kernels = kernels = ops.kernels
+        self._kernels = kernels
+        self._matrix = matrix
         self._parts = parts
-        self._width = parts[0] if gated else sum(parts)
-        self._ending = kernels.GATE if gated else kernels.STORE
-        panels = math.ceil(sum(parts) / (kernels.PANEL * kernels.PANEL_GROUP)) * kernels.PANEL_GROUP
-        self._matrix = ops.arena.zeros((panels, inputs, kernels.PANEL), dtype)
+        self._width = parts[0] if gate else sum(parts)
+        self._ending = _ending(kernels, gate)
         self._bias: Tensor | None = None
 
     def _outputs(self, part: int) -> Tensor:
         """Where each of a part's rows goes. Gated parts take half of every panel each."""
         rows = torch.arange(self._parts[part], dtype=torch.int32)
-        if self._ending == self._kernels.GATE:
+        if self._ending != self._kernels.STORE:
             half: int = self._kernels.PANEL // 2
             return rows + (rows // half + part) * half
         return rows + sum(self._parts[:part])
@@ -68,6 +97,22 @@ class PackedLinear:
         return out
 
 
+class PackedExperts:
+    """The experts' matrices lie end to end, so that one call runs them all."""
+
+    def __init__(self, kernels: ModuleType, gate_up: Tensor, down: Tensor, gate: Gate) -> None:
+        width, inner = gate_up.shape[2], down.shape[2]
+        self.gate_up = [PackedLinear(kernels, matrix, [inner] * 2, gate) for matrix in gate_up]
+        self.down = [PackedLinear(kernels, matrix, [width], None) for matrix in down]
+        self._kernels = kernels
+        self._arguments = gate_up, down, _ending(kernels, gate)
+
+    def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+        out = torch.empty_like(x)
+        self._kernels.experts(out, x, *routes, *self._arguments)
+        return out
+
+
 class NativeOps:
     """Keeps weights in their own type and computes in float32, in one fixed order."""
 
@@ -75,37 +120,111 @@ class NativeOps:
         self.name = f"native ({variant})"
         self.kernels: ModuleType = importlib.import_module(f"host.ops._{variant}")
         self.kernels.set_threads(threads)
-        self.arena = Arena()
+        self._arena = Arena()
+
+    def _matrices(self, count: int, inputs: int, outputs: int, dtype: torch.dtype) -> Tensor:
+        panel, group = self.kernels.PANEL, self.kernels.PANEL_GROUP
+        panels = math.ceil(outputs / (panel * group)) * group
+        return self._arena.zeros((count, panels, inputs, panel), dtype)
 
     def linear(
-        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gated: bool = False
+        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
     ) -> Linear:
-        return PackedLinear(self, inputs, parts, dtype, gated)
+        [matrix] = self._matrices(1, inputs, sum(parts), dtype)
+        return PackedLinear(self.kernels, matrix, parts, gate)
+
+    def experts(
+        self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
+    ) -> Experts:
+        _require_at_most("num_experts", count, self.kernels.MAX_EXPERTS)
+        gate_up = self._matrices(count, width, 2 * inner, dtype)
+        down = self._matrices(count, inner, width, dtype)
+        return PackedExperts(self.kernels, gate_up, down, gate)
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
+        rows = logits.shape[0]
+        routes = Routes(torch.empty(rows, top_k, dtype=torch.int32), torch.empty(rows, top_k))
+        self.kernels.route(*routes, logits, renormalize)
+        return routes
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        out = torch.empty_like(x)
+        self.kernels.normalize(out, x, norm.weight, norm.weight.shape[0] // norm.streams, norm.eps)
+        return out
+
+    def activate(
+        self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
+    ) -> Tensor:
+        out = torch.empty(x.shape)
+        self.kernels.activate(out, x, getattr(self.kernels, activation.upper()), scale, times)
+        return out
 
     def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
-        if head_dim > self.kernels.MAX_HEAD_DIM:
-            raise ConfigError(
-                f"head_dim {head_dim} is above the native kernels' {self.kernels.MAX_HEAD_DIM}; "
-                "use --ops reference"
-            )
+        _require_at_most("head_dim", head_dim, self.kernels.MAX_HEAD_DIM)
         stored = torch.float32 if dtype == torch.float32 else torch.int16
         head = self.kernels.head_bytes(head_dim, dtype == torch.float32) // stored.itemsize
         return Block((layers, kv_heads, head), stored)
 
-    def attention(self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch) -> Tensor:
-        out = torch.empty(qkv.shape[0], layer.heads * layer.rope.shape[1])
-        norms = layer.qk_norms
+    def attention(
+        self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None
+    ) -> Tensor:
+        out = torch.empty(qkv.shape[0], layer.heads * layer.head_dim)
+        q_norm, k_norm = layer.qk_norms or (None, None)
         self.kernels.attention(
             out,
             qkv,
-            batch.cache,
+            *_state(batch),
             layer.index,
-            batch.chunks,
-            batch.block_ids,
+            layer.head_dim,
             layer.rope,
             layer.window or NO_WINDOW,
-            *((norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)),
+            layer.scale or layer.head_dim**-0.5,
+            layer.shared,
+            visible,
+            *[norm and norm.weight for norm in (q_norm, k_norm, layer.v_norm)],
+            q_norm.eps if q_norm else 0.0,
         )
+        return out
+
+    def pick_positions(self, qk: Tensor, layer: IndexerLayer, batch: PagedBatch) -> Tensor:
+        longest = max(start + rows for _, rows, start, _ in batch.chunks.tolist())
+        visible = torch.empty(qk.shape[0], math.ceil(longest / BLOCK_TOKENS), dtype=torch.int32)
+        q_norm, k_norm = layer.qk_norms
+        shape = layer.index, layer.rope, layer.group, layer.budget
+        self.kernels.pick_positions(
+            visible, qk, *_state(batch), *shape, q_norm.weight, k_norm.weight, q_norm.eps
+        )
+        return visible
+
+    def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
+        out = torch.empty(x.shape)
+        self.kernels.convolve(out, x, *_state(batch), layer.offset, layer.weight, layer.dilation)
+        return out
+
+    def matrix_floats(self, key_dim: int, value_dim: int) -> int:
+        return int(self.kernels.matrix_floats(key_dim, value_dim))
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, layer: DeltaLayer, batch: PagedBatch
+    ) -> Tensor:
+        out = torch.empty(qkv.shape[0], layer.log_rate.shape[0] * layer.norm.weight.shape[0])
+        shape = layer.offset, layer.key_heads, layer.key_dim
+        weights = layer.log_rate, layer.step_bias, layer.norm.weight, layer.norm.eps
+        activation = getattr(self.kernels, layer.activation.upper())
+        self.kernels.delta_rule(out, qkv, gates, *_state(batch), *shape, *weights, activation)
+        return out
+
+    def blend_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        out = torch.empty(streams.shape[0], streams.shape[1] // count)
+        self.kernels.blend_streams(out, streams, gates)
+        return out
+
+    def add_to_streams(self, streams: Tensor, update: Tensor, gates: Tensor) -> None:
+        self.kernels.add_to_streams(streams, update, gates)
+
+    def match_streams(self, streams: Tensor, keys: Tensor, count: int) -> Tensor:
+        out = torch.empty(streams.shape[0], count)
+        self.kernels.match_streams(out, streams, keys)
         return out
 
     def log_softmax(self, logits: Tensor) -> Tensor:

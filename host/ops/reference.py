@@ -3,7 +3,8 @@
 torch's sums depend on the shape of the batch, so results here can differ in their last bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,23 +12,59 @@ from torch.nn import functional
 
 from host.ops.interface import (
     BLOCK_TOKENS,
+    Activation,
     AttentionLayer,
     Block,
+    Convolution,
+    DeltaLayer,
+    Experts,
+    Gate,
+    IndexerLayer,
     Linear,
     Norm,
     PagedBatch,
+    Routes,
     Sampling,
 )
 
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+BITS = torch.arange(BLOCK_TOKENS)
+
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    weight = norm.weight.view(norm.streams, -1)
+    parts = x.unflatten(-1, (-1, *weight.shape))
+    return (functional.rms_norm(parts, weight.shape[1:], eps=norm.eps) * weight).flatten(-3)
 
 
-def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, dim=-1)
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+def _rotate(heads: Tensor, rope: Tensor | None, positions: Tensor) -> Tensor:
+    if rope is None:
+        return heads
+    cos, sin = rope[positions, None].chunk(2, dim=-1)
+    first, second, rest = heads.tensor_split([rope.shape[1] // 2, rope.shape[1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def _paged(batch: PagedBatch) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """Each chunk's rows and positions, and the block and offset of all of its positions so far."""
+    for first_row, rows, start, first_block in batch.chunks.tolist():
+        positions = torch.arange(start + rows)
+        blocks = batch.block_ids[first_block + positions // BLOCK_TOKENS]
+        own = slice(first_row, first_row + rows)
+        yield own, positions[start:], blocks, positions % BLOCK_TOKENS
+
+
+def _recurrent(batch: PagedBatch, offset: int, *shape: int) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's rows, and a layer's part of its block."""
+    for first_row, rows, start, first_block in batch.chunks.tolist():
+        block = batch.cache[int(batch.block_ids[first_block])]
+        state = block[offset : offset + torch.Size(shape).numel()].view(shape)
+        yield slice(first_row, first_row + rows), state if start else state.zero_()
 
 
 def _pick(logits: Tensor, how: Sampling) -> int:
@@ -48,12 +85,14 @@ def _pick(logits: Tensor, how: Sampling) -> int:
 class ReferenceLinear:
     """Holds weights as float32, in which torch multiplies fastest, after rounding to `dtype`."""
 
-    def __init__(self, inputs: int, parts: Sequence[int], dtype: torch.dtype, gated: bool) -> None:
+    def __init__(
+        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, gate: Gate | None
+    ) -> None:
         self._weight = torch.empty(sum(parts), inputs)
         self._bias = torch.zeros(sum(parts))
         self._parts = list(parts)
         self._dtype = dtype
-        self._gated = gated
+        self._gate = gate
 
     def load(self, part: int, weight: Tensor) -> None:
         self._weight.split(self._parts)[part].copy_(weight.to(self._dtype))
@@ -63,9 +102,9 @@ class ReferenceLinear:
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         out = functional.linear(_normalize(x, norm) if norm else x, self._weight, self._bias)
-        if self._gated:
+        if self._gate:
             gate, up = out.chunk(2, dim=-1)
-            return functional.silu(gate) * up
+            return ACTIVATIONS[self._gate](gate) * up
         return out
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
@@ -75,42 +114,144 @@ class ReferenceLinear:
         return self._weight[ids]
 
 
+class ReferenceExperts:
+    def __init__(self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate) -> None:
+        self.gate_up = [ReferenceLinear(width, [inner] * 2, dtype, gate) for _ in range(count)]
+        self.down = [ReferenceLinear(inner, [width], dtype, None) for _ in range(count)]
+
+    def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+        out = torch.zeros_like(x)
+        for expert in routes.ids.unique().tolist():
+            rows, choices = torch.where(routes.ids == expert)
+            result = self.down[expert](self.gate_up[expert](x[rows]))
+            out.index_add_(0, rows, result * routes.weights[rows, choices, None])
+        return out
+
+
 class ReferenceOps:
     name = "reference"
 
     def linear(
-        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gated: bool = False
+        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
     ) -> Linear:
-        return ReferenceLinear(inputs, parts, dtype, gated)
+        return ReferenceLinear(inputs, parts, dtype, gate)
+
+    def experts(
+        self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
+    ) -> Experts:
+        return ReferenceExperts(count, width, inner, dtype, gate)
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
+        ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        if renormalize:
+            return Routes(ids.int(), logits.gather(1, ids).softmax(1))
+        return Routes(ids.int(), logits.softmax(1).gather(1, ids))
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return _normalize(x, norm)
+
+    def activate(
+        self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
+    ) -> Tensor:
+        out = ACTIVATIONS[activation](x * scale)
+        return out if times is None else out * times
 
     def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
         return Block((layers, BLOCK_TOKENS, 2 * kv_heads, head_dim), torch.float32)
 
-    def attention(self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch) -> Tensor:
+    def attention(
+        self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None
+    ) -> Tensor:
         cache = batch.cache[:, layer.index]
-        kv_heads, head_dim = cache.shape[2] // 2, cache.shape[3]
         outputs = []
-        for first_row, rows, start, first_block in batch.chunks.tolist():
-            heads = qkv[first_row : first_row + rows].view(rows, -1, head_dim)
-            q, k, v = heads.split([layer.heads, kv_heads, kv_heads], dim=1)
-            if layer.qk_norms:
-                q, k = _normalize(q, layer.qk_norms[0]), _normalize(k, layer.qk_norms[1])
-            angles = layer.rope[start : start + rows]
-            q, k = _rotate(q, angles), _rotate(k, angles)
-
-            positions = torch.arange(start + rows)
-            blocks = batch.block_ids[first_block + positions // BLOCK_TOKENS]
-            offsets = positions % BLOCK_TOKENS
-            cache[blocks[start:], offsets[start:]] = torch.cat([k, v], dim=1)
+        for rows, positions, blocks, offsets in _paged(batch):
+            q, kv = qkv[rows].unflatten(1, (-1, layer.head_dim)).tensor_split([layer.heads], dim=1)
+            q = _normalize(q, layer.qk_norms[0]) if layer.qk_norms else q
+            q = _rotate(q, layer.rope, positions)
+            if not layer.shared:
+                k, v = kv.chunk(2, dim=1)
+                k = _normalize(k, layer.qk_norms[1]) if layer.qk_norms else k
+                v = _normalize(v, layer.v_norm) if layer.v_norm else v
+                k = _rotate(k, layer.rope, positions)
+                cache[blocks[positions], offsets[positions]] = torch.cat([k, v], dim=1)
             keys, values = cache[blocks, offsets].transpose(0, 1).chunk(2)
 
-            distance = positions[start:, None] - positions
-            visible = (distance >= 0) & (distance < (layer.window or len(positions)))
+            distance = positions[:, None] - torch.arange(len(blocks))
+            seen = (distance >= 0) & (distance < (layer.window or len(blocks)))
+            if visible is not None:
+                seen &= (visible[rows, :, None] >> BITS & 1).flatten(1)[:, : len(blocks)].bool()
             mixed = functional.scaled_dot_product_attention(
-                q.transpose(0, 1), keys, values, visible, enable_gqa=True
+                q.transpose(0, 1), keys, values, seen, scale=layer.scale, enable_gqa=True
             )
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def pick_positions(self, qk: Tensor, layer: IndexerLayer, batch: PagedBatch) -> Tensor:
+        cache, group = batch.cache[:, layer.index], layer.group
+        longest = int((batch.chunks[:, 1] + batch.chunks[:, 2]).max())
+        groups = torch.arange(longest + -longest % BLOCK_TOKENS) // group
+        picks = []
+        for rows, positions, blocks, offsets in _paged(batch):
+            heads = qk[rows].unflatten(1, (-1, cache.shape[2]))
+            cache[blocks[positions], offsets[positions]] = heads[:, -1]
+            starts = torch.arange(len(blocks) // group) * group
+            members = starts[:, None] + torch.arange(group)
+            means = cache[blocks[members], offsets[members]].mean(1, keepdim=True)
+            keys = _rotate(_normalize(means, layer.qk_norms[1]), layer.rope, starts)[:, 0]
+            q = _rotate(_normalize(heads[:, :-1], layer.qk_norms[0]), layer.rope, positions)
+
+            complete = (positions[:, None] + 1) // group
+            scores = (q @ keys.T).relu().sum(1).masked_fill(starts >= complete * group, -1)
+            best = scores.argsort(dim=1, descending=True, stable=True)[:, : layer.budget]
+            picked = torch.zeros(len(q), int(groups[-1]) + 1, dtype=torch.bool)
+            picks.append(picked.scatter(1, best, True)[:, groups] | (groups >= complete))
+        return (torch.cat(picks).unflatten(1, (-1, BLOCK_TOKENS)) << BITS).sum(2).int()
+
+    def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
+        taps, channels = layer.weight.shape
+        length, outputs = (taps - 1) * layer.dilation, []
+        for rows, tail in _recurrent(batch, layer.offset, length, channels):
+            inputs = torch.cat([tail, x[rows]])
+            tail.copy_(inputs[len(inputs) - length :])
+            windows = inputs.unfold(0, length + 1, 1)[..., :: layer.dilation]
+            outputs.append((windows * layer.weight.T).sum(2))
+        return functional.silu(torch.cat(outputs))
+
+    def matrix_floats(self, key_dim: int, value_dim: int) -> int:
+        return key_dim * value_dim
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, layer: DeltaLayer, batch: PagedBatch
+    ) -> Tensor:
+        heads, value_dim = len(layer.log_rate), len(layer.norm.weight)
+        qk, v = qkv.tensor_split([2 * layer.key_heads * layer.key_dim], dim=1)
+        qk, v = qk.unflatten(1, (-1, 1, layer.key_dim)), v.unflatten(1, (heads, 1, value_dim))
+        qk = qk / (qk.square().sum(3, keepdim=True) + 1e-6).sqrt()
+        q, k = qk.repeat_interleave(heads // layer.key_heads, dim=1).chunk(2, dim=1)
+        opening, strength, step = gates.split([heads * value_dim, heads, heads], dim=1)
+        decay = (-layer.log_rate.exp() * functional.softplus(step + layer.step_bias)).exp()
+
+        out = torch.empty(v.shape)
+        for rows, matrices in _recurrent(batch, layer.offset, heads, layer.key_dim, value_dim):
+            for t in range(rows.start, rows.stop):
+                matrices *= decay[t, :, None, None]
+                change = (v[t] - k[t] @ matrices) * strength[t, :, None, None].sigmoid()
+                matrices += k[t].mT @ change
+                out[t] = q[t] @ matrices
+        out = _normalize(out.flatten(1) * layer.key_dim**-0.5, layer.norm)
+        return out * ACTIVATIONS[layer.activation](opening)
+
+    def blend_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        return (streams * gates.sigmoid()).unflatten(1, (count, -1)).mean(1)
+
+    def add_to_streams(self, streams: Tensor, update: Tensor, gates: Tensor) -> None:
+        weights = 2 * (gates / gates.shape[1]).sigmoid()
+        streams += (weights[:, :, None] * update[:, None]).flatten(1)
+
+    def match_streams(self, streams: Tensor, keys: Tensor, count: int) -> Tensor:
+        products = (streams * keys).unflatten(1, (count, -1))
+        match: Tensor = products.sum(2) / products.shape[2] ** 0.5
+        return (match.abs().clamp(min=1e-6).sqrt() * match.sign()).sigmoid()
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(dim=-1)

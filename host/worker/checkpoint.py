@@ -1,6 +1,6 @@
 """Reads safetensors files, one tensor at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,66 +8,117 @@ import torch
 from rich.console import Console
 from rich.progress import track
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from hookspecs import ConfigError
 from host.model_files import weight_files
-from host.models.model import Weight
+from host.models.model import FLOATS, Part, Stored, Weight, text_name
 
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-DERIVED = "rotary_emb.inv_freq"  # Old checkpoints store it, though the config determines it.
+DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+}
+
+
+def spell(types: Sequence[torch.dtype]) -> str:
+    *others, last = (str(dtype).removeprefix("torch.") for dtype in types)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_values(name: str, weight: Weight, values: Tensor, error: type[Exception]) -> None:
+    if weight.fixed is not None and not torch.equal(values.cpu(), weight.fixed):
+        raise error(f"the tensor {name} does not hold the values that config.json implies")
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    """Its tensors go by the names that `naming` gives them. Those it gives none are left out."""
+
+    def __init__(self, folder: Path, naming: Callable[[str], str | None] = text_name) -> None:
+        self.stored: dict[str, Stored] = {}
         self._files: dict[str, Any] = {}
+        self._keys: dict[str, str] = {}
         for path in weight_files(folder):
             try:
                 # Mapped pages would count as a second copy of the weights.
                 file = safe_open(path, "pt", backend="pread")
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"cannot read {path}: {error}") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+            for key in file.keys():  # noqa: SIM118  (It is not a mapping.)
+                if (name := naming(key)) is None:
+                    continue
+                if self._keys.setdefault(name, key) != key:
+                    raise ConfigError(f"the checkpoint has both {self._keys[name]} and {key}")
+                self._files[name] = file
+                view = file.get_slice(key)
+                self.stored[name] = Stored(tuple(view.get_shape()), DTYPES.get(view.get_dtype()))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self.stored
 
-    def _slice(self, name: str) -> Any:
-        if name not in self._files:
-            raise ConfigError(f"the checkpoint lacks the tensor {name}")
-        return self._files[name].get_slice(name)
+    def shapes(self, without: Collection[str] = ()) -> dict[str, tuple[int, ...]]:
+        """By the names in the files."""
+        return {self._keys[n]: t.shape for n, t in self.stored.items() if n not in without}
 
-    def dtype(self, name: str = EMBEDDING) -> torch.dtype:
-        stored = self._slice(name).get_dtype()
-        if stored not in DTYPES:
-            raise ConfigError(f"the tensor {name} is {stored}; weights must be {', '.join(DTYPES)}")
-        return DTYPES[stored]
+    def dtype(
+        self, name: str = "model.embed_tokens.weight", allowed: Sequence[torch.dtype] = FLOATS
+    ) -> torch.dtype:
+        found = self._slice(name).get_dtype()
+        if DTYPES.get(found) not in allowed:
+            raise ConfigError(f"the tensor {self._keys[name]} is {found}, not {spell(allowed)}")
+        return DTYPES[found]
 
-    def has_own_head(self) -> bool:
-        """Some tied checkpoints store the head too, and some that claim to be tied are not."""
-        if HEAD not in self._files:
-            return False
-        return not torch.equal(self._slice(HEAD)[:], self._slice(EMBEDDING)[:])
+    def differs(self, name: str, other: str) -> bool:
+        """Whether it has the tensor `name`, with other values than `other`."""
+        return name in self and not torch.equal(self._tensor(name), self._tensor(other))
 
     def read(
-        self, weights: Mapping[str, Weight], progress: bool = False
-    ) -> Iterator[tuple[str, torch.Tensor]]:
-        """This rank's slice of each weight, once the checkpoint is known to match them."""
-        for name, weight in weights.items():
-            self.dtype(name)
-            if (shape := tuple(self._slice(name).get_shape())) != weight.shape:
-                raise ConfigError(
-                    f"the tensor {name} has shape {shape}, but the model's is {weight.shape}"
-                )
-        for name in sorted(self._files.keys() - weights.keys() - {HEAD}):
-            if not name.endswith(DERIVED):
-                raise ConfigError(f"the checkpoint's tensor {name} has no place in this model")
+        self, weights: Mapping[str, Weight], progress: bool = False, unread: Collection[str] = ()
+    ) -> Iterator[tuple[str, Tensor]]:
+        """This rank's slice of each weight, once the checkpoint is known to match them.
+
+        Beside them, it may hold only the tensors in `unread`.
+        """
+        parts = {name: self._find(name, weight) for name, weight in weights.items()}
+        if extra := self.stored.keys() - {part.name for part in parts.values()} - set(unread):
+            key = self._keys[min(extra)]
+            raise ConfigError(f"the checkpoint's tensor {key} has no place in this model")
 
         console = Console(stderr=True)
         quiet = not (progress and console.is_terminal)
-        for name in track(weights, "Loading weights", console=console, disable=quiet):
-            own = weights[name].own
-            try:
-                yield name, self._slice(name)[own] if own else self._files[name].get_tensor(name)
-            except (SafetensorError, OSError) as error:
-                raise ConfigError(f"cannot read the tensor {name}: {error}") from None
+        fused: dict[str, Tensor] = {}  # The one in hand: reading a slice can read all of it.
+        order = sorted(parts, key=lambda name: parts[name].name)
+        for name in track(order, "Loading weights", console=console, disable=quiet):
+            part, weight = parts[name], weights[name]
+            if part.name not in fused:
+                fused = {part.name: self._tensor(part.name)} if part.at else {}
+            own = fused[part.name][part.at][weight.own] if fused else self._tensor(name, weight.own)
+            check_values(self._keys[part.name], weight, own, ConfigError)
+            yield name, own
+
+    def _find(self, name: str, weight: Weight) -> Part:
+        part = Part(name, weight.shape, ())
+        if weight.fused and weight.fused.name in self:
+            part = weight.fused
+        self.dtype(part.name, weight.stored_types)
+        if (shape := self.stored[part.name].shape) != part.shape:
+            key = self._keys[part.name]
+            raise ConfigError(
+                f"the tensor {key} has shape {shape}, but the model's is {part.shape}"
+            )
+        return part
+
+    def _slice(self, name: str) -> Any:
+        if name not in self:
+            raise ConfigError(f"the checkpoint lacks the tensor {name}")
+        return self._files[name].get_slice(self._keys[name])
+
+    def _tensor(self, name: str, own: tuple[slice, ...] = ()) -> Tensor:
+        view = self._slice(name)
+        try:
+            tensor: Tensor = view[own] if own else self._files[name].get_tensor(self._keys[name])
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"cannot read the tensor {self._keys[name]}: {error}") from None
+        return tensor

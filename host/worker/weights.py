@@ -2,7 +2,7 @@
 
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +12,9 @@ import xxhash
 from torch import Tensor
 
 from hookspecs import ConfigError, RequestError
-from host.models.model import Weight
+from host.models.model import Part, Weight
 from host.validation import suggest
-from host.worker.checkpoint import DERIVED, DTYPES, Checkpoint
+from host.worker.checkpoint import Checkpoint, check_values, spell
 
 applied: ContextVar[list["Update"]] = ContextVar("applied")
 """Collects the updates that the current hook or call wants loaded."""
@@ -25,13 +25,30 @@ def _bytes(tensor: Tensor) -> memoryview:
 
 
 class Weights:
-    """Implements `hookspecs.Model`. `twins` are further names for weights that are tied."""
+    """Implements `hookspecs.Model`. `twins` are further names for weights that are tied.
 
-    def __init__(self, places: Mapping[str, Weight], twins: Mapping[str, str]) -> None:
+    `naming` gives the name in `places` of a checkpoint's tensor, and `weight_shapes` lists those
+    that the model was loaded from.
+    """
+
+    def __init__(
+        self,
+        places: Mapping[str, Weight],
+        twins: Mapping[str, str],
+        naming: Callable[[str], str | None],
+        weight_shapes: Mapping[str, tuple[int, ...]],
+    ) -> None:
         self.places = places
         self.twins = twins
+        self.naming = naming
+        self.weight_shapes = weight_shapes
         self.digests: dict[str, bytes] = {}
-        self.weight_shapes = {name: place.shape for name, place in places.items()}
+        self.parts: dict[str, dict[str, Part]] = {}
+        """For each name that a tensor may have, the weights in it."""
+        for name in [*places, *twins]:
+            place = places[twins.get(name, name)]
+            for part in filter(None, [Part(name, place.shape, ()), place.fused]):
+                self.parts.setdefault(part.name, {})[name] = part
 
     def load(self, slices: Iterable[tuple[str, Tensor]]) -> None:
         for name, own in slices:
@@ -75,26 +92,27 @@ class Update:
         weakref.finalize(self, self._file.close)
 
     def check(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
-        if name.endswith(DERIVED):
-            return
-        places = self._weights.places
-        if not (place := places.get(self._weights.twins.get(name, name))):
-            raise RequestError(f"the model has no weight {name!r}{suggest(name, places)}")
-        if tuple(shape) != place.shape:
-            raise RequestError(f"{name} has shape {tuple(shape)}, but the model's is {place.shape}")
-        if dtype not in DTYPES.values():
-            raise RequestError(f"{name} is {dtype}; weights must be float32, float16 or bfloat16")
+        for weight, part in self._parts(name).items():
+            if tuple(shape) != part.shape:
+                raise RequestError(
+                    f"{name} has shape {tuple(shape)}, but the model's is {part.shape}"
+                )
+            if dtype not in (types := self._place(weight).stored_types):
+                raise RequestError(f"{name} is {dtype}; weights must be {spell(types)}")
 
     def add(self, name: str, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor):
             raise RequestError(f"{name} is a {type(tensor).__name__}, not a tensor")
         self.check(name, tensor.shape, tensor.dtype)
-        if not name.endswith(DERIVED):
-            self._stage(name, tensor.detach()[self._place(name).own])
+        for weight, part in self._parts(name).items():
+            place = self._place(weight)
+            own = tensor.detach()[part.at][place.own]
+            check_values(name, place, own, RequestError)
+            self._stage(weight, own)
 
     def add_folder(self, folder: Path) -> None:
         try:
-            checkpoint = Checkpoint(folder)
+            checkpoint = Checkpoint(folder, self._weights.naming)
             twins = {name: self._place(name) for name in self._weights.twins if name in checkpoint}
             for name, own in checkpoint.read({**self._weights.places, **twins}):
                 self._stage(name, own)
@@ -117,6 +135,14 @@ class Update:
             self._file.seek(staged.offset)
             self._file.readinto(_bytes(own))
             yield name, own
+
+    def _parts(self, name: str) -> Mapping[str, Part]:
+        if (known := self._weights.naming(name)) is None:
+            return {}
+        if known not in self._weights.parts:
+            hint = suggest(name, self._weights.weight_shapes)
+            raise RequestError(f"the model has no weight {name!r}{hint}")
+        return self._weights.parts[known]
 
     def _place(self, name: str) -> Weight:
         return self._weights.places[self._weights.twins.get(name, name)]

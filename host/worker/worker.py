@@ -14,18 +14,18 @@ from hookspecs import CacheGroup, CacheLayout, Config, ConfigError
 from host import machine
 from host.model_files import read_json
 from host.models import parse_config
-from host.models.model import Builder, ModelConfig
+from host.models.model import ModelConfig
 from host.ops import select_ops
 from host.ops.interface import BLOCK_TOKENS
 from host.ops.memory import lazy_zeros
 from host.plugins import PluginContext, Services
 from host.worker import orders, sizing
 from host.worker.calls import Calls
-from host.worker.checkpoint import EMBEDDING, HEAD, Checkpoint
 from host.worker.group import join_group
+from host.worker.loading import load_model
 from host.worker.runner import Runner
 from host.worker.transports import open_transports
-from host.worker.weights import Weights, applied
+from host.worker.weights import applied
 
 
 class WorkerContext(PluginContext):
@@ -67,18 +67,10 @@ class Worker:
             call(name, "host_worker_init", worker=context)
             context.defer(destroy)
 
-        checkpoint = Checkpoint(folder)
-        if model_config.tie_word_embeddings and checkpoint.has_own_head():
-            model_config = msgspec.structs.replace(model_config, tie_word_embeddings=False)
-        dtype = checkpoint.dtype() if config.dtype == "auto" else getattr(torch, config.dtype)
+        model_config, dtype, model, self._weights = load_model(
+            folder, model_config, config, ops, ranks, place
+        )
         longest = model_config.max_position_embeddings
-        builder = Builder(ops, dtype, config.max_model_len or longest, ranks)
-        model = model_config.build(builder)
-        size = sum(math.prod(weight.shape) for weight in builder.weights.values()) * dtype.itemsize
-        sizing.require_memory("the model", size * place.local_ranks // place.world_size)
-        twins = {HEAD: EMBEDDING} if model_config.tie_word_embeddings else {}
-        self._weights = Weights(builder.weights, twins)
-        self._weights.load(checkpoint.read(builder.weights, progress=place.rank == 0))
         self._kind = f"{model_config} {dtype}"
         common = zlib.crc32(f"{self._kind} {self._weights.digest(split=False)}".encode())
         for rank, theirs in enumerate(everyone := ranks.gather(torch.tensor([common]))):

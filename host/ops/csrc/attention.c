@@ -27,6 +27,7 @@ typedef struct {
     float out[TASK_QUERIES][ROW];
     float top[TASK_QUERIES], total[TASK_QUERIES];  // The largest score so far, and the sum of weights.
     int position[TASK_QUERIES];
+    const uint32_t *visible[TASK_QUERIES];  // Only in sparse attention.
 } Queries;
 
 // One tile of queries in one span. Between them, they see the positions from `begin` to `end` - 1.
@@ -41,10 +42,19 @@ typedef struct {
 
 static int first_seen(const Attention *a, int position) { return max(position + 1 - a->window, 0); }
 
+// Whether sparse attention hides the block that holds `at` from all of the tile's queries.
+static bool is_hidden(const Tile *t, int rows, int at) {
+    if (!t->a->visible) return false;
+    for (int r = 0; r < rows; r++)
+        if (t->queries->visible[t->first + r][(t->span + at) / BLOCK_TOKENS]) return false;
+    return true;
+}
+
 INLINE void score(const Tile *t, int rows, Type type) {
     const int panels = min(panels_for(rows), BLOCK_TOKENS / PANEL), size = type_size(type);
     const int width = panels * PANEL, step = BLOCK_TOKENS * size;
     for (int at = t->begin / width * width; at < t->end; at += width) {
+        if (is_hidden(t, rows, at)) continue;
         const Block *block = &t->blocks[at / BLOCK_TOKENS];
         const int slot = at % BLOCK_TOKENS;
         const Operand w = {block->keys + slot * size, step, PANEL * size, block->values + slot * size, step};
@@ -68,6 +78,13 @@ static void weigh(const Tile *t, int r) {
     float *scores = t->scores[r];
     for (int i = from; i < min(first_seen(t->a, position) - t->span, to); i++) scores[i] = -INFINITY;
     for (int i = max(position + 1 - t->span, from); i < to; i++) scores[i] = -INFINITY;
+    if (t->a->visible) {
+        const uint32_t *words = queries->visible[query] + t->span / BLOCK_TOKENS;
+        for (int i = from; i < to; i += LANES) {
+            const ivec seen = lane_bits(words[i / BLOCK_TOKENS] >> i % BLOCK_TOKENS);
+            store(scores + i, choose(seen, load(scores + i), splat(-INFINITY)));
+        }
+    }
 
     const float top = largest(scores + from, to - from);
     if (top > queries->top[query]) {
@@ -94,6 +111,7 @@ INLINE void mix(const Tile *t, int rows, int panels, Type type, int column) {
     FOR_SUMS(rows, panels) sums[r][p][v] = load(&out[r][column + p * PANEL + v * LANES]);
     for (int at = t->begin, end; at < t->end; at = end) {
         end = min((at / BLOCK_TOKENS + 1) * BLOCK_TOKENS, t->end);
+        if (is_hidden(t, rows, at)) continue;
         const Block *block = &t->blocks[at / BLOCK_TOKENS];
         const Operand w = {block->values + at % BLOCK_TOKENS * step + column * size, step, PANEL * size,
                            block[SPAN_BLOCKS].keys + column * size, step};
@@ -119,11 +137,14 @@ static int position_of(const Attention *a, const Task *task, int query) {
     return task->chunk->start + (task->first + query) / (a->heads / a->kv_heads);
 }
 
-// Where a task's query stands in an array with `heads` heads to a row.
-static size_t query_offset(const Attention *a, const Task *task, int query, int heads) {
-    const int group = a->heads / a->kv_heads, number = task->first + query;
-    const size_t row = task->chunk->first_row + number / group;
-    return (row * heads + task->head * group + number % group) * a->head_dim;
+static size_t batch_row(const Attention *a, const Task *task, int query) {
+    return task->chunk->first_row + position_of(a, task, query) - task->chunk->start;
+}
+
+// Where a task's query stands in an array with `step` floats to a row.
+static size_t query_offset(const Attention *a, const Task *task, int query, size_t step) {
+    const int group = a->heads / a->kv_heads, head = task->head * group + (task->first + query) % group;
+    return batch_row(a, task, query) * step + head * a->head_dim;
 }
 
 static void run_task(const void *argument, int index) {
@@ -135,11 +156,12 @@ static void run_task(const void *argument, int index) {
     _Alignas(CACHE_LINE) float scores[TILE_ROWS][SPAN];
 
     for (int i = 0; i < count; i++) {
-        memcpy(queries.q[i], a->qkv + query_offset(a, task, i, a->heads + 2 * a->kv_heads), dim * sizeof(float));
+        memcpy(queries.q[i], a->qkv.data + query_offset(a, task, i, a->qkv.step), dim * sizeof(float));
         memset(queries.out[i], 0, value_width(dim) * sizeof(float));
         queries.top[i] = -INFINITY;
         queries.total[i] = 0;
         queries.position[i] = position_of(a, task, i);
+        if (a->visible) queries.visible[i] = a->visible + batch_row(a, task, i) * a->words;
     }
     const int *position = queries.position, last = position_of(a, task, count - 1);
     for (int span = first_seen(a, position_of(a, task, 0)) / SPAN * SPAN; span <= last; span += SPAN) {
@@ -155,7 +177,7 @@ static void run_task(const void *argument, int index) {
         }
     }
     for (int i = 0; i < count; i++) {
-        float *out = a->out + query_offset(a, task, i, a->heads);
+        float *out = a->out + query_offset(a, task, i, a->heads * dim);
         const float scale = 1 / queries.total[i];
         for (int d = 0; d < dim; d++) out[d] = queries.out[i][d] * scale;
     }

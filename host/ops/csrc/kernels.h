@@ -1,4 +1,4 @@
-// The kernels' interface. They trust their arguments: module.c checks them.
+// The kernels' interface. They trust their arguments: the bindings check them.
 //
 // Every sum has one fixed order, along the inputs in a matmul and by absolute position in
 // attention. So a row's result has the same bits whatever its batch, its chunk or the threads.
@@ -42,13 +42,33 @@ typedef struct {
 void pack_rows(Matrix matrix, const void *rows, const int32_t *outputs, int count);
 void unpack_rows(Matrix matrix, float *rows, const int32_t *outputs, int count);
 
-// norm.c
+// Rows that may be some columns of a wider matrix.
+typedef struct {
+    float *data;
+    size_t step;
+} Slice;
+static inline float *row_of(Slice slice, int row) { return slice.data + row * slice.step; }
+
+// norm.c: the rows take the `weights` rows of `weight` in turn.
 void rms_norm(float *out, const float *x, const float *weight, float eps, int width);
-void rms_norm_rows(float *out, const float *x, const float *weight, float eps, int width, int rows);
+void rms_norm_rows(float *out, const float *x, const float *weight, int weights, float eps, int width,
+                   int rows);
+
+// activate.c: out = activation(x * scale) * times.
+typedef enum { SILU, GELU, SIGMOID, TANH, ACTIVATIONS } Activation;
+typedef struct {
+    float *out;
+    Slice x, times;  // `times.data` may be NULL.
+    float scale;
+    Activation activation;
+    int rows, width;
+} Activate;
+void activate_rows(const Activate *work);
 
 // linear.c: x @ matrix + bias is stored in `out`, added to it, or gated: the first half of each
-// panel then goes through SiLU and multiplies the second.
-typedef enum { STORE, ADD, GATE } Ending;
+// panel then goes through an activation and multiplies the second.
+typedef enum { STORE, ADD, SILU_GATE, GELU_GATE } Ending;
+static inline bool is_gate(Ending ending) { return ending == SILU_GATE || ending == GELU_GATE; }
 typedef struct {
     Matrix matrix;
     const float *x;     // [rows][inputs]
@@ -57,7 +77,36 @@ typedef struct {
     int rows, width;
     Ending ending;
 } Linear;
-void linear(const Linear *work);
+void linear(const Linear *works, int count);  // Their matrices are of one type.
+
+// experts.c: a mixture of gated MLPs, whose matrices lie end to end.
+enum { MAX_EXPERTS = 4096 };
+typedef struct {
+    int32_t *ids;    // [rows][top_k], the likeliest first.
+    float *weights;  // [rows][top_k]
+    int rows, top_k, experts;
+} Routes;
+typedef struct {
+    Routes routes;
+    Matrix gate_up, down;  // The first expert's.
+    Ending gate;
+    const float *x;  // [rows][gate_up.inputs], as is `out`.
+    float *out;
+} Experts;
+void route(Routes routes, Slice logits, bool renormalize);
+bool run_experts(const Experts *work);  // False if out of memory.
+
+// streams.c: the residual of hyper-connections is [rows][count][width].
+typedef struct {
+    float *data;
+    int rows, count, width;
+} Streams;
+// out[r] = the mean over s of sigmoid(gates[r][s]) * streams[r][s]. `gates` is shaped as they are.
+void blend_streams(float *out, Streams streams, const float *gates);
+// streams[r][s] += 2 * sigmoid(gates[r][s] / count) * update[r]
+void add_to_streams(Streams streams, const float *update, Slice gates);
+// out[r][s] = sigmoid of the signed root of (streams[r][s] . keys[r][s] / sqrt(width))
+void match_streams(float *out, Streams streams, const float *keys);
 
 // rope.c and attention.c: a head's part of a block holds its keys as [head_dim][BLOCK_TOKENS],
 // then its values as [BLOCK_TOKENS][head_dim rounded up to whole panels], then a float for each
@@ -69,16 +118,25 @@ typedef struct {
     int32_t first_block;      // Where its table begins in `block_ids`.
 } Chunk;
 typedef struct {
-    float *qkv;  // [rows][heads + 2 * kv_heads][head_dim]
+    const float *table;  // [position][cosines, then sines]
+    int width;           // How many of a head's first elements turn. It may be 0.
+} Rope;
+void rotate(float *head, Rope rope, int position);
+
+typedef struct {
+    Slice qkv;   // [rows][heads + 2 * kv_heads][head_dim], or only the queries if `shared`.
     float *out;  // [rows][heads][head_dim]
     char *cache;
     Type cache_type;
     size_t block_bytes;
     const Chunk *chunks;
     const int32_t *block_ids;
-    const float *rope;             // [position][cosines, then sines]
-    const float *q_norm, *k_norm;  // [head_dim], or NULL
-    float eps;
+    Rope rope;
+    const float *q_norm, *k_norm, *v_norm;  // [head_dim], or NULL
+    float eps, scale;
+    bool shared;              // Whether another layer has written the keys and values.
+    const uint32_t *visible;  // [rows][words]: a bit for each position that a row may see, or NULL.
+    int words;
     int rows, num_chunks, heads, kv_heads, head_dim;
     int window;  // Positions that a token sees, itself included.
 } Attention;
@@ -105,6 +163,63 @@ static inline Block block_at(const Attention *a, const Chunk *chunk, int head, i
 
 void rotate_and_cache(const Attention *work);
 bool attend(const Attention *work);  // False if out of memory.
+
+// indexer.c: picks the groups of positions that sparse attention reads. A layer's part of a block
+// is [BLOCK_TOKENS][dim]: each position's raw key, but in a group's last position the group's key.
+typedef struct {
+    Slice qk;           // [rows][heads + 1][dim]
+    uint32_t *visible;  // [rows][words]
+    Slice cache;        // A row for each block.
+    const Chunk *chunks;
+    const int32_t *block_ids;
+    Rope rope;
+    const float *q_norm, *k_norm;
+    float eps;
+    int rows, num_chunks, words, heads, dim;
+    int group, budget;  // Positions in a group, and groups that a token may pick.
+} Indexer;
+bool pick_positions(const Indexer *work);  // False if out of memory.
+
+// A layer's part of the recurrent cache. A chunk that starts at position 0 clears its block's.
+typedef struct {
+    Slice cache;  // A row for each block.
+    const Chunk *chunks;
+    const int32_t *block_ids;
+    int num_chunks;
+} Recurrent;
+static inline float *state_of(Recurrent r, const Chunk *chunk) {
+    return row_of(r.cache, r.block_ids[chunk->first_block]);
+}
+
+// convolve.c: a causal convolution of each channel, then SiLU. The state is the last
+// [(taps - 1) * dilation][channels] inputs.
+typedef struct {
+    Recurrent state;
+    float *out;
+    Slice x;
+    const float *weight;  // [taps][channels], the oldest input's first.
+    int channels, taps, dilation;
+} Convolution;
+void convolve(const Convolution *work);
+
+// delta.c: the gated delta rule, then a gated norm of each head. The state is a matrix for each
+// value head, whose rows are padded to a multiple of DELTA_COLUMNS.
+enum { DELTA_COLUMNS = 32 };
+static inline size_t matrix_floats(int key_dim, int value_dim) {
+    return (size_t)key_dim * ceil_div(value_dim, DELTA_COLUMNS) * DELTA_COLUMNS;
+}
+typedef struct {
+    Recurrent state;
+    float *out;   // [rows][heads][value_dim]
+    Slice qkv;    // [rows]: [key_heads][key_dim] twice, then [heads][value_dim]
+    Slice gates;  // [rows]: the output's [heads][value_dim], then [heads] of strengths, and of steps
+    const float *log_rate, *step_bias;  // [heads]
+    const float *norm;                  // [value_dim]
+    float eps;
+    Activation activation;
+    int heads, key_heads, key_dim, value_dim;
+} Delta;
+void delta_rule(const Delta *work);
 
 // sample.c
 typedef struct {

@@ -2,26 +2,28 @@
 //
 // A task is one band of rows times one group of panels. The band stays in the L2 cache while the
 // weights stream past it, and each tile prefetches its share of the panels that come next.
+#include "activate.h"
 #include "tile.h"
 
 enum { BAND_BYTES = 192 << 10, MIN_BAND_ROWS = 8 * TILE_ROWS };
 
 typedef struct {
-    Linear linear;
-    int bands, groups;
+    const Linear *linears;
+    const int *first_tasks;  // Each one's.
+    int count;
 } Work;
 
-INLINE vec silu(vec x) {
-    const vec e = exp_negative(-magnitude(x));
-    return choose(x < 0, x * e, x) / (e + 1);
+static int bands_of(const Linear *l) {
+    return ceil_div(l->rows, max(BAND_BYTES / (int)sizeof(float) / l->matrix.inputs, MIN_BAND_ROWS));
 }
 
 INLINE void finish(const Linear *l, vec sums[PANEL_VECS], int row, int panel) {
     float *out = l->out + (size_t)row * l->width;
-    if (l->ending == GATE) {
+    if (is_gate(l->ending)) {
         UNROLL for (int v = 0; v < PANEL_VECS / 2; v++) {
             const int at = panel * PANEL / 2 + v * LANES;
-            store_some(out + at, silu(sums[v]) * sums[v + PANEL_VECS / 2], l->width - at);
+            const vec gate = activate(sums[v], l->ending == GELU_GATE ? GELU : SILU);
+            store_some(out + at, gate * sums[v + PANEL_VECS / 2], l->width - at);
         }
         return;
     }
@@ -52,11 +54,19 @@ INLINE void tile(const Linear *l, int rows, int panels, Type type, int row, int 
 }
 
 INLINE void run_task(const Work *work, int index, Type type) {
-    const Linear *l = &work->linear;
-    const int all_tiles = ceil_div(l->rows, TILE_ROWS), band = index / work->groups;
-    const int first_row = tile_start(all_tiles, work->bands, band) * TILE_ROWS;
-    const int rows = min(tile_start(all_tiles, work->bands, band + 1) * TILE_ROWS, l->rows) - first_row;
-    const int first = index % work->groups * PANEL_GROUP, tiles = ceil_div(rows, TILE_ROWS);
+    int which = 0;
+    for (int end = work->count; end - which > 1;) {
+        const int middle = (which + end) / 2;
+        if (work->first_tasks[middle] <= index) which = middle;
+        else end = middle;
+    }
+    index -= work->first_tasks[which];
+    const Linear *l = &work->linears[which];
+    const int bands = bands_of(l), groups = l->matrix.panels / PANEL_GROUP;
+    const int all_tiles = ceil_div(l->rows, TILE_ROWS), band = index / groups;
+    const int first_row = tile_start(all_tiles, bands, band) * TILE_ROWS;
+    const int rows = min(tile_start(all_tiles, bands, band + 1) * TILE_ROWS, l->rows) - first_row;
+    const int first = index % groups * PANEL_GROUP, tiles = ceil_div(rows, TILE_ROWS);
 
     if (tiles == 1) {
         WITH_ROWS(rows, for (int panel = first; panel < first + PANEL_GROUP; panel += panels_for(ROWS))
@@ -75,10 +85,13 @@ static void float32_task(const void *work, int index) { run_task(work, index, FL
 static void float16_task(const void *work, int index) { run_task(work, index, FLOAT16); }
 static void bfloat16_task(const void *work, int index) { run_task(work, index, BFLOAT16); }
 
-void linear(const Linear *l) {
-    const Type type = l->matrix.type;
-    const int band_rows = max(BAND_BYTES / (int)sizeof(float) / l->matrix.inputs, MIN_BAND_ROWS);
-    const Work work = {*l, ceil_div(l->rows, band_rows), l->matrix.panels / PANEL_GROUP};
-    for_each_task(work.bands * work.groups,
-                  type == FLOAT32 ? float32_task : type == FLOAT16 ? float16_task : bfloat16_task, &work);
+void linear(const Linear *linears, int count) {
+    const Type type = linears->matrix.type;
+    int first_tasks[count], tasks = 0;
+    for (int i = 0; i < count; i++) {
+        first_tasks[i] = tasks;
+        tasks += bands_of(&linears[i]) * (linears[i].matrix.panels / PANEL_GROUP);
+    }
+    for_each_task(tasks, type == FLOAT32 ? float32_task : type == FLOAT16 ? float16_task : bfloat16_task,
+                  &(Work){linears, first_tasks, count});
 }

@@ -1,22 +1,23 @@
 // Prepares attention: normalises and rotates queries and keys in place, scales the queries, and
 // writes keys and values to the cache.
-#include <math.h>
-
 #include "kernels.h"
 #include "simd.h"
 
 enum { TASK_ROWS = 8 };
 static const float SMALLEST_RANGE = 1e-6f;  // Keeps the scale of a vector of zeros finite.
 
-static void rotate(const Attention *a, float *head, const float *norm, int position, float scale) {
-    const int half = a->head_dim / 2;
-    const float *cos = a->rope + (size_t)position * a->head_dim, *sin = cos + half;
-    if (norm) rms_norm(head, head, norm, a->eps, a->head_dim);
+void rotate(float *head, Rope rope, int position) {
+    const int half = rope.width / 2;
+    const size_t cos = (size_t)position * rope.width, sin = cos + half;
     for (int i = 0; i < half; i++) {
         const float first = head[i], second = head[half + i];
-        head[i] = (first * cos[i] - second * sin[i]) * scale;
-        head[half + i] = (second * cos[i] + first * sin[i]) * scale;
+        head[i] = first * rope.table[cos + i] - second * rope.table[sin + i];
+        head[half + i] = second * rope.table[cos + i] + first * rope.table[sin + i];
     }
+}
+
+static void normalize(const Attention *a, float *head, const float *norm) {
+    if (norm) rms_norm(head, head, norm, a->eps, a->head_dim);
 }
 
 // Writes element i of `head` as element `first + i * step` of `to`, and returns their scale.
@@ -43,11 +44,18 @@ static void rows_task(const void *argument, int index) {
     for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, a->rows); row++) {
         while (row >= chunk->first_row + chunk->rows) chunk++;
         const int position = chunk->start + row - chunk->first_row;
-        float *q = a->qkv + (size_t)row * (a->heads + 2 * a->kv_heads) * dim;
-        float *k = q + a->heads * dim, *v = k + a->kv_heads * dim;
-        for (int h = 0; h < a->heads; h++) rotate(a, q + h * dim, a->q_norm, position, 1 / sqrtf(dim));
+        float *q = row_of(a->qkv, row), *k = q + a->heads * dim;
+        for (int h = 0; h < a->heads; h++) {
+            normalize(a, q + h * dim, a->q_norm);
+            rotate(q + h * dim, a->rope, position);
+        }
+        for (int i = 0; i < a->heads * dim; i++) q[i] *= a->scale;
+        if (a->shared) continue;
+        float *v = k + a->kv_heads * dim;
         for (int h = 0; h < a->kv_heads; h++) {
-            rotate(a, k + h * dim, a->k_norm, position, 1);
+            normalize(a, k + h * dim, a->k_norm);
+            normalize(a, v + h * dim, a->v_norm);
+            rotate(k + h * dim, a->rope, position);
             const Block block = block_at(a, chunk, h, position);
             const int slot = position % BLOCK_TOKENS;
             block.key_scales[slot] = write_head(a, block.keys, slot, BLOCK_TOKENS, k + h * dim);

@@ -53,6 +53,13 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
+// A mask that is set in lane i if bit i is.
+INLINE ivec lane_bits(uint32_t bits) {
+    uvec each;
+    UNROLL for (int i = 0; i < LANES; i++) each[i] = 1u << i;
+    return (each & bits) != 0;
+}
+
 // a * b + c
 INLINE vec fused(vec a, vec b, vec c) {
 #if defined(__AVX2__)
@@ -114,6 +121,14 @@ INLINE vec exp_negative(vec x) {
     series = fused(series, r, splat(1.0f));
     series = fused(series, r, splat(1.0f));
     return (vec)(((uvec)series + ((uvec)shifted << 23)) & (uvec)(x > -50.0f));
+}
+
+// The sum of a[i] * b[i].
+INLINE float dot(const float *a, const float *b, int count) {
+    vec sums = {0};
+    for (int i = 0; i < count; i += LANES)
+        sums = fused(load_some(a + i, count - i, 0), load_some(b + i, count - i, 0), sums);
+    return lane_sum(sums);
 }
 
 // The largest of `count` floats, ignoring NaNs.

@@ -58,8 +58,10 @@ int to_tensor(PyObject *object, void *out) {
     int64_t elements = 1;
     for (int i = view.dims - 1; i >= 0; i--) {
         if (view.shape[i] < 1 || view.shape[i] > INT32_MAX) return refuse("a tensor is empty or too large");
-        if (view.strides && view.shape[i] > 1 && view.strides[i] != elements)
+        const int64_t step = view.strides && view.shape[i] > 1 ? view.strides[i] : elements;
+        if (i == 0 && tensor->types & SLICE ? step < elements : step != elements)
             return refuse("a tensor is not contiguous");
+        tensor->step = step;
         elements *= tensor->shape[i] = view.shape[i];
     }
     tensor->data = view.data + view.byte_offset;

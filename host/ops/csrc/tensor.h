@@ -7,7 +7,8 @@
 enum { MAX_DIMS = 4 };
 
 // Sets of types that an argument may have. NONE admits None, which leaves `data` NULL.
-enum { F32 = 1 << FLOAT32, I16 = 1 << INT16, I32 = 1 << INT32, NONE = 2 * I32 };
+// SLICE admits some neighbouring columns of a wider matrix.
+enum { F32 = 1 << FLOAT32, I16 = 1 << INT16, I32 = 1 << INT32, NONE = 2 * I32, SLICE = 4 * I32 };
 enum { FLOATS = F32 | 1 << FLOAT16 | 1 << BFLOAT16 };
 
 typedef struct {
@@ -15,6 +16,7 @@ typedef struct {
     void *data;
     Type type;
     int shape[MAX_DIMS];
+    size_t step;  // Elements from one row to the next.
 } Tensor;
 
 // A converter for PyArg_ParseTuple's "O&". It accepts only contiguous tensors in main memory.

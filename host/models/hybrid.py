@@ -1,0 +1,195 @@
+"""What Qwen's recurrent hybrids share: the gated delta net, gated attention, and their state.
+
+Their norms store each weight less one, except the delta net's own.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from hookspecs import Count
+from host.models.model import Builder, ModelConfig, StateGroup, Weight
+from host.models.rope import Positive, RopeParameters, Share, rope_table
+from host.ops.interface import (
+    Activation,
+    AttentionLayer,
+    Block,
+    Convolution,
+    DeltaLayer,
+    Norm,
+    PagedBatch,
+)
+
+KV, RECURRENT = 0, 1
+"""Places among the state groups."""
+
+
+class HybridConfig(ModelConfig, frozen=True, kw_only=True):
+    max_position_embeddings: Count = 32_768
+    hidden_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count = 256
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    layer_types: list[Literal["linear_attention", "full_attention", "indexed_attention"]] | None = (
+        None
+    )
+    full_attention_interval: Count = 4
+    linear_conv_kernel_dim: Count = 4
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    rope_theta: Positive = 10_000.0
+    partial_rotary_factor: Share = 1.0
+    rope_parameters: RopeParameters | None = None
+    rope_scaling: RopeParameters | None = None  # The older name of rope_parameters.
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
+        if len(self.attends) != self.num_hidden_layers:
+            raise ValueError("layer_types does not have num_hidden_layers entries")
+        if len(set(self.attends)) < 2:
+            raise ValueError("layer_types must have both linear_attention and another type")
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            raise ValueError("partial_rotary_factor does not leave whole pairs of head_dim")
+        if "proportional" in (self.rope.rope_type, self.rope.type):
+            raise ValueError("rope_type proportional is not supported in this family")
+
+    @property
+    def attends(self) -> list[bool]:
+        """For each layer, whether it has attention and not a delta net."""
+        if self.layer_types is not None:
+            return [kind != "linear_attention" for kind in self.layer_types]
+        return [(i + 1) % self.full_attention_interval == 0 for i in range(self.num_hidden_layers)]
+
+    @property
+    def rope(self) -> RopeParameters:
+        return self.rope_scaling or self.rope_parameters or RopeParameters()
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * (self.rope.partial_rotary_factor or self.partial_rotary_factor))
+
+
+class Layout:
+    """Gives each layer its place in the state, while a model is built."""
+
+    def __init__(self, config: HybridConfig, build: Builder) -> None:
+        self._config, self._build = config, build
+        self._floats = 0
+        self.attention_layers = 0
+        # Multimodal RoPE has three positions for a token. In text they are equal: this is plain.
+        self.rope = rope_table(
+            config.rope, config.rope_theta, config.rotary_dim, build.max_positions
+        )
+
+    def take_layer(self) -> int:
+        self.attention_layers += 1
+        return self.attention_layers - 1
+
+    def take_floats(self, count: int) -> int:
+        """An offset in the recurrent block. Each is on a cache line of its own."""
+        offset = self._floats
+        self._floats += count + -count % 16
+        return offset
+
+    def convolution(self, name: str, channels: int, taps: int, dilation: int = 1) -> Convolution:
+        weight = torch.empty(taps, channels)
+        self._build.weights[f"{name}.weight"] = Weight(
+            (channels, 1, taps), torch.float32, weight.T[:, None].copy_
+        )
+        return Convolution(self.take_floats((taps - 1) * dilation * channels), weight, dilation)
+
+    def state_groups(self) -> list[StateGroup]:
+        config, build = self._config, self._build
+        shape = self.attention_layers, config.num_key_value_heads, config.head_dim
+        return [
+            StateGroup("attention", "attention", build.ops.kv_block(*shape, build.dtype)),
+            StateGroup("recurrent", "recurrent", Block((self._floats,), torch.float32)),
+        ]
+
+
+class DeltaNet:
+    def __init__(
+        self, config: HybridConfig, build: Builder, layout: Layout, name: str, gate: Activation
+    ) -> None:
+        key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
+        heads, value_dim = config.linear_num_value_heads, config.linear_value_head_dim
+        channels = 2 * key_heads * key_dim + heads * value_dim
+        widths = {"qkv": channels, "z": heads * value_dim, "b": heads, "a": heads}
+
+        self.ops = build.ops
+        self.channels = channels
+        self.input = build.linear(
+            config.hidden_size, {f"{name}.in_proj_{part}": n for part, n in widths.items()}
+        )
+        taps = config.linear_conv_kernel_dim
+        self.convolution = layout.convolution(f"{name}.conv1d", channels, taps)
+        self.rule = DeltaLayer(
+            layout.take_floats(heads * build.ops.matrix_floats(key_dim, value_dim)),
+            key_heads,
+            key_dim,
+            build.tensor(f"{name}.A_log", heads),
+            build.tensor(f"{name}.dt_bias", heads),
+            build.norm(f"{name}.norm", value_dim, config.rms_norm_eps),
+            gate,
+        )
+        self.output = build.linear(heads * value_dim, {f"{name}.out_proj": config.hidden_size})
+
+    def mix(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor:
+        """The input of `output`."""
+        both, batch = self.input(x, norm), state[RECURRENT]
+        qkv = self.ops.convolve(both[:, : self.channels], self.convolution, batch)
+        return self.ops.delta_rule(qkv, both[:, self.channels :], self.rule, batch)
+
+
+class GatedAttention:
+    """Attention whose output passes through a sigmoid gate."""
+
+    def __init__(self, config: HybridConfig, build: Builder, layout: Layout, name: str) -> None:
+        heads, dim, eps = config.num_attention_heads, config.head_dim, config.rms_norm_eps
+        q_norm, k_norm = (build.norm(f"{name}.{p}_norm", dim, eps, plus=1) for p in "qk")
+        kv_width, bias = config.num_key_value_heads * dim, config.attention_bias
+        widths = {"gate": heads * dim, "q": heads * dim, "k": kv_width, "v": kv_width}
+
+        self.ops = build.ops
+        self.width = heads * dim
+        self.input = build.linear(
+            config.hidden_size, {f"{name}.{p}_proj": n for p, n in widths.items()}, bias=bias
+        )
+        for kind in ["weight", "bias"] if bias else ["weight"]:
+            _interleave(build, f"{name}.q_proj.{kind}", f"{name}.gate_proj.{kind}", heads)
+        self.layer = AttentionLayer(
+            layout.take_layer(), heads, dim, layout.rope, qk_norms=(q_norm, k_norm)
+        )
+        self.output = build.linear(heads * dim, {f"{name}.o_proj": config.hidden_size}, bias=bias)
+
+    def visible(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor | None:
+        return None
+
+    def mix(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor:
+        """The input of `output`."""
+        both, visible = self.input(x, norm), self.visible(x, norm, state)
+        mixed = self.ops.attention(both[:, self.width :], self.layer, state[KV], visible)
+        return self.ops.activate(both[:, : self.width], "sigmoid", times=mixed)
+
+
+def _interleave(build: Builder, name: str, other: str, heads: int) -> None:
+    """Fill two weights from the tensor `name`, which holds one head of each in turn."""
+    first, second = build.weights[name], build.weights.pop(other)
+
+    def load(values: Tensor) -> None:
+        halves = values.unflatten(0, (heads, 2, -1)).unbind(1)
+        for weight, half in zip((first, second), halves, strict=True):
+            weight.load(half.flatten(0, 1))
+
+    build.weights[name] = Weight((2 * first.shape[0], *first.shape[1:]), first.dtype, load)

@@ -1,0 +1,66 @@
+"""Hashed n-gram embeddings: which rows of the table a token reads."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from host.models.hybrid import Layout
+from host.models.model import Builder, Weight
+from host.ops.interface import PagedBatch
+
+
+def primes_from(start: int) -> Iterator[int]:
+    return (n for n in count(max(start, 2)) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+
+
+class NgramHash:
+    """Each head hashes the last 2 to `longest` tokens into a range of rows, of a prime size.
+
+    A request's last tokens lie in its recurrent block. Before position 0 and before an end of
+    text, every token counts as an end of text.
+    """
+
+    def __init__(
+        self,
+        build: Builder,
+        layout: Layout,
+        name: str,
+        longest: int,
+        sizes: Sequence[int],
+        end_of_text: int,
+    ) -> None:
+        self._end_of_text = end_of_text
+        self._kept = longest - 1
+        self._offset = layout.take_floats(self._kept)
+        self._multipliers = build.tensor(f"{name}.layer_multipliers", longest, dtype=torch.int64)
+        self._sizes = np.array(sizes).reshape(self._kept, -1)
+        self._starts = np.array([0, *accumulate(sizes[:-1])]).reshape(self._kept, -1)
+        # The table is laid out by these, so other values would read the wrong rows.
+        for field, values in [("vocab_sizes", self._sizes), ("offsets", self._starts)]:
+            fixed = torch.from_numpy(values).flatten()
+            weight = Weight((len(sizes),), torch.int64, lambda _: None, fixed=fixed)
+            build.weights[f"{name}.ngram_heads_{field}"] = weight
+
+    def row_ids(self, token_ids: Tensor, batch: PagedBatch) -> Tensor:
+        """int64 [tokens * heads]. It moves each request's history on."""
+        tokens, kept = token_ids.numpy(), self._kept
+        histories = batch.cache.numpy()[:, self._offset : self._offset + kept].view(np.int32)
+        blocks = batch.block_ids.tolist()
+        grams = np.empty((len(tokens), kept + 1), np.int64)  # A token, then those before it.
+        for first_row, rows, start, first_block in batch.chunks.tolist():
+            history, own = histories[blocks[first_block]], slice(first_row, first_row + rows)
+            if start == 0:
+                history[:] = self._end_of_text
+            known = np.concatenate([history, tokens[own]])
+            history[:] = known[rows:]
+            for back in range(kept + 1):
+                grams[own, back] = known[kept - back :][:rows]
+
+        earlier = grams[:, 1:]
+        earlier[np.logical_or.accumulate(earlier == self._end_of_text, axis=1)] = self._end_of_text
+        hashes = np.bitwise_xor.accumulate(grams * self._multipliers.numpy(), axis=1)[:, 1:]
+        return torch.from_numpy((hashes[:, :, None] % self._sizes + self._starts).reshape(-1))

@@ -1,0 +1,24 @@
+// What the Python bindings share. Each checks every shape and index, then runs a kernel without
+// the GIL.
+#pragma once
+#include "tensor.h"
+
+#define REQUIRE(condition)                                                                         \
+    if (!(condition)) return PyErr_Format(PyExc_ValueError, "kernel arguments need %s", #condition)
+#define ARG(tensor) to_tensor, &tensor
+#define WITHOUT_GIL(...) Py_BEGIN_ALLOW_THREADS __VA_ARGS__; Py_END_ALLOW_THREADS
+
+extern PyMethodDef row_methods[], state_methods[];
+
+static inline Slice as_slice(Tensor t) { return (Slice){t.data, t.step}; }
+static inline bool is_shaped(Tensor t, int64_t rows, int64_t width) {
+    return t.shape[0] == rows && t.shape[1] == width;
+}
+static inline bool is_none_or(Tensor t, int length) { return !t.data || t.shape[0] == length; }
+
+static inline bool all_below(Tensor indices, int limit) {
+    const int32_t *values = indices.data;
+    for (size_t i = 0; i < indices.shape[0] * indices.step; i++)
+        if (values[i] < 0 || values[i] >= limit) return false;
+    return true;
+}
