@@ -89,7 +89,7 @@ def main() -> None:
         return [ChunkResult(7 if chunk.sample else None) for chunk in chunks]
 
     for waiting in 100, 1000, 10_000:
-        core, policy = start(SimpleNamespace(run=pretend, transfer=None), lambda: now[0])
+        core, policy = start(SimpleNamespace(run=pretend, copy=id, transfer=None), lambda: now[0])
         for ticket in range(2 + waiting):
             core.add(ticket, request(ticket, *((8, 4000) if ticket < 2 else (2048, 1))))
         prefilled.clear()

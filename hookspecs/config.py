@@ -42,6 +42,13 @@ class EngineConfig(Options, frozen=True):
         Count | None,
         option("Size of the KV cache. Default: 4 GiB's worth, or half of the free memory."),
     ] = None
+    recurrent_states: Annotated[
+        Annotated[int, Meta(ge=2, lt=2**31)] | None,
+        option(
+            "States that a recurrent model keeps, for running requests and as checkpoints. "
+            "Default: --max-num-seqs and 2 GiB's worth, or a quarter of the free memory."
+        ),
+    ] = None
     enable_prefix_caching: Annotated[bool, option("Reuse the KV of prompts seen before.")] = True
     session_ttl: Annotated[
         Annotated[float, Meta(ge=0)],

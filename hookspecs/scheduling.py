@@ -74,7 +74,7 @@ class StepReport(Struct, frozen=True, kw_only=True):
 
     step_id: int
     kind: StepKind
-    """"restore" and "transfer" steps move state and compute no tokens."""
+    """A restore samples from a checkpoint; like a transfer, it computes no tokens."""
     decode_tokens: int
     decode_context: int = 0
     """The computed tokens of the requests that decoded, summed."""
@@ -89,7 +89,10 @@ class StepReport(Struct, frozen=True, kw_only=True):
 
 
 class SchedulingPolicy(Protocol):
-    """Called on the engine's thread, once each for every step: keep both methods quick."""
+    """Called on the engine's thread, for every step: keep both methods quick.
+
+    A restore step has no plan. While transfers hold the cache, a plan may lead to no step.
+    """
 
     def plan(self, view: SchedulerView) -> StepPlan:
         """Advise on the next step.

@@ -216,10 +216,15 @@ async def _collect(frontend: Frontend, requests: list[GenerateRequest]) -> list[
 
 def _start_loop(teardown: ExitStack) -> asyncio.AbstractEventLoop:
     """A loop on its own thread, so that `LLM` works where one already runs, as in a notebook."""
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+
+    def run() -> None:
+        with runner:  # Closing it cancels the tasks that are left, and waits for them.
+            loop.run_forever()
+
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
-    teardown.callback(loop.close)
     teardown.callback(thread.join)
     teardown.callback(loop.call_soon_threadsafe, loop.stop)
     return loop

@@ -39,7 +39,7 @@ class Plugins:
         self.names = list(settings.plugins)
         self.hooks: dict[str, tuple[str, ...]] = {}
         self.deciding_options: dict[str, object] = {}
-        """The values of the options that change results."""
+        """The values of the options that change results, where they are not the default."""
         self._managers: dict[str, pluggy.PluginManager] = {}
         for plugin in load_plugins(self.names):
             self.hooks[plugin.name] = plugin.hooks
@@ -51,7 +51,7 @@ class Plugins:
             self.deciding_options |= {
                 name: settings.plugins[plugin.name][name]
                 for name, option in options_of(plugin.cls.Options).items()
-                if option.changes_results
+                if option.changes_results and getattr(options, name) != option.default
             }
 
     def call(self, name: str, hook: str, **arguments: object) -> Any:

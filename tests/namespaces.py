@@ -27,6 +27,11 @@ class Machine:
     name: str
     address: str
 
+    @property
+    def prefix(self):
+        """Runs a command inside, with the machine's own /sys, where UCX looks for interfaces."""
+        return "ip", "netns", "exec", self.name
+
     @contextmanager
     def inside(self):
         """The processes and sockets that this thread makes meanwhile belong to the machine."""

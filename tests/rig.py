@@ -19,15 +19,15 @@ def next_token(tokens):
 class Rig:
     """A core whose worker stores in each slot the prefix that led to it, and checks every read."""
 
-    def __init__(self, blocks=64, plan=None, recurrent=False, **options):
+    def __init__(self, blocks=64, plan=None, recurrent=0, **options):
         self.config = Config(**{"max_num_seqs": 4, "max_num_batched_tokens": 16} | options)
         groups = [CacheGroup("kv", "attention", blocks)]
         if recurrent:
-            groups.append(CacheGroup("state", "recurrent", self.config.max_num_seqs))
+            groups.append(CacheGroup("state", "recurrent", recurrent))
         self.clock, self.metrics = FakeClock(), Registry("host")
         self.core = Core(self.config, CacheLayout(BLOCK, groups), self, self.clock, self.metrics)
         self.slots, self.states, self.reports, self.outputs = {}, {}, [], []
-        self.transports = {}
+        self.transports, self.rows = {}, {}
         self.plan = plan or (lambda view: StepPlan())
         self.observe = self.reports.append
         self.core.planner.use(self, "the test")
@@ -37,13 +37,16 @@ class Rig:
         assert sum(c.end - c.start for c in chunks) <= self.config.max_num_batched_tokens
         self.clock.advance(0.25)
         for chunk in chunks:
-            assert chunk.start < chunk.end
+            assert chunk.start < chunk.end or all(c.start == c.end for c in chunks)
             for position in range(chunk.end):
                 slot = chunk.block_ids[0][position // BLOCK], position % BLOCK
                 if position >= chunk.start:
                     self.slots[slot] = chunk.tokens[: position + 1]
                 assert self.slots[slot] == chunk.tokens[: position + 1]
-            for [block] in chunk.block_ids[1:]:
+            for block, *_ in chunk.block_ids[1:]:
+                if chunk.start == chunk.end:
+                    assert self.rows[block] == chunk.tokens
+                self.rows[block] = chunk.tokens[: chunk.end]
                 assert chunk.start == 0 or self.states[block] == chunk.tokens[: chunk.start]
                 self.states[block] = chunk.tokens[: chunk.end]
         return [
@@ -53,6 +56,14 @@ class Rig:
             )
             for chunk in chunks
         ]
+
+    def copy(self, order):
+        if order.group:
+            for memory in self.states, self.rows:
+                memory[order.target] = memory.get(order.source)
+        else:
+            for offset in range(BLOCK):
+                self.slots[order.target, offset] = self.slots.get((order.source, offset))
 
     def transfer(self, order):
         return self.transports[order.owner].start(order)

@@ -1,8 +1,8 @@
 """The recurrent, sparse and per-layer families against transformers in float32."""
 
 import pytest
-from oracle import reference, worst_error
 
+from oracle import reference, worst_error
 from support import Engine, random_prompt
 
 FAMILIES = ["qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp"]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import edit_config, reference, worst_error
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from hookspecs import ConfigError
 from host.model_files import find_model
+from oracle import edit_config, reference, worst_error
 from support import REAL_MODEL, Engine, random_prompt
 
 LLAMA3 = {

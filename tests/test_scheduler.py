@@ -32,7 +32,7 @@ def test_nothing_leaks_and_every_request_ends_rightly(seed):
     rig = Rig(
         blocks,
         plan=wild_plan(rng) if seed % 2 else None,
-        recurrent=seed % 5 == 0,
+        recurrent=rng.randint(2, 20) if seed % 5 < 2 else 0,
         max_num_seqs=seqs,
         max_num_batched_tokens=rng.randint(seqs, 30),
         session_ttl=10,
@@ -46,6 +46,10 @@ def test_nothing_leaks_and_every_request_ends_rightly(seed):
         if action < 0.25:
             length = rng.randint(1, blocks * BLOCK - 1)
             prompt = [*rng.choice(stems)[: length - 1], rng.randrange(5)]
+            if asked and rng.random() < 0.3:  # A repeat, or the next turn of a conversation.
+                prompt = [*(before := rng.choice(asked)[0]), next_token(before), 1]
+                prompt = prompt[: min(len(before) + rng.randrange(3), blocks * BLOCK - 1)]
+                length = len(prompt)
             fields = {
                 "max_tokens": rng.randint(0, blocks * BLOCK - length),
                 "stop_token_ids": [0] if rng.random() < 0.2 else [],

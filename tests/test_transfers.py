@@ -68,8 +68,14 @@ class Store:
 def test_whatever_transfers_do_no_answer_is_wrong_and_nothing_leaks(seed):
     rng = random.Random(seed)
     blocks = rng.randint(4, 24)
-    rig = Rig(blocks, max_num_seqs=rng.randint(1, 6), enable_prefix_caching=seed % 7 != 0)
-    stores = [Store(rig, name, lambda length: rng.randint(0, length)) for name in "ab"]
+    states = rng.randint(2, 12) if seed % 2 else 0
+    rig = Rig(
+        blocks,
+        recurrent=states,
+        max_num_seqs=rng.randint(1, 6),
+        enable_prefix_caching=seed % 7 != 0,
+    )
+    stores = [Store(rig, name, lambda n: rng.choice([n - 1, rng.randint(0, n)])) for name in "ab"]
     stems = [rng.choices(range(5), k=blocks * BLOCK) for _ in range(3)]
     prompts, aborted = [], set()
     for _ in range(300):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -30,14 +30,21 @@ def wait_until(condition: Callable[[], T | None], seconds: float = PATIENCE_SECO
 
 
 class Server:
-    """Serves `model` on a free loopback port, until `stop` or the end of a `with` block."""
+    """Serves `model` on a free loopback port, until `stop` or the end of a `with` block.
+
+    `prefix` is a command that runs the server, such as `taskset` or `ip netns exec`.
+    """
 
     def __init__(
-        self, model: str | Path, *flags: str, env: Mapping[str, str] | None = None
+        self,
+        model: str | Path,
+        *flags: str,
+        env: Mapping[str, str] | None = None,
+        prefix: Sequence[str] = (),
     ) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (It lives as long as this object.)
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "host", "serve", str(model), "--port", "0", *flags],
+            [*prefix, sys.executable, "-m", "host", "serve", str(model), "--port", "0", *flags],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,

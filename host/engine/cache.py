@@ -9,33 +9,53 @@ from host.engine.sequence import Sequence
 
 
 class KVCache:
+    """For a model whose groups are all paged. `RecurrentCache` extends it to the others."""
+
     def __init__(self, layout: CacheLayout, prefix_caching: bool) -> None:
-        self.pools = [BlockPool(group.num_blocks) for group in layout.groups]
         self.layout = layout
-        self._paged = [group.kind == "attention" for group in layout.groups]
+        self.reuses_prefixes = prefix_caching
+        self.pools = [BlockPool(group.num_blocks) for group in layout.groups]
+        self._paged = {
+            index: pool
+            for index, pool in enumerate(self.pools)
+            if layout.groups[index].kind == "attention"
+        }
         self._block_size = layout.tokens_per_block
-        # Recurrent state cannot be rewound to the end of a shared prefix.
-        self.reuses_prefixes = prefix_caching and all(self._paged)
 
     @property
     def usage(self) -> float:
         return max(1 - pool.num_free / pool.size for pool in self.pools)
 
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """Where it would begin if it were admitted now."""
+        return self._paged_tokens(sequence, sequence.reusable_tokens)
+
+    def repeats(self, waiting: abc.Iterable[Sequence]) -> abc.Iterator[Sequence]:
+        """Those that need no token computed before their first is sampled."""
+        return iter(())
+
     def fits(self, sequence: Sequence) -> bool:
-        return all(pool.can_take(new, cached) for pool, new, cached in self._needs(sequence))
+        needs = self._needs(sequence, self.cached_tokens(sequence))
+        return all(pool.can_take(*need) for pool, need in zip(self.pools, needs, strict=True))
 
     def admit(self, sequence: Sequence) -> None:
         """Reserve blocks for all of its tokens, so that a prefill never runs out half-way."""
-        needs = self._needs(sequence)
-        sequence.block_ids = [pool.take(new, cached) for pool, new, cached in needs]
-        sequence.computed = len(needs[0][2]) * self._block_size
+        self._take(sequence, self.cached_tokens(sequence))
+
+    def admit_for_load(self, sequence: Sequence, end: int) -> None:
+        """The same, but a connector brings all up to `end` that is not in whole cached blocks."""
+        self._take(sequence, self._paged_tokens(sequence, end))
+
+    def loadable(self, sequence: Sequence, offered: int) -> int:
+        """How much of a connector's match it can use."""
+        return min(offered, sequence.reusable_tokens)
 
     def grow(self, sequence: Sequence) -> bool:
         """Make room for its newest token, if there is any."""
         short = [
-            (pool, table)
-            for pool, paged, table in zip(self.pools, self._paged, sequence.block_ids, strict=True)
-            if paged and len(table) * self._block_size < len(sequence.tokens)
+            (pool, sequence.block_ids[group])
+            for group, pool in self._paged.items()
+            if len(sequence.block_ids[group]) * self._block_size < len(sequence.tokens)
         ]
         if not all(pool.can_take(1) for pool, _ in short):
             return False
@@ -43,42 +63,26 @@ class KVCache:
             table += pool.take(1)
         return True
 
-    def cached_tokens(self, sequence: Sequence) -> int:
-        return len(self._find(sequence)[0]) * self._block_size
-
-    def loadable(self, sequence: Sequence, offered: int) -> int:
-        """How much of a connector's match it can use."""
-        usable = min(offered, sequence.reusable_tokens)
-        return usable if usable == offered or all(self._paged) else 0
-
-    def pin(
-        self, start: int, end: int, tables: abc.Sequence[abc.Sequence[int]]
-    ) -> dict[str, list[int]]:
-        """Hold the blocks of these tokens for a lease, and return them by group."""
-        span = slice(start // self._block_size, math.ceil(end / self._block_size))
-        return {
-            group.name: pool.take(0, table[span] if group.kind == "attention" else table)
-            for group, pool, table in zip(self.layout.groups, self.pools, tables, strict=True)
-        }
-
-    def unpin(self, block_ids: abc.Mapping[str, abc.Sequence[int]]) -> None:
-        for group, pool in zip(self.layout.groups, self.pools, strict=True):
-            pool.release(block_ids[group.name])
+    def stride(self, sequence: Sequence, count: int) -> int:
+        """How many of its next `count` tokens one forward pass may compute."""
+        return count
 
     def next_block(self, sequence: Sequence) -> bytes | None:
         """The hash of the first block that it must compute, if another could share that block."""
-        hashes = self._reusable_hashes(sequence)
-        running = bool(sequence.block_ids)
-        index = sequence.computed // self._block_size if running else len(self._find(sequence)[0])
+        limit = sequence.reusable_tokens
+        done = sequence.computed if sequence.block_ids else self._paged_tokens(sequence, limit)
+        hashes, index = self._hashes(sequence, limit), done // self._block_size
         return hashes[index] if index < len(hashes) else None
 
-    def publish(self, sequence: Sequence, count: int) -> None:
-        """Offer the blocks that its last `count` computed tokens have filled."""
+    def publish(self, sequence: Sequence, count: int, loaded: bool = False) -> None:
+        """Offer the blocks that its last `count` computed or `loaded` tokens have filled."""
         size = self._block_size
         if self.reuses_prefixes:
             for index in range((sequence.computed - count) // size, sequence.computed // size):
-                for pool, table in zip(self.pools, sequence.block_ids, strict=True):
-                    pool.publish(table[index], sequence.block_hashes(size)[index])
+                for group, pool in self._paged.items():
+                    pool.publish(
+                        sequence.block_ids[group][index], sequence.block_hashes(size)[index]
+                    )
 
     def release(self, sequence: Sequence) -> None:
         for pool, table in zip(self.pools, sequence.block_ids, strict=True):
@@ -86,9 +90,21 @@ class KVCache:
         sequence.block_ids = []
         sequence.computed = 0
 
+    def pin(self, sequence: Sequence, start: int, end: int) -> dict[str, list[int]]:
+        """Hold its blocks of these tokens for a lease, and return them by group."""
+        span = slice(start // self._block_size, math.ceil(end / self._block_size))
+        return {
+            self.layout.groups[group].name: pool.take(0, sequence.block_ids[group][span])
+            for group, pool in self._paged.items()
+        }
+
+    def unpin(self, block_ids: abc.Mapping[str, abc.Sequence[int]]) -> None:
+        for group, pool in zip(self.layout.groups, self.pools, strict=True):
+            pool.release(block_ids[group.name])
+
     def favour(self, sequence: Sequence) -> list[bytes]:
         """Evict its prefix last, until `unfavour` gets the hashes back."""
-        hashes = sequence.block_hashes(self._block_size) if self.reuses_prefixes else []
+        hashes = self._worth_keeping(sequence) if self.reuses_prefixes else []
         for pool in self.pools:
             pool.favour(hashes)
         return hashes
@@ -98,30 +114,38 @@ class KVCache:
             pool.unfavour(hashes)
 
     def favoured_tokens(self) -> int:
-        return self.pools[0].num_favoured * self._block_size
+        return min(pool.num_favoured for pool in self._paged.values()) * self._block_size
 
     def forget_prefixes(self) -> None:
         for pool in self.pools:
             pool.forget()
 
-    def _reusable_hashes(self, sequence: Sequence) -> list[bytes]:
-        if not self.reuses_prefixes:
-            return []
+    def _worth_keeping(self, sequence: Sequence) -> list[bytes]:
+        return sequence.block_hashes(self._block_size)
+
+    def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
         size = self._block_size
-        return sequence.block_hashes(size)[: sequence.reusable_tokens // size]
+        return sequence.block_hashes(size)[: tokens // size] if self.reuses_prefixes else []
 
-    def _find(self, sequence: Sequence) -> list[list[int]]:
-        """Each group's blocks for the longest prefix that all groups have."""
-        hashes = self._reusable_hashes(sequence)
-        found = [pool.find(hashes) for pool in self.pools]
-        return [blocks[: min(map(len, found))] for blocks in found]
+    def _paged_tokens(self, sequence: Sequence, limit: int) -> int:
+        """The longest prefix of whole blocks that every paged group has."""
+        hashes = self._hashes(sequence, limit)
+        return min(len(pool.find(hashes)) for pool in self._paged.values()) * self._block_size
 
-    def _needs(self, sequence: Sequence) -> list[tuple[BlockPool, int, list[int]]]:
-        """For each group: its pool, the number of new blocks, and the cached ones."""
-        total = math.ceil(len(sequence.tokens) / self._block_size)
+    def _needs(self, sequence: Sequence, hit: int) -> list[tuple[int, list[int]]]:
+        """For each group: the number of new blocks, and the cached ones."""
+        hashes = self._hashes(sequence, hit)
+        new = math.ceil(len(sequence.tokens) / self._block_size) - len(hashes)
         return [
-            (pool, total - len(cached) if paged else 1, cached)
-            for pool, paged, cached in zip(
-                self.pools, self._paged, self._find(sequence), strict=True
-            )
+            (new, pool.find(hashes)) if group in self._paged else (self._states(sequence), [])
+            for group, pool in enumerate(self.pools)
         ]
+
+    def _states(self, sequence: Sequence) -> int:
+        """The recurrent blocks that it needs."""
+        return 0
+
+    def _take(self, sequence: Sequence, hit: int) -> None:
+        needs = zip(self.pools, self._needs(sequence, hit), strict=True)
+        sequence.block_ids = [pool.take(*need) for pool, need in needs]
+        sequence.computed = hit

@@ -14,21 +14,23 @@ from hookspecs import (
     GenerateRequest,
     Metrics,
     RequestError,
-    StepKind,
     StepReport,
 )
 from host.engine.cache import KVCache
 from host.engine.policy import Planner
+from host.engine.recurrent import RecurrentCache
 from host.engine.scheduler import RANK, Batch, Scheduler
 from host.engine.sequence import Sequence
 from host.engine.sessions import Sessions
 from host.engine.transfers import Transfers
-from host.worker.orders import Transfer
+from host.worker.orders import Copy, Transfer
 from host.worker.step import Chunk, ChunkResult
 
 
 class Executor(Protocol):
     def run(self, chunks: abc.Sequence[Chunk]) -> abc.Sequence[ChunkResult]: ...
+
+    def copy(self, order: Copy) -> None: ...
 
     def transfer(self, order: Transfer) -> abc.Sequence[Future[None]]: ...
 
@@ -43,7 +45,11 @@ class Core:
         metrics: Metrics,
     ) -> None:
         self.clock = clock
-        self.cache = KVCache(layout, config.enable_prefix_caching)
+        self.cache = (
+            RecurrentCache(layout, config.enable_prefix_caching, executor.copy)
+            if any(group.kind == "recurrent" for group in layout.groups)
+            else KVCache(layout, config.enable_prefix_caching)
+        )
         self.scheduler = Scheduler(config, self.cache, metrics)
         self.planner = Planner(self.scheduler, metrics)
         self.sessions = Sessions(config, self.cache, clock, metrics)
@@ -53,6 +59,7 @@ class Core:
         self._held: dict[int, Sequence] | None = None
         self._outputs: dict[int, GenerateOutput | RequestError] = {}
         self._steps = 0
+        self._restored_last = False
 
         running = metrics.gauge("num_requests_running", "Requests that hold KV blocks.")
         running.set_function(lambda: len(self.scheduler.running))
@@ -118,9 +125,7 @@ class Core:
             self._end(sequence, error)
         if frozen or not self._sequences:
             return False
-        if (self.scheduler.decoding or self.scheduler.prefills) and (
-            batch := self.planner.next_batch()
-        ):
+        if batch := self._next_batch():
             self._run(batch)
         elif self.transfers.only_stalled:
             problem = "the KV cache has no room: loads from a stalled peer may still write to it"
@@ -129,17 +134,49 @@ class Core:
             return False
         return True
 
+    def _next_batch(self) -> Batch:
+        """Restores go first, but not twice in a row: a flood of repeats must not stop the rest."""
+        if not (self.scheduler.decoding or self.scheduler.prefills):
+            return Batch()
+        ways = [self.scheduler.schedule_restores, self.planner.next_batch]
+        first, second = reversed(ways) if self._restored_last else ways
+        batch = first() or second()
+        self._restored_last = bool(batch.restores)
+        return batch
+
     def _run(self, batch: Batch) -> None:
-        counts = batch.decodes | batch.prefills
         starts = {sequence.request.request_id: sequence.computed for sequence in batch.prefills}
         context = sum(sequence.computed for sequence in batch.decodes)
         could_prefill = bool(batch.prefills) or self.scheduler.can_prefill()
-        contended = could_prefill and bool(self.scheduler.decoding)
+        contended = could_prefill and bool(self.scheduler.decoding) and not batch.restores
 
         dispatched = self.clock()
-        results = self._executor.run([sequence.chunk(count) for sequence, count in counts.items()])
-        seconds = self.clock() - dispatched
+        left = batch.decodes | batch.prefills | batch.restores
+        while left:  # A step takes several passes if checkpoints lie within its chunks.
+            counts = {sequence: self.cache.stride(sequence, n) for sequence, n in left.items()}
+            self._compute(counts)
+            left = {
+                sequence: n - counts[sequence]
+                for sequence, n in left.items()
+                if n > counts[sequence]
+            }
 
+        self._steps += 1
+        self.planner.observe(
+            StepReport(
+                step_id=self._steps,
+                kind=batch.kind,
+                decode_tokens=len(batch.decodes),
+                decode_context=context,
+                prefill_tokens={s.request.request_id: n for s, n in batch.prefills.items()},
+                prefill_starts=starts,
+                service_seconds=self.clock() - dispatched,
+                contended=contended,
+            )
+        )
+
+    def _compute(self, counts: dict[Sequence, int]) -> None:
+        results = self._executor.run([sequence.chunk(count) for sequence, count in counts.items()])
         for (sequence, count), result in zip(counts.items(), results, strict=True):
             if output := self.scheduler.advance(sequence, count, result):
                 if sequence.exporters:
@@ -148,21 +185,6 @@ class Core:
                 self._outputs[sequence.ticket] = output
                 if output.finish_reason:
                     self.abort(sequence.ticket)
-
-        kind: StepKind = "decode" if not batch.prefills else "mixed" if batch.decodes else "prefill"
-        self._steps += 1
-        self.planner.observe(
-            StepReport(
-                step_id=self._steps,
-                kind=kind,
-                decode_tokens=len(batch.decodes),
-                decode_context=context,
-                prefill_tokens={s.request.request_id: n for s, n in batch.prefills.items()},
-                prefill_starts=starts,
-                service_seconds=seconds,
-                contended=contended,
-            )
-        )
 
     def _end(self, sequence: Sequence, last: GenerateOutput | RequestError) -> None:
         self.abort(sequence.ticket)

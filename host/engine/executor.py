@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from hookspecs import RequestError
 from host.engine.links import Link
-from host.worker.orders import PATIENCE_SECONDS, Invoke, Order, Outcome, Settle, State, Transfer
+from host.worker.orders import (
+    PATIENCE_SECONDS,
+    Copy,
+    Invoke,
+    Order,
+    Outcome,
+    Settle,
+    State,
+    Transfer,
+)
 from host.worker.step import Chunk, ChunkResult
 from host.worker.transports import start_transfer
 
@@ -34,6 +43,10 @@ class Executor:
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         with self._shield():
             return self._worker.runner.lead(chunks, self._announce)
+
+    def copy(self, order: Copy) -> None:
+        self._announce(order)
+        self._worker.obey(order)
 
     def invoke(self, order: Invoke) -> tuple[list[Any], bool]:
         """Each rank's result, and whether they wait to load weights. Then `settle`."""

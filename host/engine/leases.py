@@ -2,12 +2,13 @@
 
 import itertools
 import queue
-from collections.abc import Callable, Sequence
+from collections import abc
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from hookspecs import Lease
 from host.engine.cache import KVCache
+from host.engine.sequence import Sequence
 from host.worker.transports import describe_failure
 
 
@@ -20,7 +21,7 @@ class _Open:
 
 class Leases:
     def __init__(self, cache: KVCache) -> None:
-        self.wake: Callable[[], object] = lambda: None
+        self.wake: abc.Callable[[], object] = lambda: None
         """Called on any thread when `collect` has something to do."""
         self._cache = cache
         self._ids = itertools.count()
@@ -30,12 +31,12 @@ class Leases:
     def __len__(self) -> int:
         return len(self._open)
 
-    def open(self, start: int, end: int, tables: Sequence[Sequence[int]]) -> Lease:
-        lease = Lease(next(self._ids), start, end, self._cache.pin(start, end, tables))
+    def open(self, sequence: Sequence, start: int, end: int) -> Lease:
+        lease = Lease(next(self._ids), start, end, self._cache.pin(sequence, start, end))
         self._open[lease.id] = _Open(lease)
         return lease
 
-    def close_after(self, lease: Lease, futures: Sequence[Future[None]]) -> None:
+    def close_after(self, lease: Lease, futures: abc.Sequence[Future[None]]) -> None:
         def report(future: Future[None]) -> None:
             self._reports.put((lease.id, future))
             self.wake()

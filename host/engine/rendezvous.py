@@ -92,8 +92,9 @@ def _host(
 
 
 def _disagreement(hello: Hello, settings: dict[str, str], missing: list[int]) -> str | None:
-    for name, ours in settings.items():
-        if (theirs := hello.settings.get(name)) != ours:
+    for name in settings | hello.settings:
+        ours, theirs = (one.get(name, "left out") for one in (settings, hello.settings))
+        if ours != theirs:
             return f"{name} is {ours} on rank 0, but {theirs} on rank {hello.rank}"
     if hello.rank not in missing:
         return f"rank {hello.rank} came twice; give each machine its own --node-rank"

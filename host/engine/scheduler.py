@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from hookspecs import Config, GenerateOutput, Metrics, RequestView, StepPlan
+from hookspecs import Config, GenerateOutput, Metrics, RequestView, StepKind, StepPlan
 from host.engine.cache import KVCache
 from host.engine.sequence import Sequence
 from host.worker.step import ChunkResult
@@ -27,9 +27,16 @@ class Batch:
 
     decodes: dict[Sequence, int] = field(default_factory=dict)
     prefills: dict[Sequence, int] = field(default_factory=dict)
+    restores: dict[Sequence, int] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return bool(self.decodes or self.prefills)
+        return bool(self.decodes or self.prefills or self.restores)
+
+    @property
+    def kind(self) -> StepKind:
+        if self.prefills:
+            return "mixed" if self.decodes else "prefill"
+        return "decode" if self.decodes else "restore"
 
 
 class Scheduler:
@@ -71,14 +78,14 @@ class Scheduler:
         if _remove(self.running, sequence):
             self._cache.release(sequence)
 
-    def reserve(self, sequence: Sequence) -> bool:
-        """Give a slot and blocks to a sequence that is to be loaded, before it `join`s."""
+    def reserve(self, sequence: Sequence, end: int) -> bool:
+        """Give a slot and blocks to a sequence that will `join` once it is loaded up to `end`."""
         first = next((other for other in self.prefills if not other.block_ids), None)
         if first and first.rank < sequence.rank and not self._has_room(first):
             return False
         if not self._make_room(sequence, Batch()):
             return False
-        self._cache.admit(sequence)
+        self._cache.admit_for_load(sequence, end)
         self._reserved += 1
         return True
 
@@ -88,7 +95,7 @@ class Scheduler:
 
     def join(self, sequence: Sequence, computed: int) -> None:
         local, sequence.computed = sequence.computed, computed
-        self._cache.publish(sequence, computed - local)
+        self._cache.publish(sequence, computed - local, loaded=True)
         self._reserved -= 1
         self.add(sequence)
         self._begin(sequence, local)
@@ -98,6 +105,16 @@ class Scheduler:
             return bool(self.begun)
         first = self.prefills[0]
         return not self._barred(first) and (self._has_room(first) or self._may_preempt(first))
+
+    def schedule_restores(self) -> Batch:
+        """The exact repeats that have room, wherever they stand in the queue."""
+        batch = Batch()
+        for sequence in self._cache.repeats(self.prefills if self.free_slots else ()):
+            if self._has_room(sequence):
+                self._cache.admit(sequence)
+                self._begin(sequence, sequence.computed)
+                batch.restores[sequence] = 0
+        return batch
 
     def schedule(self, plan: StepPlan, order: Iterable[Sequence] | None = None) -> Batch:
         """`order` is all of `prefills`, as the plan ranks them."""
@@ -175,6 +192,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence, batch: Batch) -> bool:
         if self._barred(sequence) or not self._make_room(sequence, batch):
             return False
+        if any(self._cache.repeats([sequence])):
+            return False  # It keeps its room for the next step, which restores it.
         self._cache.admit(sequence)
         self._begin(sequence, sequence.computed)
         return True

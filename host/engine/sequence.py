@@ -34,6 +34,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # The cache hit at its first admission.
         self.exporters: list[str] = []  # The plugins that want its prompt's KV.
         self._hashes: list[bytes] = []
+        self._prompt_digest = b""
         self._stop_ids = frozenset(request.sampling.stop_token_ids)
         self._prompt_logprobs: list[TokenLogprobs] = []
         seed = request.sampling.seed
@@ -57,11 +58,21 @@ class Sequence:
         """For each full block, a digest of the salt and of all tokens up to its end."""
         hashes = self._hashes
         for start in range(len(hashes) * size, len(self.tokens) - size + 1, size):
-            salt = (self.request.cache_salt or "").encode()
-            before = hashes[-1] if hashes else hashlib.blake2s(salt).digest()
-            block = array("i", self.tokens[start : start + size]).tobytes()
-            hashes.append(hashlib.sha256(before + block).digest())
+            hashes.append(self._chain(len(hashes), start, start + size))
         return hashes
+
+    def digest(self, end: int, size: int) -> bytes:
+        """The same for any prefix."""
+        hashes, (blocks, rest) = self.block_hashes(size), divmod(end, size)
+        if rest and end == self.prompt_length:  # Every step asks for this one while it waits.
+            self._prompt_digest = self._prompt_digest or self._chain(blocks, end - rest, end)
+            return self._prompt_digest
+        return self._chain(blocks, end - rest, end) if rest else hashes[blocks - 1]
+
+    def _chain(self, blocks: int, start: int, end: int) -> bytes:
+        salt = (self.request.cache_salt or "").encode()
+        before = self._hashes[blocks - 1] if blocks else hashlib.blake2s(salt).digest()
+        return hashlib.sha256(before + array("i", self.tokens[start:end]).tobytes()).digest()
 
     def chunk(self, count: int) -> Chunk:
         end, sampling, unscored = self.computed + count, self.request.sampling, self._unscored

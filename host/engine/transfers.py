@@ -104,7 +104,7 @@ class Transfers:
         """Offer a computed prompt to the connectors that asked. Returns fields for the reply."""
         extensions: dict[str, Any] = {}
         for name in sequence.exporters:
-            lease = self.leases.open(0, sequence.prompt_length - 1, sequence.block_ids)
+            lease = self.leases.open(sequence, 0, sequence.prompt_length - 1)
             export = self._ask(name, "export", Export | None, sequence, lease) or Export()
             futures = [] if export.until is None else [export.until]
             if export.ticket is not None:
@@ -120,12 +120,10 @@ class Transfers:
             self._give_up(loading)
             self._scheduler.add(sequence)
             return True
-        if not self._scheduler.reserve(sequence):
+        if not self._scheduler.reserve(sequence, loading.tokens):
             return False
         del self._queue[0]
-        loading.lease = lease = self.leases.open(
-            sequence.computed, loading.tokens, sequence.block_ids
-        )
+        loading.lease = lease = self.leases.open(sequence, sequence.computed, loading.tokens)
         self._started[lease.id] = loading
         if load := self._ask(loading.owner, "load", Load, sequence, lease):
             loading.deadline, loading.required = self._clock() + load.timeout_seconds, load.required

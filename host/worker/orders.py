@@ -45,12 +45,21 @@ class Pass(Tagged, frozen=True):
     """One forward pass. Only rank 0 samples, so the others need no more of a step than this."""
 
     token_ids: Sequence[int]
+    """With none, each sequence's one row is that of the last token of its recurrent state."""
     spans: Sequence[tuple[int, int]]
     """For each sequence, its first position and its number of tokens."""
     block_ids: Sequence[Sequence[Sequence[int]]]
     """For each sequence, a table for each cache group."""
     wanted: Sequence[Sequence[int]]
     """The rows whose logits are needed, in the portions that are computed at once."""
+
+
+class Copy(Tagged, frozen=True):
+    """Copy one block of a cache group over another."""
+
+    group: int
+    source: int
+    target: int
 
 
 class Invoke(Tagged, frozen=True):
@@ -96,5 +105,5 @@ class Report(Tagged, frozen=True):
     error: str | None
 
 
-Order = Pass | Invoke | Settle
+Order = Pass | Copy | Invoke | Settle
 Answer = Outcome | State

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from host.models.model import Model
 from host.ops.interface import Ops, PagedBatch
+from host.ops.memory import lazy_zeros
 from host.worker import sampler
-from host.worker.orders import Pass
+from host.worker.orders import Copy, Pass
 from host.worker.step import Chunk, ChunkResult
 
 SCORED_ROWS = 48
@@ -26,11 +27,14 @@ class Runner:
         self._ops = ops
         self._model = model
         self._caches = caches
+        kinds = [group.kind for group in model.state_groups]
+        self._recurrent = kinds.index("recurrent") if "recurrent" in kinds else None
+        self._last_rows: Tensor | None = None  # By recurrent block, for a restored one's logits.
 
     @torch.inference_mode()
     def lead(self, chunks: Sequence[Chunk], announce: Callable[[Pass], None]) -> list[ChunkResult]:
         """Compute a step on rank 0. `announce` has the other ranks `follow`."""
-        rows = [0, *accumulate(chunk.end - chunk.start for chunk in chunks)]
+        rows = [0, *accumulate(max(chunk.end - chunk.start, 1) for chunk in chunks)]
         sampled = [index for index, chunk in enumerate(chunks) if chunk.sample]
         scored = [
             row + position - chunk.start
@@ -70,11 +74,32 @@ class Runner:
         for _ in self._forward(work):
             pass
 
+    @torch.inference_mode()
+    def copy(self, order: Copy) -> None:
+        self._caches[order.group][order.target] = self._caches[order.group][order.source]
+        if order.group == self._recurrent and self._last_rows is not None:
+            self._last_rows[order.target] = self._last_rows[order.source]
+
     def _forward(self, work: Pass) -> Iterator[Tensor]:
         """Run the model now. The logits of each portion of `work.wanted` come when asked for."""
-        state = [self._paged(group, work) for group in range(len(self._caches))]
-        hidden = self._model.forward(_int32(work.token_ids), state)
+        hidden = self._hidden(work)
         return (self._model.logits(hidden[_int32(rows)]) for rows in work.wanted)
+
+    def _hidden(self, work: Pass) -> Tensor:
+        group = self._recurrent
+        states = [] if group is None else [tables[group][0] for tables in work.block_ids]
+        if not work.token_ids:
+            assert self._last_rows is not None
+            return self._last_rows[states]
+        batches = [self._paged(group, work) for group in range(len(self._caches))]
+        hidden = self._model.forward(_int32(work.token_ids), batches)
+        if group is not None:
+            if self._last_rows is None:
+                shape = len(self._caches[group]), hidden.shape[1]
+                self._last_rows = lazy_zeros(shape, hidden.dtype)
+            ends = accumulate(count for _, count in work.spans)
+            self._last_rows[states] = hidden[[end - 1 for end in ends]]
+        return hidden
 
     def _paged(self, group: int, work: Pass) -> PagedBatch:
         tables = [tables[group] for tables in work.block_ids]

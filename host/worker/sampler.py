@@ -21,11 +21,16 @@ def draw(seed: int, position: int) -> float:
     return int.from_bytes(digest) / 2**24
 
 
+def _shortened(value: float) -> float:
+    """Nine digits tell any two float32s apart. With 17, routers that parse JSON change the last."""
+    return float(f"{value:.9g}")
+
+
 def describe_odds(logprobs: Tensor, token: int, count: int) -> TokenLogprobs:
     own = logprobs[token]
     values, ids = logprobs.topk(min(count, len(logprobs)))
-    top = list(zip(ids.tolist(), values.tolist(), strict=True))
-    return TokenLogprobs(float(own), int((logprobs > own).count_nonzero()) + 1, top)
+    top = list(zip(ids.tolist(), map(_shortened, values.tolist()), strict=True))
+    return TokenLogprobs(_shortened(float(own)), int((logprobs > own).count_nonzero()) + 1, top)
 
 
 def _count(tokens: Sequence[int]) -> tuple[Tensor, Tensor]:

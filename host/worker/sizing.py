@@ -9,6 +9,7 @@ from host.ops.interface import BLOCK_TOKENS
 
 GIB = 2**30
 DEFAULT_CACHE_BYTES = 4 * GIB
+DEFAULT_CHECKPOINT_BYTES = 2 * GIB
 
 
 def require_memory(what: str, size: int) -> None:
@@ -22,3 +23,13 @@ def cache_tokens(config: Config, groups: Sequence[StateGroup], local_ranks: int)
     tokens = config.kv_cache_tokens or max(affordable, config.max_model_len or BLOCK_TOKENS)
     require_memory(f"a KV cache of {tokens} tokens", tokens * block_bytes // BLOCK_TOKENS)
     return tokens
+
+
+def recurrent_states(config: Config, groups: Sequence[StateGroup], tokens: int) -> int | None:
+    if not (size := sum(group.block.nbytes for group in groups if group.kind == "recurrent")):
+        return None
+    checkpoints = min(DEFAULT_CHECKPOINT_BYTES // size, tokens // BLOCK_TOKENS)
+    wanted = config.max_num_seqs + checkpoints * config.enable_prefix_caching
+    states = config.recurrent_states or max(min(wanted, machine.free_memory() // 4 // size), 2)
+    require_memory(f"a pool of {states} recurrent states", states * size)
+    return states

@@ -84,7 +84,8 @@ class Worker:
 
         wanted = sizing.cache_tokens(config, model.state_groups, place.local_ranks)
         tokens = min(map(int, ranks.gather(torch.tensor([wanted]))))
-        blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": config.max_num_seqs}
+        states = sizing.recurrent_states(config, model.state_groups, tokens)
+        blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": states or 0}
         caches = [
             lazy_zeros((blocks[g.kind], *g.block.shape), g.block.dtype) for g in model.state_groups
         ]
@@ -104,6 +105,7 @@ class Worker:
             device="cpu",
             threads=threads,
             kv_cache_tokens=tokens,
+            recurrent_states=states,
             max_model_len=config.max_model_len or min(longest, tokens),
         )
 
@@ -111,6 +113,9 @@ class Worker:
         match order:
             case orders.Pass():
                 self.runner.follow(order)
+                return None
+            case orders.Copy():
+                self.runner.copy(order)
                 return None
             case orders.Invoke():
                 return self._calls.invoke(order)

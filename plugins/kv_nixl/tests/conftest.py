@@ -16,13 +16,13 @@ ASKED = {"max_tokens": 6, "seed": 1, "logprobs": 2, "ignore_eos": True}
 class Node:
     """A server on the transport that hides no fault. It can be stopped, killed and restarted."""
 
-    def __init__(self, model, *flags):
-        self.model = model
+    def __init__(self, model, *flags, prefix=()):
+        self.model, self._prefix = model, prefix
         self._flags = "--threads=1", f"--port={free_port()}", *flags
         self.start()
 
     def start(self):
-        self.server = Server(self.model, *self._flags, env={"UCX_TLS": "tcp"})
+        self.server = Server(self.model, *self._flags, env={"UCX_TLS": "tcp"}, prefix=self._prefix)
         self.http, self.metric = self.server.http, self.server.metric
         ranks = psutil.Process(self.server.process.pid).children()
         self.ranks = sorted(ranks, key=lambda rank: (rank.create_time(), rank.pid))

@@ -84,11 +84,12 @@ def test_a_read_that_stalls_in_flight_writes_to_no_block_that_is_in_use(two_rank
 
 
 def test_a_transfer_crosses_between_two_machines(node, tiny_checkpoint):
-    prompt = random_prompt(300)
+    """The model is recurrent, so its state crosses too."""
+    prompt, model = random_prompt(300), tiny_checkpoint("qwen4_exp")
     with two_machines() as (first, second):
         flags = "--plugins=kv_nixl", f"--nixl-side-channel={first.address}:5600"
-        with first.inside(), node(tiny_checkpoint(), *flags) as prefill:
+        with first.inside(), node(model, *flags, prefix=first.prefix) as prefill:
             expected, params = prefill.answer(prompt)[0], prefill.prefill(prompt)
             flags = "--plugins=kv_nixl", f"--nixl-peers={first.address}:5600"
-            with second.inside(), node(tiny_checkpoint(), *flags) as decode:
+            with second.inside(), node(model, *flags, prefix=second.prefix) as decode:
                 assert decode.answer(prompt, params) == (expected, 299)

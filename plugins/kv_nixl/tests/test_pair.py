@@ -267,7 +267,8 @@ def test_a_thousand_requests_through_disconnects_stops_and_restarts(prefill, dec
             one.result(180)
     assert len(outcomes) == 1000
     assert outcomes.count("loaded") > 750
-    assert decode.answer(last := fresh(), prefill.prefill(last)) == (alone(last), 99)
+    last = fresh()
+    assert decode.answer(last, prefill.prefill(last)) == (alone(last), 99)
 
 
 def test_a_dead_peer_is_reported_at_once_and_a_restarted_one_is_read_again(prefill, strict, alone):

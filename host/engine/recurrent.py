@@ -1,0 +1,146 @@
+"""The cache of a model with recurrent state, which cannot be rewound to the end of a shared prefix.
+
+A checkpoint is a copy of the state at one position, cached under the digest of the tokens before
+it. Within a block, it comes with a copy of that unfinished block in each paged group.
+"""
+
+from collections import abc
+
+from hookspecs import CacheLayout
+from host.engine.cache import KVCache
+from host.engine.sequence import Sequence
+from host.worker.orders import Copy
+
+CHECKPOINTS_PER_DOUBLING = 8
+CLOSEST_BLOCKS = 2
+
+
+class RecurrentCache(KVCache):
+    """A sequence's recurrent table holds its live state, and then the one that it will export."""
+
+    def __init__(
+        self, layout: CacheLayout, prefix_caching: bool, copy: abc.Callable[[Copy], object]
+    ) -> None:
+        """`copy` takes effect before any later step or copy."""
+        super().__init__(layout, prefix_caching)
+        [self._group] = set(range(len(self.pools))) - self._paged.keys()
+        self._copy = copy
+        self._forks: dict[Sequence, int] = {}  # Where each leaves the prefix that another had.
+        self._saveable: set[Sequence] = set()  # Their states are the result of a forward pass.
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        if self._is_repeat(sequence):
+            return sequence.prompt_length
+        limit, size = sequence.reusable_tokens, self._block_size
+        paged = self._paged_tokens(sequence, limit)
+        # A request's own checkpoints matter where its blocks end. Before that, try whole blocks.
+        near = range(min(paged + size - 1, limit), max(paged - size, 0), -1)
+        positions = [*near, *range(paged - size, 0, -size)] if self.reuses_prefixes else []
+        return next((at for at in positions if self._checkpoint(sequence, at)), 0)
+
+    def repeats(self, waiting: abc.Iterable[Sequence]) -> abc.Iterator[Sequence]:
+        return filter(self._is_repeat, waiting)
+
+    def admit(self, sequence: Sequence) -> None:
+        hit = self.cached_tokens(sequence)
+        self._forks[sequence] = self._paged_tokens(sequence, sequence.reusable_tokens)
+        sources = self._checkpoint(sequence, hit) if hit else {}
+        for group, block in sources.items():
+            self.pools[group].release(self.pools[group].take(0, [block]))  # It is in use again.
+        self._take(sequence, hit)  # This may evict a source, but nothing has written to it yet.
+        for group, block in sources.items():
+            self._copy(Copy(group, block, self._live(sequence, group)))
+        self._set_export_aside(sequence)
+
+    def loadable(self, sequence: Sequence, offered: int) -> int:
+        return offered if offered <= sequence.reusable_tokens else 0
+
+    def stride(self, sequence: Sequence, count: int) -> int:
+        return min(count, self._next_stop(sequence, sequence.computed) - sequence.computed)
+
+    def publish(self, sequence: Sequence, count: int, loaded: bool = False) -> None:
+        super().publish(sequence, count)
+        self._set_export_aside(sequence)
+        if loaded:  # A checkpoint also needs the last hidden row, which connectors do not bring.
+            return
+        self._saveable.add(sequence)
+        if self._next_stop(sequence, sequence.computed - 1) == sequence.computed:
+            self._save(sequence, copied=True)
+
+    def release(self, sequence: Sequence) -> None:
+        if sequence in self._saveable:
+            self._save(sequence, copied=False)
+        self._saveable.discard(sequence)
+        self._forks.pop(sequence, None)
+        super().release(sequence)
+
+    def pin(self, sequence: Sequence, start: int, end: int) -> dict[str, list[int]]:
+        table, pool = sequence.block_ids[self._group], self.pools[self._group]
+        state = table[-1] if sequence.computed > end else table[0]
+        name = self.layout.groups[self._group].name
+        return super().pin(sequence, start, end) | {name: pool.take(0, [state])}
+
+    def _worth_keeping(self, sequence: Sequence) -> list[bytes]:
+        ends = sequence.prompt_length, len(sequence.tokens) - 1
+        digests = (sequence.digest(end, self._block_size) for end in ends if end)
+        return list(dict.fromkeys([*super()._worth_keeping(sequence), *digests]))
+
+    def _states(self, sequence: Sequence) -> int:
+        return 2 if sequence.exporters else 1
+
+    def _is_repeat(self, sequence: Sequence) -> bool:
+        length = sequence.prompt_length
+        return (
+            self.reuses_prefixes
+            and not (sequence.block_ids or sequence.exporters)
+            and sequence.reusable_tokens == length - 1
+            and bool(self._checkpoint(sequence, length))
+            and self._paged_tokens(sequence, length) + self._block_size > length
+        )
+
+    def _groups_at(self, position: int) -> list[int]:
+        """Those in which a checkpoint has a block of its own."""
+        return [self._group, *(self._paged if position % self._block_size else ())]
+
+    def _live(self, sequence: Sequence, group: int) -> int:
+        """The block that its next token goes to."""
+        index = 0 if group == self._group else sequence.computed // self._block_size
+        return sequence.block_ids[group][index]
+
+    def _checkpoint(self, sequence: Sequence, position: int) -> dict[int, int]:
+        """Its block in each group, or nothing unless all of them are cached."""
+        digest, found = sequence.digest(position, self._block_size), {}
+        for group in self._groups_at(position):
+            if not (blocks := self.pools[group].find([digest])):
+                return {}
+            found[group] = blocks[0]
+        return found
+
+    def _next_stop(self, sequence: Sequence, position: int) -> int:
+        """The next checkpoint. They thin out, so that a long prompt does not flush the others."""
+        closest = CLOSEST_BLOCKS * self._block_size
+        spacing = max(closest, 2 ** position.bit_length() // (2 * CHECKPOINTS_PER_DOUBLING))
+        stops = [sequence.prompt_length - 1] if sequence.exporters else []
+        if self.reuses_prefixes:
+            regular = position - position % spacing + spacing
+            stops += [regular, self._forks.get(sequence, 0), sequence.prompt_length]
+        return min((stop for stop in stops if stop > position), default=2**31)
+
+    def _save(self, sequence: Sequence, copied: bool) -> None:
+        """Without `copied`, the sequence is ending, and its own blocks become the checkpoint."""
+        if not self.reuses_prefixes:
+            return
+        digest = sequence.digest(sequence.computed, self._block_size)
+        for group in self._groups_at(sequence.computed):
+            pool, live = self.pools[group], self._live(sequence, group)
+            if not copied:
+                pool.publish(live, digest)
+            elif not pool.find([digest]) and pool.can_take(1):
+                [block] = pool.take(1)
+                self._copy(Copy(group, live, block))
+                pool.publish(block, digest)
+                pool.release([block])
+
+    def _set_export_aside(self, sequence: Sequence) -> None:
+        if sequence.exporters and sequence.computed == sequence.prompt_length - 1:
+            self._copy(Copy(self._group, *sequence.block_ids[self._group]))
