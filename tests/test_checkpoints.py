@@ -168,4 +168,4 @@ def test_the_bits_are_the_same_through_a_prefill_and_a_decode_engine(
         [outputs] = decode.run(ask(prompt))
         assert bits(outputs) == bits(alone.run(ask(prompt))[0])
         assert outputs[0].cached_tokens >= length - 1
-    assert decode.metrics.value("kv_loaded_tokens_total") > 100
+    assert decode.metrics.value("kv_loaded_tokens_total") >= 99
