@@ -3,6 +3,7 @@
 from hookspecs.backend import Backend, BackendInfo
 from hookspecs.config import Config
 from hookspecs.context import ApiContext, Context, EngineContext, Metrics, PauseMode, WorkerContext
+from hookspecs.embeddings import EmbeddingProvider, TableSpec
 from hookspecs.errors import ConfigError, EngineError, RequestError
 from hookspecs.generate import (
     FinishReason,
@@ -36,6 +37,7 @@ __all__ = [
     "ConfigError",
     "Context",
     "Count",
+    "EmbeddingProvider",
     "EngineContext",
     "EngineError",
     "Export",
@@ -60,6 +62,7 @@ __all__ = [
     "StepKind",
     "StepPlan",
     "StepReport",
+    "TableSpec",
     "TokenLogprobs",
     "WeightUpdate",
     "WorkerContext",

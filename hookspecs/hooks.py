@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from hookspecs.backend import Backend
 from hookspecs.config import Config
 from hookspecs.context import ApiContext, EngineContext, WorkerContext
+from hookspecs.embeddings import EmbeddingProvider, TableSpec
 from hookspecs.generate import Generate
 from hookspecs.kv import CacheLayout, KVConnector, KVTransport
 from hookspecs.plugin import hookspec
@@ -87,6 +88,14 @@ def host_worker_prepare(worker: WorkerContext) -> None:
 @hookspec
 def host_worker_init(worker: WorkerContext) -> None:
     """Each worker, after the device and the process group, and before any weight is read."""
+
+
+@hookspec
+def host_embedding_provider(worker: WorkerContext, table: TableSpec) -> EmbeddingProvider | None:
+    """Each worker, for each table, before it is allocated or read. Two answers are an error.
+
+    A table that has a provider cannot be changed by a weight update.
+    """
 
 
 @hookspec

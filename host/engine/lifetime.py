@@ -54,8 +54,9 @@ class Lifetime:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def fail(self, reason: str) -> None:
-        self.record_failure(reason)
-        threading.Thread(target=self.stop, daemon=True).start()
+        if not self.stopping:  # What a teardown breaks is no failure.
+            self.record_failure(reason)
+            threading.Thread(target=self.stop, daemon=True).start()
 
     def record_failure(self, reason: str) -> None:
         """Leave the first reason for the parent, which reads it once a rank's process is gone."""

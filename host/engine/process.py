@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 from prometheus_client import disable_created_metrics
 
-from hookspecs import ConfigError
+from hookspecs import ConfigError, EngineError
 from hookspecs.metrics import Registry
 from host.engine.core import Core
 from host.engine.executor import Executor
@@ -97,7 +97,7 @@ def main() -> None:
             lifetime.interruptible, lifetime.stopping = False, True
     except Stop:
         pass
-    except (ConfigError, RankLost) as error:
+    except (ConfigError, EngineError, RankLost) as error:
         lifetime.record_failure(str(error))
     except BaseException as error:
         logger.exception("The engine failed")

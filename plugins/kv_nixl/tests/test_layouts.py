@@ -41,6 +41,11 @@ def test_through_the_real_router_the_real_model_answers_as_one_server_does():
                 assert choices(router, path, body, stream) == expected
                 count = decode.http.post("/tokenize", json=fields).json()["count"]
                 assert decode.metric("kv_loaded_tokens_total") == loaded + count - 1
+        # The router puts prefill's cached tokens in its reply, so ask decode for its own.
+        body = {"prompt": text, "max_tokens": 1, "cache_salt": "new"}
+        params = prefill.complete(**body, kv_transfer_params={"do_remote_decode": True})
+        usage = decode.complete(**body, kv_transfer_params=params["kv_transfer_params"])["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] - 1
         wait_until(lambda: prefill.metric("kv_cache_usage_perc") == 0)
 
 
