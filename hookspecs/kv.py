@@ -72,7 +72,10 @@ class KVConnector(Protocol):
         """
 
     def load(self, request: RequestView, lease: Lease) -> Load:
-        """There is room for the match. The lease leaves out what the prefix cache has."""
+        """There is room for the match. The lease leaves out what the prefix cache has.
+
+        The weights may have changed since the match, so compare the fingerprint now.
+        """
 
     def forget(self, request: RequestView, failure: str | None) -> None:
         """Once for each `match`: nothing more will be loaded. `failure` is of its own load."""
@@ -95,4 +98,6 @@ class KVTransport(Protocol):
 
     def load(self, lease: Lease, ticket: bytes) -> Future[None]: ...
 
-    def export(self, lease: Lease, ticket: bytes) -> Future[None]: ...
+    def export(self, lease: Lease, ticket: bytes) -> Future[None]:
+        """Needed only if the connector gives exports a ticket."""
+        raise RuntimeError("this transport exports nothing")

@@ -29,7 +29,7 @@ class WeightUpdate(Protocol):
         """Load the weights when the current hook or exposed function ends.
 
         They change on every rank or on none: the call must succeed, and apply the same names, on
-        all of them. Requests that have begun are then aborted, and cached prefixes are forgotten.
+        all of them. Unfinished requests are then aborted, and cached prefixes are forgotten.
         While a pause keeps requests, the call is refused instead.
         """
 

@@ -12,6 +12,8 @@ from hookspecs import RequestError
 
 T = TypeVar("T")
 
+MAX_NESTING = 64
+
 
 def simplify(value: object) -> object:
     if isinstance(value, Path):
@@ -67,3 +69,14 @@ def describe(error: BaseException) -> str:
 def sendable(text: str) -> str:
     """Without the lone surrogates that UTF-8 cannot hold."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def require_sendable(field: str, value: object, depth: int = 0) -> None:
+    """JSON can hold what MessagePack cannot carry between processes."""
+    if depth > MAX_NESTING:
+        raise RequestError(f"{field} is nested more than {MAX_NESTING} deep", field)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise RequestError(f"{field} holds an integer of more than 64 bits", field)
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            require_sendable(field, item, depth + 1)

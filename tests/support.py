@@ -5,14 +5,17 @@ import random
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from hookspecs import Config, GenerateRequest, SamplingParams
+from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from host.engine.core import Core
 from host.engine.executor import Executor
+from host.loader import load_plugins
 from host.plugins import Plugins, Services
-from host.settings import Settings
+from host.settings import build_settings
 from host.worker.orders import Place
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,16 +55,35 @@ def request(prompt, name="r", **sampling):
 class Engine:
     """The real core and worker in this process, where they start in milliseconds."""
 
-    def __init__(self, folder, **options):
+    def __init__(self, folder, plugins=(), **options):
+        """Plugins get only their workers' hooks, and need a `with` block."""
         from host.worker.worker import Worker
 
-        config = Config(**{"kv_cache_tokens": 8192, "max_num_seqs": 8} | options)
-        self.metrics = Registry("host")
-        plugins = Plugins(Settings(config, {}))
-        services = Services(config, plugins, self.metrics, Path(), print, print)
-        self.worker = worker = Worker(services, Path(folder), Place())
-        self.executor = Executor(worker)
-        self.core = Core(worker.config, worker.layout, self.executor, time.monotonic, self.metrics)
+        options = {"kv_cache_tokens": 8192, "max_num_seqs": 8} | options
+        settings = build_settings(options, load_plugins(plugins))
+        self.metrics, self.failures = Registry("host"), []
+        with ExitStack() as stack:
+            runtime_dir = Path(stack.enter_context(TemporaryDirectory())) if plugins else None
+            services = Services(
+                settings.config,
+                Plugins(settings),
+                self.metrics,
+                runtime_dir,
+                self.failures.append,
+                lambda _, cleanup: stack.callback(cleanup),
+            )
+            self.worker = worker = Worker(services, Path(folder), Place())
+            self.executor = Executor(worker)
+            self.core = Core(
+                worker.config, worker.layout, self.executor, time.monotonic, self.metrics
+            )
+            self._teardown = stack.pop_all()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._teardown.close()
 
     def run(self, *requests):
         """Each request's outputs."""

@@ -298,6 +298,16 @@ def test_a_pause_holds_new_requests_and_ends_awaits_or_keeps_the_running(server,
         assert later.result()["choices"] == [whole]
 
 
+def test_a_resume_overtakes_a_pause_that_still_waits(server):
+    endless = {"prompt": "a", "n": 64, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    with ThreadPoolExecutor() as pool, server.http.stream("POST", "/v1/completions", json=endless):
+        pause = pool.submit(server.http.post, "/pause?mode=wait")
+        wait_until(lambda: server.http.get("/is_paused").json()["is_paused"])
+        server.http.post("/resume")
+        assert pause.result(60).status_code == 409
+        assert tokens(server, priority=-1, max_tokens=1)
+
+
 def test_a_pause_with_a_mistake_is_refused(server):
     for query in "mode=later", "mod=keep":
         assert server.http.post(f"/pause?{query}").status_code == 400

@@ -162,6 +162,29 @@ def test_a_load_that_times_out_keeps_its_blocks_until_it_reports(required):
     assert rig.metrics.value("kv_load_failures_total") == 1
 
 
+def test_a_connector_hears_of_a_request_that_a_pause_holds():
+    rig = Rig()
+    store = Store(rig, "a")
+    rig.core.hold()
+    ticket = rig.add(range(9))
+    rig.step()
+    assert (len(store.open), store.loads) == (1, [])
+    rig.core.abort(ticket)
+    assert not store.open
+
+
+def test_a_request_is_refused_only_when_a_stalled_load_has_long_kept_its_room():
+    rig = Rig(blocks=4)
+    Store(rig, "a")
+    rig.add(range(15))
+    rig.step()
+    rig.clock.advance(10)
+    assert not rig.core.step()
+    rig.clock.advance(2)
+    rig.step()
+    assert rig.outputs[0][0].status == 503
+
+
 def test_small_requests_do_not_pass_a_load_that_waits_for_room():
     rig = Rig(blocks=4)
     rig.add([1], max_tokens=3)

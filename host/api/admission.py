@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from hookspecs import GenerateRequest, RequestError
-from host.validation import check
-
-MAX_NESTING = 64
+from host.validation import check, require_sendable
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Admission:
     def admit(self, request: GenerateRequest) -> GenerateRequest:
         """The request as the engine needs it: with `max_tokens`, and all of its stop tokens."""
         for name, value in request.extensions.items():
-            _require_sendable(name, value)
+            require_sendable(name, value)
         request = check(request)
         sampling = request.sampling
         if not request.prompt_token_ids:
@@ -57,14 +55,3 @@ class Admission:
             problem = f"{limit}, but the prompt has {prompt_length} and max_tokens is {asked}"
             raise RequestError(problem, "max_tokens")
         return room if asked is None else asked
-
-
-def _require_sendable(field: str, value: object, depth: int = 0) -> None:
-    """JSON can hold what MessagePack cannot carry to the engine."""
-    if depth > MAX_NESTING:
-        raise RequestError(f"{field} is nested more than {MAX_NESTING} deep", field)
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        raise RequestError(f"{field} holds an integer of more than 64 bits", field)
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            _require_sendable(field, item, depth + 1)

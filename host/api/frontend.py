@@ -46,6 +46,7 @@ class ApiContext(PluginContext):
         drain: bool = False,
     ) -> list[Any]:
         order = Invoke(f"{self._name}.{name}", dict(arguments or {}), float(timeout))
+        await self._engine.turnstile.between_calls()
         results: list[Any] = await self._engine.ask(lambda t: CallWorkers(t, order, bool(drain)))
         return results
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -121,15 +122,10 @@ class Generation:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
+        turnstile = self._frontend.engine.turnstile
         try:
-            for choice in self.choices:
-                self._tasks.append(asyncio.create_task(self._run(choice)))
-                if len(self._tasks) % SUBMITTED_AT_ONCE == 0:
-                    await asyncio.sleep(0)  # Other clients' streams go on meanwhile.
-            for choice in self.choices:
-                await choice.accepted.wait()
-                if self._error:
-                    raise self._error
+            async with turnstile.submitting() if self.choices[1:] else nullcontext():
+                await self._submit()
         except BaseException:
             await self.__aexit__()
             raise
@@ -156,6 +152,16 @@ class Generation:
             if whole.setdefault(delta.index, delta) is not delta:
                 whole[delta.index].extend(delta)
         return [whole[choice.index] for choice in self.choices]
+
+    async def _submit(self) -> None:
+        for choice in self.choices:
+            self._tasks.append(asyncio.create_task(self._run(choice)))
+            if len(self._tasks) % SUBMITTED_AT_ONCE == 0:
+                await asyncio.sleep(0)  # Other clients' streams go on meanwhile.
+        for choice in self.choices:
+            await choice.accepted.wait()
+            if self._error:
+                raise self._error
 
     async def _run(self, choice: Choice) -> None:
         on_admission.set(choice.admitted)

@@ -46,8 +46,7 @@ class Controls:
             if mode != "keep":
                 self.gate.require_nothing_kept()
 
-        self.gate.pause(mode)
-        self.gate.when_drained(partial(self._answer, ticket, confirm))
+        self.gate.pause(mode, partial(self._answer, ticket, confirm))
 
     def call_workers(self, ticket: int, order: Invoke, drain: bool) -> None:
         answer = partial(self._answer, ticket, partial(self._invoke, order, drain))
@@ -74,7 +73,7 @@ class Controls:
             self._executor.settle(load=False)
             raise
         if loads:
-            self._core.interrupt(only_begun=True)
+            self._core.interrupt()
             self._core.cache.forget_prefixes()
             self._executor.settle(load=True)
         return results

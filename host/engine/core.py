@@ -77,6 +77,7 @@ class Core:
         """Queue a request that has a `max_tokens` and fits the cache. Tickets must rise."""
         sequence = Sequence(ticket, request, self.clock())
         self.sessions.renew(sequence)
+        self.transfers.offer(sequence)
         if self._held is None:
             self._activate(sequence)
         else:
@@ -86,8 +87,8 @@ class Core:
         if sequence := self._sequences.pop(ticket, None):  # It may have just finished.
             self.transfers.remove(sequence)
             self.sessions.record(sequence)
-        elif self._held:
-            self._held.pop(ticket, None)
+        elif self._held and (sequence := self._held.pop(ticket, None)):
+            self.transfers.remove(sequence)
 
     def end_session(self, session_id: str) -> bool:
         """Whether there was one. Its unfinished requests go on, and do not revive it."""
@@ -107,11 +108,10 @@ class Core:
             self._activate(sequence)
         return bool(held)
 
-    def interrupt(self, only_begun: bool = False) -> None:
+    def interrupt(self) -> None:
         """Abort the active requests, and tell their clients so."""
         for sequence in list(self._sequences.values()):
-            if sequence.block_ids or sequence.cached_tokens is not None or not only_begun:
-                self._end(sequence, GenerateOutput(token_ids=[], finish_reason="abort"))
+            self._end(sequence, GenerateOutput(token_ids=[], finish_reason="abort"))
 
     def take_outputs(self) -> dict[int, GenerateOutput | RequestError]:
         """Call it after each step: a request has only one output waiting."""
@@ -138,9 +138,9 @@ class Core:
         """Restores go first, but not twice in a row: a flood of repeats must not stop the rest."""
         if not (self.scheduler.decoding or self.scheduler.prefills):
             return Batch()
-        ways = [self.scheduler.schedule_restores, self.planner.next_batch]
-        first, second = reversed(ways) if self._restored_last else ways
-        batch = first() or second()
+        restores = self.scheduler.schedule_restores
+        first = Batch() if self._restored_last else restores()
+        batch = first or self.planner.next_batch() or restores()  # A plan may have made room.
         self._restored_last = bool(batch.restores)
         return batch
 

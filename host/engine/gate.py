@@ -12,14 +12,17 @@ class Gate:
     def __init__(self, core: Core) -> None:
         self.mode: PauseMode | None = None
         self._core = core
+        self._pauses: list[Callable[[], None]] = []
         self._actions: list[Callable[[], None]] = []
 
     @property
     def kept_requests(self) -> int:
         return self._core.num_active if self.mode == "keep" else 0
 
-    def pause(self, mode: PauseMode) -> None:
+    def pause(self, mode: PauseMode, then: Callable[[], None]) -> None:
+        """`then` is called once nothing runs any more, or at a resume that comes before that."""
         self.mode = mode
+        self._pauses.append(then)
         self._core.hold()
         if mode == "abort":
             self._core.interrupt()
@@ -42,6 +45,9 @@ class Gate:
 
     def update(self) -> bool:
         """Whether it has let requests in."""
-        while self._actions and (self.kept_requests or not self._core.num_active):
+        still = self.kept_requests or not self._core.num_active
+        while self._pauses and (still or not self.mode):
+            self._pauses.pop(0)()
+        while self._actions and still:
             self._actions.pop(0)()
         return not self._actions and not self.mode and self._core.let_in()

@@ -29,6 +29,12 @@ class Stop(BaseException):
     """Unwinds the main thread. Plugins' `except Exception` does not catch it."""
 
 
+def _leave_signals() -> None:
+    """Or the SIGTERM that a plugin sends to a forked child of its own would stop this rank."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 class Lifetime:
     def __init__(self, runtime_dir: Path) -> None:
         self.stopping = False
@@ -45,6 +51,7 @@ class Lifetime:
         self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer)
         signal.signal(signal.SIGTERM, self._interrupt)
+        os.register_at_fork(after_in_child=_leave_signals)
         threading.Thread(target=self._supervise, daemon=True).start()
 
     def defer(self, what: str, cleanup: Callable[[], object]) -> None:

@@ -20,6 +20,9 @@ from host.worker.orders import Transfer
 
 logger = logging.getLogger(__name__)
 
+GRACE_SECONDS = 2
+"""After a load's deadline, for a transport with the same deadline to report."""
+
 
 @dataclass(eq=False)
 class Loading:
@@ -58,10 +61,11 @@ class Transfers:
     @property
     def only_stalled(self) -> bool:
         """Whether there are leases, and all are of loads that may never report."""
-        now = self._clock()
+        now = self._clock() - GRACE_SECONDS
         return 0 < len(self.leases) == sum(one.deadline <= now for one in self._started.values())
 
-    def add(self, sequence: Sequence) -> None:
+    def offer(self, sequence: Sequence) -> None:
+        """On arrival, even if a pause then holds it."""
         best = Loading(sequence, "", 0)
         for name in self.connectors:
             if self._ask(name, "wants_export", bool, sequence):
@@ -71,9 +75,13 @@ class Transfers:
                 best = Loading(sequence, name, tokens)
         if best.tokens:
             self._of[sequence] = best
-            bisect.insort(self._queue, best, key=attrgetter("sequence.rank"))
         else:
             self._forget(best)
+
+    def add(self, sequence: Sequence) -> None:
+        if loading := self._of.get(sequence):
+            bisect.insort(self._queue, loading, key=attrgetter("sequence.rank"))
+        else:
             self._scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -154,7 +162,7 @@ class Transfers:
         del self._of[loading.sequence]
         if loading.lease:
             self._scheduler.unreserve(loading.sequence)
-        else:
+        elif loading in self._queue:
             self._queue.remove(loading)
         self._forget(loading, failure)
 

@@ -151,6 +151,32 @@ def test_a_trainer_that_dies_leaves_the_old_weights_and_room_for_the_next(live):
     assert live.version() == "new"
 
 
+def test_an_update_that_lacks_a_part_cannot_be_finished(live):
+    tensors = list(load_file(live.file).items())
+    with WeightSender(live.server.url) as sender:
+        sender.start()
+        sender.send(tensors[:20])
+        with pytest.raises(UpdateError, match="shape"):
+            sender.send({NORM: torch.ones(3)})
+        assert "no update is open" in post(live.server, "/finish_weight_update", 409)
+        sender.start()
+        sender.send(tensors[:20])
+    assert "no weight has changed" in post(live.server, "/finish_weight_update", 502)
+    assert live.version() == "old"
+
+
+def test_an_update_never_falls_between_the_choices_of_a_call(live):
+    asked = {"prompt": [[5]] * 8, "n": 64, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+    post(live.server, "/start_weight_update")
+    post(live.server, "/update_weights", update_info={"path": str(live.new)})
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(live.server.complete, **asked)
+        post(live.server, "/finish_weight_update")
+    assert (
+        len({choice["logprobs"]["token_logprobs"][0] for choice in reply.result()["choices"]}) == 1
+    )
+
+
 def test_requests_are_served_while_a_trainer_is_silent(live):
     info = {"names": [NORM], "dtype_names": ["float32"], "shapes": [[64]]}
     with ThreadPoolExecutor() as pool:
@@ -205,6 +231,9 @@ def test_a_load_counts_only_if_its_call_succeeds_on_every_rank(live):
 def test_an_rpc_that_raises_names_its_rank_and_the_server_goes_on(live):
     message = live.rpc("fail_on_last_rank", 500, timeout=0.5)
     assert f"rank {live.ranks - 1}: KeyError: 'no such buffer'" in message
+    assert "CancelledError" in live.rpc("be_cancelled", 500)
+    assert "nested" in live.rpc("nest", 400)
+    live.rpc("end_a_forked_child")
     assert live.version() == "old"
 
 

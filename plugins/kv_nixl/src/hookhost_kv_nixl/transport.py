@@ -12,12 +12,12 @@ from hookhost_kv_nixl import wire
 from hookhost_kv_nixl.agents import Owner, Piece, Reader, merge
 from hookhost_kv_nixl.channel import Conversation
 from hookhost_kv_nixl.options import NixlOptions
-from hookspecs import CacheLayout, Lease, WorkerContext
+from hookspecs import CacheLayout, KVTransport, Lease, WorkerContext
 
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
 
 
-class Transport:
+class Transport(KVTransport):
     def __init__(
         self,
         options: NixlOptions,
@@ -57,9 +57,6 @@ class Transport:
 
         threading.Thread(target=run, daemon=True).start()  # Posting can block for the whole copy.
         return future
-
-    def export(self, lease: Lease, ticket: bytes) -> Future[None]:
-        raise NotImplementedError("reads are one-sided, so the connector gives no export tickets")
 
     def _load(self, lease: Lease, ticket: wire.Ticket) -> None:
         assert self._reader

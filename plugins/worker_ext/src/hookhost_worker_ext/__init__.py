@@ -51,8 +51,9 @@ class WorkerExt(Plugin):
         self._extensions.model_loaded(model)
         worker.expose("rpc", self._extensions.call)
         receiver = Receiver(model, worker.rank, self.options.weight_transfer_timeout)
-        for name in ("connect", "start", "receive", "read_folder", "poll", "discard", "apply"):
-            worker.expose(name, getattr(receiver, name))
+        for name in vars(Receiver):
+            if not name.startswith("_"):
+                worker.expose(name, getattr(receiver, name))
 
     @hookimpl
     def host_engine_init(self, engine: EngineContext) -> None:
@@ -62,11 +63,15 @@ class WorkerExt(Plugin):
     def host_routes(self, api: ApiContext) -> "APIRouter | None":
         from hookhost_worker_ext.routes import admin_routes
 
-        return admin_routes(Control(api)) if api.config.admin else None
+        return (
+            admin_routes(Control(api, self.options.weight_transfer_timeout))
+            if api.config.admin
+            else None
+        )
 
     @hookimpl
     def host_llm_methods(self, api: ApiContext) -> dict[str, Callable[..., Awaitable[object]]]:
-        control = Control(api)
+        control = Control(api, self.options.weight_transfer_timeout)
         return {
             "collective_rpc": control.collective_rpc,
             "update_weights_from_disk": control.update_weights_from_disk,

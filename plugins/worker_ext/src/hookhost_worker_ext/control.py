@@ -2,31 +2,34 @@
 
 import asyncio
 import itertools
+import math
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hookhost_worker_ext.bodies import InitInfo, Rpc, UpdateInfo, checked
 from hookspecs import ApiContext, RequestError
 
 RPC_SECONDS = 300
-POLL_SECONDS = 0.01
+POLL_SECONDS = 0.005
 
 
 @dataclass
 class OpenUpdate:
     id: int
     busy: bool = False
+    begun: bool = False
 
 
 class Control:
-    def __init__(self, api: ApiContext) -> None:
+    def __init__(self, api: ApiContext, transfer_timeout: float) -> None:
         self.world_size = api.config.tensor_parallel_size
         self.weight_version = "0"
         self._api = api
+        self._timeout = transfer_timeout
         self._ids = itertools.count()
         self._finished = 0
         self._open: OpenUpdate | None = None
@@ -57,8 +60,7 @@ class Control:
                 f"world_size {info.world_size} leaves no room for {self.world_size} rank(s) "
                 f"from rank_offset {info.rank_offset}"
             )
-        await self._api.call_workers("connect", {"job": (job := next(self._ids)), "info": info})
-        await self._await(job)
+        await self._await(await self._begin("connect", info=info), self._timeout)
 
     async def start(self) -> OpenUpdate:
         """Begin an update. One that was never finished is dropped."""
@@ -71,21 +73,25 @@ class Control:
 
     async def add(self, info: UpdateInfo, update: OpenUpdate | None = None) -> None:
         with self._working_on(update) as update:
-            ids = {"update": update.id, "job": (job := next(self._ids))}
-            if info.path:
-                path = str(Path(info.path).expanduser().absolute())  # noqa: ASYNC240
-                await self._api.call_workers("read_folder", ids | {"path": path})
-            else:
-                await self._api.call_workers("receive", ids | {"info": info})
             try:
+                if info.path:
+                    job = await self._begin("read_folder", update=update.id, path=info.path)
+                else:
+                    job = await self._begin("receive", update=update.id, info=info)
+                update.begun = True
                 await self._await(job)
-            except RequestError:  # Some tensors may have come and others not.
-                self._close(update)
-                await self._api.call_workers("discard", {"update": update.id})
+            except RequestError:
+                if update.begun:  # What has come must not be served without the rest.
+                    await self._drop(update)
                 raise
 
     async def finish(self, version: str | int | None, update: OpenUpdate | None = None) -> None:
         with self._working_on(update) as update:
+            try:
+                await self._await(await self._begin("ping", update=update.id), self._timeout)
+            except RequestError:
+                await self._drop(update)
+                raise
             await self._api.call_workers("apply", {"update": update.id}, drain=True)
             self._close(update)
             self._finished += 1
@@ -107,7 +113,18 @@ class Control:
         if self._open is update:
             self._open = None
 
-    async def _await(self, job: int) -> None:
+    async def _drop(self, update: OpenUpdate) -> None:
+        self._close(update)
+        await self._api.call_workers("discard", {"update": update.id})
+
+    async def _begin(self, name: str, **arguments: object) -> int:
         """The workers wait for a trainer in the background, so that requests are still served."""
-        while not all(await self._api.call_workers("poll", {"job": job})):  # noqa: ASYNC110
+        await self._api.call_workers(name, {"job": (job := next(self._ids)), **arguments})
+        return job
+
+    async def _await(self, job: int, seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + seconds
+        while not all(await self._api.call_workers("poll", {"job": job})):
+            if time.monotonic() > deadline:
+                raise RequestError(f"the trainer gave no answer in {seconds:g} s", status=504)
             await asyncio.sleep(POLL_SECONDS)

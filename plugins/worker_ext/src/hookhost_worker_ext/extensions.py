@@ -34,18 +34,19 @@ class Extension:
         self.hooks = {hook: self._hook(hook) for hook in HOOKS if hasattr(cls, hook)}
         self.methods = {
             method: getattr(self._instance, method)
-            for method, _ in inspect.getmembers(cls, inspect.isroutine)
-            if not method.startswith("_") and method not in HOOKS
+            for method, member in inspect.getmembers(cls, inspect.isroutine)
+            if callable(member) and not method.startswith("_") and method not in HOOKS
         }
         for method in self.methods:
             for hook in difflib.get_close_matches(method, HOOKS, n=1, cutoff=0.9):
-                raise ConfigError(f"{name}.{method} is not a hook; did you mean {hook}?")
+                if hook not in self.hooks and not method.endswith(hook):
+                    raise ConfigError(f"{name}.{method} is not a hook; did you mean {hook}?")
 
     def run(self, hook: str) -> None:
         try:
             if hook in self.hooks:
                 self.hooks[hook]()
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             logger.exception("%s.%s failed", self.name, hook)
             problem = f"{self.name}.{hook} raised {type(error).__name__}: {error}"
             raise ConfigError(problem) from None

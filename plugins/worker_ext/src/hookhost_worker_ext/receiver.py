@@ -1,5 +1,6 @@
 """A worker's side of an update. Slow work runs in the background, and the API process polls it."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
@@ -21,6 +22,7 @@ class Receiver:
         self._timeout = timedelta(seconds=timeout)
         # Each holds only the latest, so a new trainer never waits for what a dead one left.
         self._updates: dict[int, WeightUpdate] = {}
+        self._trainers: dict[int, Channel] = {}
         self._jobs: dict[int, Future[Any]] = {}
         self._channel: Future[Channel] = Future()
 
@@ -48,6 +50,8 @@ class Receiver:
             problem = "no trainer is connected; POST /init_weight_transfer_engine first"
             raise RequestError(problem, status=409)
 
+        self._trainers = {update: joined.result()}
+
         def receive() -> Channel:
             for name, tensor in joined.result().receive(specs):
                 staging.add(name, tensor)
@@ -57,7 +61,13 @@ class Receiver:
 
     def read_folder(self, update: int, job: int, path: str) -> None:
         staging = self._find(update)
-        self._begin(job, lambda: staging.add_folder(Path(path)))
+        self._begin(job, lambda: staging.add_folder(Path(os.path.expanduser(path))))  # noqa: PTH111
+
+    def ping(self, update: int, job: int) -> None:
+        """A trainer that died between two broadcasts may have sent only some of its tensors."""
+        self._find(update)
+        trainer = self._trainers.get(update)
+        self._begin(job, trainer.all_listen if trainer else lambda: None)
 
     def poll(self, job: int) -> bool:
         if not (work := self._jobs.get(job)):
@@ -68,6 +78,7 @@ class Receiver:
 
     def discard(self, update: int) -> None:
         self._updates.pop(update, None)
+        self._trainers.pop(update, None)
 
     def apply(self, update: int) -> None:
         self._find(update).apply()

@@ -1,5 +1,8 @@
 """Extensions as their authors write them. Each keeps a journal, a file for each rank."""
 
+import asyncio
+import functools
+import multiprocessing
 import os
 import time
 from pathlib import Path
@@ -54,6 +57,29 @@ class B(Plain):
 
 
 class Faulty(Plain):
+    @functools.cached_property
+    def model(self):
+        return self.model_runner.model
+
+    def reinit_worker_extension(self):
+        pass
+
+    def end_a_forked_child(self):
+        ready = multiprocessing.get_context("fork").Event()
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: (ready.set(), time.sleep(60))
+        )
+        child.start()
+        ready.wait(60)
+        child.terminate()
+        child.join()
+
+    async def be_cancelled(self):
+        raise asyncio.CancelledError
+
+    def nest(self):
+        return functools.reduce(lambda inner, _: [inner], range(100), [])
+
     def fail_on_last_rank(self):
         if self.rank == self.world_size - 1:
             raise KeyError("no such buffer")
@@ -63,7 +89,8 @@ class Faulty(Plain):
         time.sleep(delay)
         if ranks is None or self.rank in ranks:
             tensors = load_file(path)
-            self.model_runner.model.load_weights([(n, tensors[n]) for n in names or tensors])
+            for name in names or tensors:
+                self.model.load_weights([(name, tensors[name])])
         note(self, "staged")
         assert not fail
 

@@ -1,0 +1,88 @@
+"""The plugin in real servers: with ranks, with other plugins, and when a side dies."""
+
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hookspecs.testing import Server, wait_until
+from router import free_port
+from support import only_error, random_prompt, run_host
+
+ASKED = {"prompt": [*random_prompt(100), 2, 9], "max_tokens": 8, "seed": 1, "logprobs": 2}
+OFFLOAD = "--threads=1", "--plugins=ple_offload"
+
+
+def tables(server):
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    return [one for one in family if "hookhost_ple_offload.child" in one.cmdline()]
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(monkeypatch):
+    with tempfile.TemporaryDirectory() as temp:
+        monkeypatch.setenv("TMPDIR", temp)
+        yield
+        wait_until(lambda: not list(Path(temp).glob("hookhost-*")), 30)
+
+
+def test_two_ranks_share_one_table_and_a_fault_names_its_rank(tiny_checkpoint):
+    folder, ranks = tiny_checkpoint("qwen4_exp"), ("--tensor-parallel-size", "2")
+    with Server(folder, "--threads=1", *ranks) as plain:
+        expected = plain.complete(**ASKED)["choices"]
+    with Server(folder, *OFFLOAD, *ranks, "--ple-fault=gather:raise:20:1") as server:
+        [table] = tables(server)
+        assert server.complete(**ASKED)["choices"] == expected
+        assert table.environ()["CUDA_VISIBLE_DEVICES"] == ""
+        assert not any("torch" in part.path for part in table.memory_maps())
+        response = server.http.post(
+            "/v1/completions", json=ASKED | {"max_tokens": 99, "ignore_eos": True}
+        )
+        diagnostic = "plugin ple_offload: phase gather, step 20, rank 1: the table process failed"
+        assert (response.status_code, diagnostic in response.text) == (503, True)
+        assert server.process.wait(30) == 1
+    assert server.log.count("ple_offload:") == 1
+    assert "Traceback" not in server.log
+    assert is_gone(table)
+
+
+def test_all_four_plugins_together_give_a_plain_server_s_bits(tiny_checkpoint):
+    folder, channel = tiny_checkpoint("qwen4_exp"), f"127.0.0.1:{free_port()}"
+    flags = "--threads=1", "--plugins=ple_offload,kv_nixl,scheduler_compute_share,worker_ext"
+    flags += ("--prefill-compute-share=0.5",)
+    with Server(folder, "--threads=1") as plain:
+        expected = plain.complete(**ASKED)["choices"]
+    with (
+        Server(folder, *flags, "--nixl-side-channel", channel) as prefill,
+        Server(folder, *flags, "--nixl-peers", channel, "--ple-storage=disk") as decode,
+    ):
+        first = prefill.complete(**ASKED, kv_transfer_params={"do_remote_decode": True})
+        second = decode.complete(**ASKED, kv_transfer_params=first["kv_transfer_params"])
+        assert first["choices"] == second["choices"] == expected
+        assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == 101
+
+        # The table process of one is killed, and the worker of the other.
+        [[idle], [orphan]] = tables(prefill), tables(decode)
+        idle.kill()
+        orphan.suspend()
+        orphan.parent().kill()
+        assert prefill.process.wait(30) == decode.process.wait(30) == 1
+        assert "ple_offload: phase idle" in prefill.log
+        wait_until(lambda: is_gone(orphan), 30)
+
+
+@pytest.mark.parametrize("fault", ["monitor:raise", "load:kill"])
+def test_a_fault_at_the_start_gives_one_diagnostic(tiny_checkpoint, fault):
+    result = run_host(
+        "serve", tiny_checkpoint("gemma4"), "--port=0", *OFFLOAD, "--ple-fault", fault
+    )
+    result.stderr = "\n".join(line for line in result.stderr.splitlines() if " INFO " not in line)
+    assert "plugin ple_offload: phase " in only_error(result)
