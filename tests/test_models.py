@@ -105,7 +105,7 @@ def test_a_head_of_its_own_wins_over_a_config_that_says_tied(folder):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"model_type": "unheard_of"}, "'unheard_of' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),

@@ -28,21 +28,22 @@ FAMILIES: dict[str, type[ModelConfig]] = {
 
 
 def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
-    """Read a config.json. transformers could, but importing its configs takes seconds."""
-    name = str(raw.get("model_type"))
-    family = FAMILIES.get(name.removesuffix("_text"))
-    if family is None:
-        raise ConfigError(f"model type {name!r} is not supported; these are: {', '.join(FAMILIES)}")
-    if isinstance(text := raw.get("text_config"), Mapping):  # The checkpoint is multimodal.
+    """Read a config.json. Only the fallback has transformers do so, which takes seconds."""
+    family = FAMILIES.get(str(raw.get("model_type")).removesuffix("_text"))
+    if family and isinstance(text := raw.get("text_config"), Mapping):  # It is multimodal.
         outer = ("tie_word_embeddings", "quantization_config")
         raw = {**text, **{key: raw[key] for key in outer if raw.get(key)}}
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
-        if not (method == "fp8" and family.fp8_table):
+        if not (method == "fp8" and family and family.fp8_table):
             raise ConfigError(
                 f"the checkpoint is quantized ({method or 'quantization_config'}); "
                 "use one with 16-bit or float32 weights"
             )
+    if family is None:
+        from host.models.fallback import fallback_config
+
+        return fallback_config(raw)
     try:
         return convert(raw, family)
     except RequestError as error:

@@ -201,11 +201,14 @@ class ReferenceOps:
             q = _rotate(_normalize(heads[:, :-1], layer.qk_norms[0]), layer.rope, positions)
 
             complete = (positions[:, None] + 1) // group
-            scores = (q @ keys.T).relu().sum(1).masked_fill(starts >= complete * group, -1)
+            scores = (
+                torch.matmul(q, keys.T).relu().sum(1).masked_fill(starts >= complete * group, -1)
+            )
             best = scores.argsort(dim=1, descending=True, stable=True)[:, : layer.budget]
             picked = torch.zeros(len(q), int(groups[-1]) + 1, dtype=torch.bool)
             picks.append(picked.scatter(1, best, True)[:, groups] | (groups >= complete))
-        return (torch.cat(picks).unflatten(1, (-1, BLOCK_TOKENS)) << BITS).sum(2).int()
+        words: Tensor = (torch.cat(picks).unflatten(1, (-1, BLOCK_TOKENS)) << BITS).sum(2)
+        return words.int()
 
     def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
         taps, channels = layer.weight.shape
@@ -239,7 +242,7 @@ class ReferenceOps:
                 matrices += k[t].mT @ change
                 out[t] = q[t] @ matrices
         out = _normalize(out.flatten(1) * layer.key_dim**-0.5, layer.norm)
-        return out * ACTIVATIONS[layer.activation](opening)
+        return self.activate(opening, layer.activation, times=out)
 
     def blend_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
         return (streams * gates.sigmoid()).unflatten(1, (count, -1)).mean(1)
