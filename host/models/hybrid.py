@@ -128,7 +128,7 @@ class DeltaNet:
         widths = {"qkv": channels, "z": heads * value_dim, "b": heads, "a": heads}
 
         self.ops = build.ops
-        self.channels = channels
+        self.widths = channels, sum(widths.values()) - channels
         self.input = build.linear(
             config.hidden_size, {f"{name}.in_proj_{part}": n for part, n in widths.items()}
         )
@@ -147,9 +147,9 @@ class DeltaNet:
 
     def mix(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor:
         """The input of `output`."""
-        both, batch = self.input(x, norm), state[RECURRENT]
-        qkv = self.ops.convolve(both[:, : self.channels], self.convolution, batch)
-        return self.ops.delta_rule(qkv, both[:, self.channels :], self.rule, batch)
+        qkv, gates = self.input(x, norm).split_with_sizes(self.widths, 1)
+        qkv = self.ops.convolve(qkv, self.convolution, state[RECURRENT])
+        return self.ops.delta_rule(qkv, gates, self.rule, state[RECURRENT])
 
 
 class GatedAttention:
@@ -162,7 +162,7 @@ class GatedAttention:
         widths = {"gate": heads * dim, "q": heads * dim, "k": kv_width, "v": kv_width}
 
         self.ops = build.ops
-        self.width = heads * dim
+        self.widths = heads * dim, heads * dim + 2 * kv_width
         self.input = build.linear(
             config.hidden_size, {f"{name}.{p}_proj": n for p, n in widths.items()}, bias=bias
         )
@@ -178,9 +178,9 @@ class GatedAttention:
 
     def mix(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor:
         """The input of `output`."""
-        both, visible = self.input(x, norm), self.visible(x, norm, state)
-        mixed = self.ops.attention(both[:, self.width :], self.layer, state[KV], visible)
-        return self.ops.activate(both[:, : self.width], "sigmoid", times=mixed)
+        gates, qkv = self.input(x, norm).split_with_sizes(self.widths, 1)
+        mixed = self.ops.attention(qkv, self.layer, state[KV], self.visible(x, norm, state))
+        return self.ops.activate(gates, "sigmoid", times=mixed)
 
 
 def _interleave(build: Builder, name: str, other: str, heads: int) -> None:

@@ -112,7 +112,9 @@ class Decoder:
         self.layers = [Layer(config, build, index, rope) for index in range(depth)]
         self.norm = build.norm("model.norm", hidden, config.rms_norm_eps)
 
-    def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
+    ) -> Tensor:
         hidden = self.embedding.rows(token_ids)
         for layer in self.layers:
             layer.add_to(hidden, state[0])

@@ -81,11 +81,12 @@ class Mixture:
         self.gates = build.linear(width, gates)
 
     def __call__(self, x: Tensor) -> Tensor:
-        gates = self.gates(x)
-        routes = self.ops.route(gates[:, : self.count], self.top_k, self.renormalize)
-        out = self.ranks.sum(self.experts(x, routes))
+        logits = self.gates(x)
         if self.shared:
-            out += self.shared(x) * self.ops.activate(gates[:, self.count :], "sigmoid")
+            logits, shared_gate = logits.split_with_sizes((self.count, 1), 1)
+        out = self.ranks.sum(self.experts(x, self.ops.route(logits, self.top_k, self.renormalize)))
+        if self.shared:
+            out += self.shared(x).mul_(self.ops.activate(shared_gate, "sigmoid"))
         return out
 
     def add_to(self, hidden: Tensor, norm: Norm) -> None:

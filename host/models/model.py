@@ -140,10 +140,13 @@ class Model(Protocol):
     @property
     def state_groups(self) -> Sequence[StateGroup]: ...
 
-    def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
+    ) -> Tensor:
         """Each token's hidden state. `state` has an entry for each of `state_groups`.
 
         Nothing of a request is kept elsewhere, and a block may hold anything until it is written.
+        Without `every_row`, only each chunk's last row need be right.
         """
 
     def logits(self, hidden: Tensor) -> Tensor: ...

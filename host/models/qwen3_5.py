@@ -45,7 +45,9 @@ class Decoder:
         self.norm = build.norm("model.norm", config.hidden_size, config.rms_norm_eps, plus=1)
         self.state_groups = layout.state_groups()
 
-    def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
+    ) -> Tensor:
         hidden = self.embedding.rows(token_ids)
         for layer in self.layers:
             layer.add_to(hidden, state)

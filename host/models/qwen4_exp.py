@@ -108,6 +108,7 @@ class HyperConnection:
         parts = {f"{name}.input_mix_weight_down": self.rank}
         if writes:
             parts[f"{name}.block_inject_weight"] = self.count
+        self.widths = self.rank, self.count if writes else 0
         self.norm = config.stream_norm(build, f"{name}.hc_norm")
         self.down = build.linear(width, parts)
         self.up = build.linear(self.rank, {f"{name}.input_mix_weight_up": width})
@@ -115,9 +116,9 @@ class HyperConnection:
     def read(self, streams: Tensor) -> tuple[Tensor, Tensor]:
         """The blend, and the gates for `add_to_streams`."""
         normed = self.ops.normalize(streams, self.norm)
-        low = self.down(normed)
-        gates = self.up(self.ops.activate(low[:, : self.rank], "silu", 1 / self.count))
-        return self.ops.blend_streams(normed, gates, self.count), low[:, self.rank :]
+        low, write_gates = self.down(normed).split_with_sizes(self.widths, 1)
+        gates = self.up(self.ops.activate(low, "silu", 1 / self.count))
+        return self.ops.blend_streams(normed, gates, self.count), write_gates
 
 
 class NgramEmbedding:
@@ -203,7 +204,9 @@ class Decoder:
         )
         self.state_groups = [*layout.state_groups(), StateGroup("indexer", "attention", keys)]
 
-    def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
+    ) -> Tensor:
         streams = self.embedding.rows(token_ids).repeat(1, self.streams)
         for layer in self.layers:
             layer.add_to(streams, token_ids, state)

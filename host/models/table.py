@@ -1,6 +1,7 @@
 """Per-layer embedding tables. They can be larger than the rest of their model."""
 
 import math
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -23,16 +24,24 @@ class Table:
         first = build.stored.get(next(iter(pieces)))
         dtype = FP8 if first and first.dtype == FP8 else build.dtype
 
-        self._values = lazy_zeros((rows, width), dtype)
+        self._shape, self._dtype = (rows, width), dtype
         for piece, at in pieces.items():
-            values = self._values[at]
-            fused = Part(whole, (rows, width), (at,)) if piece != whole else None
-            build.weights[piece] = Weight((len(values), width), dtype, values.copy_, fused=fused)
+            fused = Part(whole, self._shape, (at,)) if piece != whole else None
+            load = partial(self._load, at)
+            build.weights[piece] = Weight((at.stop - at.start, width), dtype, load, fused=fused)
         self._scales = None
         if dtype == FP8:
             shape = build.stored.get(scale, Stored((1,), None)).shape
             shape = shape if math.prod(shape) == 1 or shape == (rows, 1) else (rows,)
             self._scales = build.tensor(scale, *shape).view(-1, 1).expand(rows, 1)
+
+    @cached_property
+    def _values(self) -> Tensor:
+        """Not mapped before it is loaded, so that a table too large is refused with its size."""
+        return lazy_zeros(self._shape, self._dtype)
+
+    def _load(self, at: slice, values: Tensor) -> None:
+        self._values[at] = values
 
     def rows(self, ids: Tensor) -> Tensor:
         """float32 [ids, width]."""

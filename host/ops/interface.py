@@ -29,6 +29,10 @@ class Norm:
     streams: int = 1
     """`weight` is this many norms, side by side."""
 
+    @property
+    def width(self) -> int:
+        return self.weight.numel() // self.streams
+
 
 @dataclass(frozen=True, slots=True)
 class AttentionLayer:
@@ -183,6 +187,11 @@ class Ops(Protocol):
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         """A row may be several times as wide as the norm, which then applies to each part."""
 
+    def add_normalized(
+        self, residual: Tensor, x: Tensor, norm: Norm, scale: Tensor | None = None
+    ) -> None:
+        """Add `normalize(x, norm)`, and multiply the sum by the one value in `scale`."""
+
     def activate(
         self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
     ) -> Tensor:
@@ -203,8 +212,8 @@ class Ops(Protocol):
         """int32 [rows, blocks], with a bit set for each position that a row may attend to.
 
         A row sees the complete groups whose mean key scores highest, the earliest of equals, and
-        whatever follows the last complete group. `qk` is a slice of query heads and then one key
-        head, and may be overwritten.
+        whatever follows the last complete group. Bits after its own position mean nothing.
+        `qk` is a slice of query heads and then one key head, and may be overwritten.
         """
 
     def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:

@@ -149,8 +149,13 @@ class NativeOps:
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         out = torch.empty_like(x)
-        self.kernels.normalize(out, x, norm.weight, norm.weight.shape[0] // norm.streams, norm.eps)
+        self.kernels.normalize(out, x, norm.weight, norm.width, norm.eps, False, None)
         return out
+
+    def add_normalized(
+        self, residual: Tensor, x: Tensor, norm: Norm, scale: Tensor | None = None
+    ) -> None:
+        self.kernels.normalize(residual, x, norm.weight, norm.width, norm.eps, True, scale)
 
     def activate(
         self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
@@ -207,7 +212,7 @@ class NativeOps:
     def delta_rule(
         self, qkv: Tensor, gates: Tensor, layer: DeltaLayer, batch: PagedBatch
     ) -> Tensor:
-        out = torch.empty(qkv.shape[0], layer.log_rate.shape[0] * layer.norm.weight.shape[0])
+        out = torch.empty(qkv.shape[0], layer.log_rate.numel() * layer.norm.width)
         shape = layer.offset, layer.key_heads, layer.key_dim
         weights = layer.log_rate, layer.step_bias, layer.norm.weight, layer.norm.eps
         activation = getattr(self.kernels, layer.activation.upper())

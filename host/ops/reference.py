@@ -150,6 +150,12 @@ class ReferenceOps:
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return _normalize(x, norm)
 
+    def add_normalized(
+        self, residual: Tensor, x: Tensor, norm: Norm, scale: Tensor | None = None
+    ) -> None:
+        residual += _normalize(x, norm)
+        residual *= 1 if scale is None else scale
+
     def activate(
         self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
     ) -> Tensor:
@@ -245,7 +251,7 @@ class ReferenceOps:
         return self.activate(opening, layer.activation, times=out)
 
     def blend_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
-        return (streams * gates.sigmoid()).unflatten(1, (count, -1)).mean(1)
+        return (streams * gates.sigmoid()).view(len(streams), count, -1).mean(1)
 
     def add_to_streams(self, streams: Tensor, update: Tensor, gates: Tensor) -> None:
         weights = 2 * (gates / gates.shape[1]).sigmoid()
@@ -253,8 +259,8 @@ class ReferenceOps:
 
     def match_streams(self, streams: Tensor, keys: Tensor, count: int) -> Tensor:
         products = (streams * keys).unflatten(1, (count, -1))
-        match: Tensor = products.sum(2) / products.shape[2] ** 0.5
-        return (match.abs().clamp(min=1e-6).sqrt() * match.sign()).sigmoid()
+        match = products.sum(2) / products.shape[2] ** 0.5
+        return torch.sigmoid(match.abs().clamp(min=1e-6).sqrt() * match.sign())
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(dim=-1)

@@ -31,7 +31,9 @@ class Decoder:
             place_weights(self._network, tied, build)
         build.when_loaded.append(self._prepare)
 
-    def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
+    ) -> Tensor:
         layers = iter(self._layers)
 
         def paged(_: Call, qkv: Tensor) -> Tensor:

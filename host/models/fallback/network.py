@@ -83,7 +83,8 @@ class PackedTable(nn.Parameter):
         if function is nn.functional.embedding:
             ids, table = args
             return table.layer.rows(ids.flatten().int()).unflatten(0, ids.shape)
-        return super().__torch_function__(function, types, args, kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
 
 
 def _move(module: Any, name: str, build: Builder) -> Linear:

@@ -2,14 +2,16 @@
 #include "binding.h"
 
 static PyObject *py_normalize(PyObject *self, PyObject *args) {
-    Tensor out = {2, F32}, x = out, weight = {1, F32};
-    int width;
+    Tensor out = {2, F32}, x = out, weight = {1, F32}, scale = {1, F32 | NONE};
+    int width, add;
     float eps;
-    if (!PyArg_ParseTuple(args, "O&O&O&if", ARG(out), ARG(x), ARG(weight), &width, &eps)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&O&O&ifpO&", ARG(out), ARG(x), ARG(weight), &width, &eps, &add, ARG(scale)))
+        return NULL;
     REQUIRE(is_shaped(out, x.shape[0], x.shape[1]) && x.shape[1] % weight.shape[0] == 0);
     REQUIRE(width >= 1 && weight.shape[0] % width == 0 && x.shape[0] <= INT32_MAX / (x.shape[1] / width));
     const int runs = x.shape[0] * (x.shape[1] / width);
-    WITHOUT_GIL(rms_norm_rows(out.data, x.data, weight.data, weight.shape[0] / width, eps, width, runs));
+    const Norm work = {out.data, x.data, weight.data, eps, weight.shape[0] / width, width, runs, add, scale.data};
+    WITHOUT_GIL(rms_norm_rows(&work));
     Py_RETURN_NONE;
 }
 
@@ -98,7 +100,7 @@ static PyObject *py_match_streams(PyObject *self, PyObject *args) {
 }
 
 PyMethodDef row_methods[] = {
-    {"normalize", py_normalize, METH_VARARGS, "normalize(out, x, weight, width, eps)"},
+    {"normalize", py_normalize, METH_VARARGS, "normalize(out, x, weight, width, eps, add, scale)"},
     {"activate", py_activate, METH_VARARGS, "activate(out, x, activation, scale, times)"},
     {"route", py_route, METH_VARARGS, "route(ids, weights, logits, renormalize)"},
     {"experts", py_experts, METH_VARARGS, "experts(out, x, ids, weights, gate_up, down, gate)"},

@@ -42,10 +42,11 @@ static Token prepare(const Delta *d, int row, int head) {
 }
 
 // The output comes from the old matrix, so that one pass over it gives both k S and q S.
-static void advance(float *strip, Token t, int key_dim, int column, int value_dim) {
+INLINE void advance(float *strip, Token t, int key_dim, int column, int value_dim, bool last) {
     vec recalled[STRIP_VECS] = {0}, read[STRIP_VECS] = {0}, change[STRIP_VECS];
-    for (int i = 0; i < key_dim; i++) FOR_STRIP {
-        const vec old = load(strip + i * STRIP + v * LANES);
+    float *row = strip;
+    for (int i = 0; i < key_dim; i++, row += STRIP) FOR_STRIP {
+        const vec old = load(row + v * LANES);
         recalled[v] = fused(splat(t.k[i]), old, recalled[v]);
         read[v] = fused(splat(t.q[i]), old, read[v]);
     }
@@ -55,11 +56,11 @@ static void advance(float *strip, Token t, int key_dim, int column, int value_di
         change[v] = error * (t.strength * t.k_scale);
         store_some(t.out + at, (read[v] * t.decay + change[v] * t.overlap) * t.q_scale, value_dim - at);
     }
-    for (int i = 0; i < key_dim; i++) {
+    row = strip;
+    for (int i = 0; i < key_dim; i++, row += STRIP) {
         const vec key = splat(t.k[i]);
-        float *row = strip + i * STRIP;
-        // A decode finds its matrix in main memory, so fetch the next strip meanwhile.
-        UNROLL for (int at = 0; at < STRIP; at += LINE_FLOATS) __builtin_prefetch(row + key_dim * STRIP + at, 1, 2);
+        if (last)  // Any earlier, the next strip would push this one out of the cache.
+            UNROLL for (int at = 0; at < STRIP; at += LINE_FLOATS) __builtin_prefetch(row + key_dim * STRIP + at, 1);
         FOR_STRIP store(row + v * LANES, fused(key, change[v], load(row + v * LANES) * t.decay));
     }
 }
@@ -86,9 +87,11 @@ static void run_task(const void *argument, int index) {
         const int count = min(RUN, end - first);
         Token tokens[RUN];
         for (int i = 0; i < count; i++) tokens[i] = prepare(d, first + i, head);
-        for (int column = 0; column < d->value_dim; column += STRIP)
-            for (int i = 0; i < count; i++)
-                advance(matrix + (size_t)column * d->key_dim, tokens[i], d->key_dim, column, d->value_dim);
+        for (int column = 0; column < d->value_dim; column += STRIP) {
+            float *strip = matrix + (size_t)column * d->key_dim;
+            for (int i = 0; i < count - 1; i++) advance(strip, tokens[i], d->key_dim, column, d->value_dim, false);
+            advance(strip, tokens[count - 1], d->key_dim, column, d->value_dim, true);
+        }
         for (int i = 0; i < count; i++)
             gate_output(d, tokens[i].out, row_of(d->gates, first + i) + head * d->value_dim);
     }

@@ -49,10 +49,18 @@ typedef struct {
 } Slice;
 static inline float *row_of(Slice slice, int row) { return slice.data + row * slice.step; }
 
-// norm.c: the rows take the `weights` rows of `weight` in turn.
+// norm.c
+typedef struct {
+    float *out;
+    const float *x;
+    const float *weight;  // [weights][width], which the rows take in turn.
+    float eps;
+    int weights, width, rows;
+    bool add;            // Whether the result is added to `out`,
+    const float *scale;  // and then what that sum is multiplied by, or NULL.
+} Norm;
 void rms_norm(float *out, const float *x, const float *weight, float eps, int width);
-void rms_norm_rows(float *out, const float *x, const float *weight, int weights, float eps, int width,
-                   int rows);
+void rms_norm_rows(const Norm *work);
 
 // activate.c: out = activation(x * scale) * times.
 typedef enum { SILU, GELU, SIGMOID, TANH, ACTIVATIONS } Activation;

@@ -38,8 +38,9 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
 
     float *normed = norm.data ? malloc(sizeof(float) * rows * inputs) : NULL;
     if (norm.data && !normed) return PyErr_NoMemory();
+    const Norm before = {normed, x.data, norm.data, eps, 1, inputs, rows};
     const Linear work = {as_matrix(matrix), normed ? normed : x.data, bias.data, out.data, rows, out.shape[1], ending};
-    WITHOUT_GIL(if (normed) rms_norm_rows(normed, x.data, norm.data, 1, eps, inputs, rows); linear(&work, 1));
+    WITHOUT_GIL(if (normed) rms_norm_rows(&before); linear(&work, 1));
     free(normed);
     Py_RETURN_NONE;
 }

@@ -1,123 +1,21 @@
-"""Gemma 4: per-layer embeddings, sliding and full attention, and upper layers that share KV."""
+"""Gemma 4's layers."""
 
-import re
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
-from msgspec import Meta, Struct
 from torch import Tensor
 
-from hookspecs import Count
 from host.models.mlp import Mlp, build_experts
-from host.models.model import Builder, Model, ModelConfig, StateGroup, text_name
-from host.models.rope import Positive, RopeParameters, rope_table
+from host.models.model import Builder, StateGroup
+from host.models.rope import rope_table
 from host.models.table import Table
 from host.ops.interface import AttentionLayer, Norm, PagedBatch
 
-Kind = Literal["sliding_attention", "full_attention"]
-Size = Annotated[int, Meta(ge=0)]
-KINDS: tuple[Kind, Kind] = ("sliding_attention", "full_attention")
-DEFAULT_ROPE: dict[Kind, RopeParameters] = {
-    "sliding_attention": RopeParameters(),
-    "full_attention": RopeParameters("proportional", rope_theta=1e6, partial_rotary_factor=0.25),
-}
-KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_")
-
-
-class Overrides(Struct, frozen=True, forbid_unknown_fields=True):
-    head_dim: Count | None = None
-    num_key_value_heads: Count | None = None
-
-
-class Heads(NamedTuple):
-    kv_heads: int
-    dim: int
-
-
-class Gemma4Config(ModelConfig, frozen=True, kw_only=True):
-    max_position_embeddings: Count = 131_072
-    tie_word_embeddings: bool = True
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    num_key_value_heads: Count = 4
-    head_dim: Count = 256
-    per_layer_config: dict[str, Overrides] | None = None
-    global_head_dim: Count = 512  # These two are the older form of per_layer_config.
-    num_global_key_value_heads: Count | None = None
-    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
-    rms_norm_eps: float = 1e-6
-    attention_bias: bool = False
-    attention_k_eq_v: bool = False
-    use_bidirectional_attention: Literal["vision"] | None = None
-    layer_types: list[Kind] | None = None
-    sliding_window: Count = 512
-    rope_parameters: dict[Kind, RopeParameters] | None = None
-    num_kv_shared_layers: Size = 0
-    use_double_wide_mlp: bool = False
-    vocab_size_per_layer_input: Size = 262_144
-    hidden_size_per_layer_input: Size = 256
-    final_logit_softcapping: Positive | None = None
-    enable_moe_block: bool = False
-    num_experts: Count | None = None
-    top_k_experts: Count | None = None
-    moe_intermediate_size: Count | None = None
-
-    def __post_init__(self) -> None:
-        kinds = self.kinds
-        if len(kinds) != self.num_hidden_layers:
-            raise ValueError("layer_types does not have num_hidden_layers entries")
-        if set(kinds[: max(self.own_kv_layers, 0)]) != set(kinds):
-            raise ValueError("num_kv_shared_layers leaves a type of layer with no KV to share")
-        if set(kinds) - set(self.rope_parameters or DEFAULT_ROPE):
-            raise ValueError("rope_parameters lacks one of layer_types")
-        for layer, kind in enumerate(kinds):
-            heads = self.heads(layer)
-            if heads != self.heads(kinds.index(kind)):
-                raise ValueError(f"per_layer_config gives the {kind} layers different heads")
-            if self.num_attention_heads % heads.kv_heads or heads.dim % 2:
-                raise ValueError(f"num_key_value_heads or head_dim does not fit layer {layer}")
-        if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input < self.vocab_size:
-            raise ValueError("vocab_size_per_layer_input is below vocab_size")
-        if self.enable_moe_block and not (
-            self.moe_intermediate_size and 0 < (self.top_k_experts or 0) <= (self.num_experts or 0)
-        ):
-            raise ValueError(
-                "enable_moe_block needs moe_intermediate_size, and top_k_experts within num_experts"
-            )
-
-    @property
-    def kinds(self) -> list[Kind]:
-        """Each layer's. The last one is always full."""
-        usual = [KINDS[layer % 6 == 5] for layer in range(self.num_hidden_layers)]
-        return [*(self.layer_types or usual)[:-1], "full_attention"]
-
-    @property
-    def own_kv_layers(self) -> int:
-        return self.num_hidden_layers - self.num_kv_shared_layers
-
-    def heads(self, layer: int) -> Heads:
-        own = Overrides()
-        if self.per_layer_config is not None:
-            own = {int(key): value for key, value in self.per_layer_config.items()}.get(layer, own)
-        elif self.kinds[layer] == "full_attention":
-            kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
-            own = Overrides(self.global_head_dim, kv_heads)
-        return Heads(
-            own.num_key_value_heads or self.num_key_value_heads, own.head_dim or self.head_dim
-        )
-
-    def weight_name(self, stored: str) -> str | None:
-        # Released checkpoints hold key and value weights for the layers that share another's.
-        name = text_name(stored)
-        match = KV_WEIGHT.match(name or "")
-        unused = match and self.own_kv_layers <= int(match[1]) < self.num_hidden_layers
-        return None if unused else name
-
-    def build(self, builder: Builder) -> Model:
-        return Decoder(self, builder)
+if TYPE_CHECKING:
+    from host.models.gemma4 import Gemma4Config
 
 
 class Attention:
@@ -190,8 +88,8 @@ class LayerInput:
         self.norm = build.norm(f"{name}.post_per_layer_input_norm", hidden, config.rms_norm_eps)
 
     def __call__(self, hidden: Tensor, embedded: Tensor) -> Tensor:
-        gated = self.ops.activate(self.gate(hidden), "gelu", times=embedded)
-        return self.ops.normalize(self.projection(gated), self.norm)
+        """It still needs `norm`."""
+        return self.projection(self.ops.activate(self.gate(hidden), "gelu", times=embedded))
 
 
 class Layer:
@@ -211,15 +109,15 @@ class Layer:
         self.scalar = build.tensor(f"{name}.layer_scalar", 1)
 
     def update(self, hidden: Tensor, embedded: Tensor | None, batch: PagedBatch) -> None:
-        normalize = self.ops.normalize
-        hidden += normalize(
-            self.attention(hidden, self.before_attention, batch), self.after_attention
-        )
+        add = self.ops.add_normalized
+        add(hidden, self.attention(hidden, self.before_attention, batch), self.after_attention)
         out = self.mlp(hidden, self.before_mlp)
-        hidden += normalize(self.mixture(hidden, out) if self.mixture else out, self.after_mlp)
-        if self.input and embedded is not None:
-            hidden += self.input(hidden, embedded)
-        hidden *= self.scalar
+        out = self.mixture(hidden, out) if self.mixture else out
+        if self.input is None or embedded is None:
+            add(hidden, out, self.after_mlp, self.scalar)
+        else:
+            add(hidden, out, self.after_mlp)
+            add(hidden, self.input(hidden, embedded), self.input.norm, self.scalar)
 
 
 class PerLayerEmbedding:
@@ -234,13 +132,19 @@ class PerLayerEmbedding:
         self.projection = build.linear(hidden, {"model.per_layer_model_projection": row})
         self.norm = build.norm("model.per_layer_projection_norm", width, config.rms_norm_eps)
 
-    def __call__(self, token_ids: Tensor, embedded: Tensor) -> Sequence[Tensor]:
-        """A slice for each layer."""
+    def __call__(self, token_ids: Tensor, embedded: Tensor) -> Tensor:
+        """[tokens, layers, width]"""
         mixed = self.ops.normalize(self.projection(embedded).mul_(self.hidden**-0.5), self.norm)
         mixed += self.table.rows(token_ids).mul_(self.width**0.5)
-        return mixed.mul_(0.5**0.5).split_with_sizes(
-            [self.width] * (mixed.shape[1] // self.width), 1
-        )
+        return mixed.mul_(0.5**0.5).view(len(mixed), -1, self.width)
+
+
+def _last_tokens(batch: PagedBatch) -> PagedBatch:
+    chunks = [
+        (row, 1, start + rows - 1, first_block)
+        for row, (_, rows, start, first_block) in enumerate(batch.chunks.tolist())
+    ]
+    return PagedBatch(batch.cache, torch.tensor(chunks, dtype=torch.int32), batch.block_ids)
 
 
 class Decoder:
@@ -249,8 +153,7 @@ class Decoder:
         self.state_groups = []
         for kind in dict.fromkeys(kinds):  # Their heads differ, so each kind has its own blocks.
             heads = config.heads(kinds.index(kind))
-            parameters = (config.rope_parameters or DEFAULT_ROPE)[kind]
-            ropes[kind] = rope_table(parameters, 10_000.0, heads.dim, build.max_positions)
+            ropes[kind] = rope_table(config.ropes[kind], 10_000.0, heads.dim, build.max_positions)
             layers = kinds[: config.own_kv_layers].count(kind)
             block = build.ops.kv_block(layers, *heads, build.dtype)
             self.state_groups.append(StateGroup(kind, "attention", block))
@@ -263,13 +166,31 @@ class Decoder:
         self.layers = [Layer(config, build, i, ropes[kind]) for i, kind in enumerate(kinds)]
         self.norm = build.norm("model.norm", config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, token_ids: Tensor, state: Sequence[PagedBatch]) -> Tensor:
-        batches = {group.name: batch for group, batch in zip(self.state_groups, state, strict=True)}
+    def forward(
+        self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
+    ) -> Tensor:
         hidden = self.embedding.rows(token_ids).mul_(self.config.hidden_size**0.5)
         inputs = self.per_layer(token_ids, hidden) if self.per_layer else None
-        for index, layer in enumerate(self.layers):
-            layer.update(hidden, inputs[index] if inputs else None, batches[layer.kind])
-        return hidden
+        own, layers = self.config.own_kv_layers, range(len(self.layers))
+        if every_row or len(token_ids) == len(state[0].chunks):
+            self._update(hidden, inputs, state, layers)
+            return hidden
+        # The layers that share KV write no state, so they may skip the rows that nobody reads.
+        self._update(hidden, inputs, state, layers[:own])
+        rows = state[0].chunks[:, :2].sum(1) - 1
+        last = hidden[rows]
+        state = [_last_tokens(batch) for batch in state]
+        self._update(last, None if inputs is None else inputs[rows], state, layers[own:])
+        return hidden.index_copy_(0, rows, last)
+
+    def _update(
+        self, hidden: Tensor, inputs: Tensor | None, state: Sequence[PagedBatch], layers: range
+    ) -> None:
+        batches = {group.name: batch for group, batch in zip(self.state_groups, state, strict=True)}
+        slices = () if inputs is None else inputs.unbind(1)
+        for index in layers:
+            layer = self.layers[index]
+            layer.update(hidden, slices[index] if slices else None, batches[layer.kind])
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = self.head(hidden, self.norm), self.config.final_logit_softcapping
