@@ -1,11 +1,22 @@
-"""Compares an engine with transformers."""
+"""Compares an engine with transformers, and runs a model with no engine."""
 
 import json
+from itertools import accumulate
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from hookspecs import Config
+from host.model_files import read_json
+from host.models import parse_config
+from host.models.parallel import Ranks
+from host.ops import select_ops
+from host.ops.interface import PagedBatch
+from host.worker.loading import load_model
+from host.worker.orders import Place
 from support import request
+
+BLOCKS = 4
 
 
 def worst_error(engine, model, prompts, new_tokens=8):
@@ -32,3 +43,25 @@ def reference(folder):
 def edit_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def load(folder, ranks=None):
+    config = parse_config(read_json(folder / "config.json"))
+    return load_model(folder, config, Config(), select_ops("native", 1), ranks or Ranks(), Place())
+
+
+def new_caches(model, fill=0.0):
+    blocks = [group.block for group in model.state_groups]
+    return [torch.full((BLOCKS, *block.shape), fill, dtype=block.dtype) for block in blocks]
+
+
+@torch.inference_mode()
+def forward(model, caches, *chunks, every_row=True):
+    """Every token's logits. A chunk is its tokens, their first position, and its blocks."""
+    rows = accumulate((len(tokens) for tokens, _, _ in chunks), initial=0)
+    tables = accumulate((len(blocks) for _, _, blocks in chunks), initial=0)
+    places = [(row, len(c[0]), c[1], at) for c, row, at in zip(chunks, rows, tables, strict=False)]
+    blocks = torch.tensor([block for chunk in chunks for block in chunk[2]]).int()
+    state = [PagedBatch(cache, torch.tensor(places).int(), blocks) for cache in caches]
+    tokens = torch.tensor([token for chunk in chunks for token in chunk[0]]).int()
+    return model.logits(model.forward(tokens, state, every_row))

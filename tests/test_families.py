@@ -1,8 +1,17 @@
 """The recurrent, sparse and per-layer families against transformers in float32."""
 
-import pytest
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
-from oracle import reference, worst_error
+import pytest
+import torch
+from oracle import forward, load, new_caches, reference, worst_error
+
+from hookspecs import ConfigError
+from host.models.parallel import Ranks
 from support import Engine, random_prompt
 
 FAMILIES = ["qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp"]
@@ -56,7 +65,7 @@ def test_each_family_matches_transformers(tiny_checkpoint, family, seed):
     folder = tiny_checkpoint(family, seed)
     model = reference(folder)
     for ops in ["native", "reference"] if seed == 0 else ["native"]:
-        engine = Engine(folder, dtype="float32", ops=ops, max_num_batched_tokens=50)
+        engine = Engine(folder, dtype="float32", ops=ops, max_num_batched_tokens=50, threads=1)
         assert worst_error(engine, model, prompts(seed)) < 0.002
 
 
@@ -66,5 +75,85 @@ def test_options_match_transformers(tiny_checkpoint, variant):
     folder = tiny_checkpoint(family, **config)
     model = reference(folder)
     for ops in "native", "reference":
-        engine = Engine(folder, dtype="float32", ops=ops, max_num_batched_tokens=50)
+        engine = Engine(folder, dtype="float32", ops=ops, max_num_batched_tokens=50, threads=1)
         assert worst_error(engine, model, prompts()[3:]) < 0.002
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_16_bit_weights_and_kv_stay_close(tiny_checkpoint, family):
+    """With experts or an indexer, rounding can change a pick, and so a logprob by any amount."""
+    folder = tiny_checkpoint(family)
+    model = reference(folder)
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.data = weight.data.bfloat16().float()
+    assert worst_error(Engine(folder, dtype="bfloat16", threads=1), model, prompts()[-1:]) < 0.03
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_prompt_can_stop_anywhere_and_go_on_from_copies_of_its_blocks(tiny_checkpoint, family):
+    model = load(tiny_checkpoint(family)).model
+    tokens = prompts()[-1][:50]
+    whole = forward(model, new_caches(model), (tokens, 0, [0, 1]))
+    for cut in range(1, len(tokens)):
+        caches = new_caches(model, torch.nan)  # Stale data must not matter.
+        before = forward(model, caches, (tokens[:cut], 0, [0, 1]))
+        for cache in caches:
+            cache[2:], cache[:2] = cache[:2], torch.nan
+        after = forward(model, caches, (tokens[cut:], cut, [2, 3]))
+        assert torch.equal(torch.cat([before, after]), whole)
+
+
+def test_gemma4_gives_the_same_bits_when_it_skips_rows(tiny_checkpoint):
+    model = load(tiny_checkpoint("gemma4")).model
+    tokens = random_prompt(60)
+    logits = []
+    for every_row in True, False:
+        caches = new_caches(model)
+        forward(model, caches, (tokens[:30], 0, [0]), every_row=every_row)
+        chunks = (tokens[30:], 30, [0, 2]), (tokens[:1], 0, [3]), (tokens[:9], 0, [1])
+        logits.append(forward(model, caches, *chunks, every_row=every_row))
+    same = (logits[0] == logits[1]).all(1)
+    assert same.nonzero().flatten().tolist() == [29, 30, 39]
+
+
+def test_qwen3_moe_splits_across_ranks(tiny_checkpoint):
+    folder, tokens = tiny_checkpoint("qwen3_moe"), random_prompt(20)
+    barrier, offers = Barrier(2, timeout=60), [None, None]
+
+    def run(rank):
+        def gather(tensor):
+            offers[rank] = tensor
+            barrier.wait()
+            everyone = [offer.clone() for offer in offers]
+            barrier.wait()
+            return everyone
+
+        model = load(folder, Ranks(rank, 2, gather)).model
+        return forward(model, new_caches(model), (tokens, 0, [0]))
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(run, [0, 1])
+    assert torch.equal(first, second)
+    expected = reference(folder)(torch.tensor([tokens])).logits[0]
+    torch.testing.assert_close(first, expected, atol=0.002, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES[1:])
+def test_the_others_say_that_they_cannot_be_split(tiny_checkpoint, family):
+    with pytest.raises(ConfigError, match="runs only on 1 rank"):
+        Engine(tiny_checkpoint(family), tensor_parallel_size=2)
+
+
+def test_native_families_load_without_transformers(tiny_checkpoint):
+    script = """if True:
+        import sys
+        from support import Engine
+        for folder in sys.argv[1:]:
+            Engine(folder)
+        assert "transformers" not in sys.modules"""
+    folders = [tiny_checkpoint(family) for family in FAMILIES]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(
+        [sys.executable, "-c", script, *folders], check=True, env=environment, timeout=300
+    )

@@ -17,7 +17,11 @@ def bits(outputs):
     return [(output.token_ids, output.logprobs, output.prompt_logprobs) for output in outputs]
 
 
-@pytest.fixture(scope="module", params=["llama", "mistral", "qwen2", "qwen3", "real"])
+RECURRENT = ["qwen3_5", "qwen4_exp"]
+NEWER = ["qwen3_moe", "gemma4", *RECURRENT]
+
+
+@pytest.fixture(scope="module", params=["llama", "mistral", "qwen2", "qwen3", *NEWER, "real"])
 def case(request, tiny_checkpoint):
     """A way to run the requests under any settings, and check them against runs alone."""
     return make_case(request.param, tiny_checkpoint)
@@ -26,9 +30,11 @@ def case(request, tiny_checkpoint):
 def make_case(family, tiny_checkpoint):
     real = family == "real"
     folder = find_model(REAL_MODEL) if real else tiny_checkpoint(family)
-    dtype = {"qwen2": "float16", "qwen3": "bfloat16"}.get(family, "auto")
+    dtype = {"qwen2": "float16", "qwen3": "bfloat16", "qwen4_exp": "bfloat16"}.get(family, "auto")
     shared = random_prompt(40)
     lengths, new_tokens = ([20, 21, 95, 0], 12) if real else ([0, 20, 250, 110, 1, 23], 60)
+    if family in NEWER:
+        lengths, new_tokens = [0, 20, 130, 23, 22, 21], 20
     requests = [
         request(
             shared + random_prompt(n, i),
@@ -49,6 +55,7 @@ def make_case(family, tiny_checkpoint):
             assert [bits(output) for output in outputs] == alone
         return engine, outputs
 
+    check.recurrent = family in RECURRENT
     check.smallest_pool = 40 + max(lengths) + new_tokens
     return check
 
@@ -64,8 +71,9 @@ def test_chunked(case, budget):
 
 def test_cached(case):
     _, outputs = case(runs=2)
-    assert outputs[0][0].cached_tokens == 32
-    assert outputs[2][0].cached_tokens >= 128
+    if not case.recurrent:
+        assert outputs[0][0].cached_tokens == 32
+        assert outputs[2][0].cached_tokens >= 128
 
 
 @pytest.mark.parametrize("caching", [True, False])
