@@ -92,13 +92,14 @@ class Runner:
             assert self._last_rows is not None
             return self._last_rows[states]
         batches = [self._paged(group, work) for group in range(len(self._caches))]
-        hidden = self._model.forward(_int32(work.token_ids), batches)
+        last = [end - 1 for end in accumulate(count for _, count in work.spans)]
+        every_row = not set(last).issuperset(chain(*work.wanted))
+        hidden = self._model.forward(_int32(work.token_ids), batches, every_row)
         if group is not None:
             if self._last_rows is None:
                 shape = len(self._caches[group]), hidden.shape[1]
                 self._last_rows = lazy_zeros(shape, hidden.dtype)
-            ends = accumulate(count for _, count in work.spans)
-            self._last_rows[states] = hidden[[end - 1 for end in ends]]
+            self._last_rows[states] = hidden[last]
         return hidden
 
     def _paged(self, group: int, work: Pass) -> PagedBatch:
