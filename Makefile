@@ -9,8 +9,9 @@ install: $(INSTALLED)
 serve: install
 	$(BIN)/host serve $(ARGS)
 
+# Idle compute threads sleep, or two test processes' would spin on each other's cores.
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

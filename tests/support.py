@@ -59,7 +59,7 @@ class Engine:
         """Plugins get only their workers' hooks, and need a `with` block."""
         from host.worker.worker import Worker
 
-        options = {"kv_cache_tokens": 8192, "max_num_seqs": 8} | options
+        options = {"kv_cache_tokens": 8192, "max_num_seqs": 8, "threads": 1} | options
         settings = build_settings(options, load_plugins(plugins))
         self.metrics, self.failures = Registry("host"), []
         with ExitStack() as stack:

@@ -8,10 +8,10 @@ from threading import Barrier
 
 import pytest
 import torch
-from oracle import forward, load, new_caches, reference, worst_error
 
 from hookspecs import ConfigError
 from host.models.parallel import Ranks
+from oracle import forward, load, new_caches, reference, worst_error
 from support import Engine, random_prompt
 
 FAMILIES = ["qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp"]

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 import torch
-from oracle import edit_config, forward, load, new_caches, reference
 from safetensors.torch import load_file, save_file
 
 from hookspecs import ConfigError, RequestError
+from oracle import edit_config, forward, load, new_caches, reference
 from support import random_prompt
 
 LOOKUP = "model.layers.1.ple.ple_embedding"

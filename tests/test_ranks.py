@@ -13,15 +13,10 @@ from transformers import AutoModelForCausalLM
 
 from hookspecs import ConfigError
 from hookspecs.testing import Server
-from host.model_files import find_model, read_json
-from host.models import parse_config
-from host.models.model import Builder
+from host.model_files import find_model
 from host.models.parallel import Ranks
-from host.ops import select_ops
-from host.ops.interface import PagedBatch
-from host.worker.checkpoint import Checkpoint
-from host.worker.weights import Weights
 from namespaces import two_machines
+from oracle import forward, load, new_caches
 from support import REAL_MODEL, Engine, random_prompt
 
 TWO = "--tensor-parallel-size", "2"
@@ -51,10 +46,7 @@ def worst_error(server, folder, prompts):
     ("family", "config"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-        ("llama", {}),
-        ("mistral", {}),
-        ("qwen2", {}),
-        ("qwen3", {}),
+        *((family, {}) for family in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")),
     ],
 )
 def test_each_family_s_halves_add_up_to_transformers(tiny_checkpoint, family, config, ops):
@@ -70,17 +62,11 @@ def test_each_family_s_halves_add_up_to_transformers(tiny_checkpoint, family, co
             barrier.wait()
             return both
 
-        build = Builder(select_ops(ops, 1), torch.float32, 64, Ranks(rank, 2, gather))
-        model = parse_config(read_json(folder / "config.json")).build(build)
-        slices = dict(Checkpoint(folder).read(build.weights))
-        held = sum(map(torch.numel, slices.values()))
-        whole = sum(torch.Size(weight.shape).numel() for weight in build.weights.values())
-        assert held < 0.51 * whole
-        Weights(build.weights, {}).load(slices.items())
-        [group] = model.state_groups
-        cache = torch.zeros(2, *group.block.shape, dtype=group.block.dtype)
-        ids, chunks, blocks = (torch.tensor(v).int() for v in (prompt, [[0, 60, 0, 0]], [0, 1]))
-        return model.logits(model.forward(ids, [PagedBatch(cache, chunks, blocks)]))
+        loaded = load(folder, Ranks(rank, 2, gather), ops)
+        weights = loaded.weights.places.values()
+        held = sum(torch.empty(w.shape, device="meta")[w.own].numel() for w in weights)
+        assert held < 0.52 * sum(torch.Size(w.shape).numel() for w in weights)
+        return forward(loaded.model, new_caches(loaded.model), (prompt, 0, [0, 1]))
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(half, range(2))

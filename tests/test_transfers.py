@@ -198,7 +198,15 @@ def test_small_requests_do_not_pass_a_load_that_waits_for_room():
 
 
 @pytest.mark.parametrize("method", ["match", "load", "forget", "wants_export", "export"])
-@pytest.mark.parametrize("fault", [lambda *_: 1 / 0, lambda *_: "nonsense"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda *_: 1 / 0,
+        lambda *_: "nonsense",
+        lambda *_: Load(ticket=b"", timeout_seconds=None),
+        lambda *_: Export(until=1),
+    ],
+)
 def test_a_connector_s_bug_harms_no_request(method, fault):
     rig = Rig()
     setattr(store := Store(rig, "a"), method, fault)

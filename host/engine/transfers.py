@@ -176,9 +176,20 @@ class Transfers:
             answer = getattr(self.connectors[name], method)(sequence.view, *more)
             if not isinstance(answer, kind):
                 raise TypeError(f"expected {kind}, got {answer!r}")
-            if isinstance(answer, Export):
-                msgspec.json.encode(answer.extensions)  # Now, when it harms only this export.
+            _require_usable(answer)
         except Exception:
             logger.exception("The KV connector of plugin %s failed in %s", name, method)
             return None
         return answer
+
+
+def _require_usable(answer: object) -> None:
+    """Structs do not check their fields, and later a wrong one would stop the engine."""
+    if isinstance(answer, Load):
+        msgspec.convert(msgspec.structs.asdict(answer), Load)
+    elif isinstance(answer, Export):
+        msgspec.json.encode(dict(answer.extensions))
+        if not (
+            isinstance(answer.until, Future | None) and isinstance(answer.ticket, bytes | None)
+        ):
+            raise TypeError("until must be a concurrent.futures.Future, and ticket must be bytes")

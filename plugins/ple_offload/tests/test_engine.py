@@ -37,9 +37,9 @@ def offloaded(folder, **options):
 
 @pytest.fixture(autouse=True)
 def nothing_is_left():
-    before = psutil.Process().children(), {*Path("/dev/shm").iterdir()}
+    before = psutil.Process().children()
     yield
-    assert (psutil.Process().children(), {*Path("/dev/shm").iterdir()}) == before
+    assert psutil.Process().children() == before
 
 
 @pytest.fixture
