@@ -45,9 +45,9 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def load(folder, ranks=None):
+def load(folder, ranks=None, ops="native"):
     config = parse_config(read_json(folder / "config.json"))
-    return load_model(folder, config, Config(), select_ops("native", 1), ranks or Ranks(), Place())
+    return load_model(folder, config, Config(), select_ops(ops, 1), ranks or Ranks(), Place())
 
 
 def new_caches(model, fill=0.0):

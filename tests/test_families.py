@@ -3,14 +3,11 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
 
 import pytest
 import torch
 
 from hookspecs import ConfigError
-from host.models.parallel import Ranks
 from oracle import forward, load, new_caches, reference, worst_error
 from support import Engine, random_prompt
 
@@ -117,32 +114,9 @@ def test_gemma4_gives_the_same_bits_when_it_skips_rows(tiny_checkpoint):
     assert same.nonzero().flatten().tolist() == [29, 30, 39]
 
 
-def test_qwen3_moe_splits_across_ranks(tiny_checkpoint):
-    folder, tokens = tiny_checkpoint("qwen3_moe"), random_prompt(20)
-    barrier, offers = Barrier(2, timeout=60), [None, None]
-
-    def run(rank):
-        def gather(tensor):
-            offers[rank] = tensor
-            barrier.wait()
-            everyone = [offer.clone() for offer in offers]
-            barrier.wait()
-            return everyone
-
-        model = load(folder, Ranks(rank, 2, gather)).model
-        return forward(model, new_caches(model), (tokens, 0, [0]))
-
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(run, [0, 1])
-    assert torch.equal(first, second)
-    expected = reference(folder)(torch.tensor([tokens])).logits[0]
-    torch.testing.assert_close(first, expected, atol=0.002, rtol=0)
-
-
-@pytest.mark.parametrize("family", FAMILIES[1:])
-def test_the_others_say_that_they_cannot_be_split(tiny_checkpoint, family):
+def test_a_family_that_cannot_be_split_says_so(tiny_checkpoint):
     with pytest.raises(ConfigError, match="runs only on 1 rank"):
-        Engine(tiny_checkpoint(family), tensor_parallel_size=2)
+        Engine(tiny_checkpoint("qwen3_5"), tensor_parallel_size=2)
 
 
 def test_native_families_load_without_transformers(tiny_checkpoint):

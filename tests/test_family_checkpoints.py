@@ -138,7 +138,7 @@ def test_broken_tensors_are_refused_by_name(copy_of, changes, named):
         (
             "gemma4",
             {"vocab_size_per_layer_input": 2**31 - 1, "hidden_size_per_layer_input": 256},
-            "the model needs .* GiB",
+            "embed_tokens_per_layer.weight has shape",
         ),
         ("qwen4_exp", {"eos_token_id": None}, "eos_token_id"),
         ("qwen4_exp", {"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
@@ -182,3 +182,9 @@ def test_a_live_update_equals_a_fresh_start(tiny_checkpoint, family, source):
 def test_a_wrong_update_is_refused(tiny_checkpoint, name, tensor, named):
     with pytest.raises(RequestError, match=named):
         load(tiny_checkpoint("qwen4_exp")).weights.new_update().add(name, tensor)
+
+
+def test_a_model_that_is_too_large_is_refused_with_its_size(copy_of, monkeypatch):
+    monkeypatch.setattr("host.machine.free_memory", lambda: 1000)
+    with pytest.raises(ConfigError, match=r"the model needs .* GiB"):
+        load(copy_of("gemma4"))

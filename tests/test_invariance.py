@@ -71,9 +71,8 @@ def test_chunked(case, budget):
 
 def test_cached(case):
     _, outputs = case(runs=2)
-    if not case.recurrent:
-        assert outputs[0][0].cached_tokens == 32
-        assert outputs[2][0].cached_tokens >= 128
+    assert outputs[0][0].cached_tokens == (40 if case.recurrent else 32)
+    assert outputs[2][0].cached_tokens >= 128
 
 
 @pytest.mark.parametrize("caching", [True, False])

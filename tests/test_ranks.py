@@ -46,7 +46,16 @@ def worst_error(server, folder, prompts):
     ("family", "config"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-        *((family, {}) for family in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")),
+        (
+            "gemma4",
+            {
+                "enable_moe_block": True,
+                "num_experts": 4,
+                "top_k_experts": 2,
+                "moe_intermediate_size": 24,
+            },
+        ),
+        *((name, {}) for name in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen4_exp")),
     ],
 )
 def test_each_family_s_halves_add_up_to_transformers(tiny_checkpoint, family, config, ops):
@@ -65,7 +74,8 @@ def test_each_family_s_halves_add_up_to_transformers(tiny_checkpoint, family, co
         loaded = load(folder, Ranks(rank, 2, gather), ops)
         weights = loaded.weights.places.values()
         held = sum(torch.empty(w.shape, device="meta")[w.own].numel() for w in weights)
-        assert held < 0.52 * sum(torch.Size(w.shape).numel() for w in weights)
+        share = 1 if family in ("gemma4", "qwen4_exp") else 0.52  # Those split only their MLPs.
+        assert held < share * sum(torch.Size(w.shape).numel() for w in weights)
         return forward(loaded.model, new_caches(loaded.model), (prompt, 0, [0, 1]))
 
     with ThreadPoolExecutor(2) as pool:

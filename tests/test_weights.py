@@ -13,7 +13,9 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 def load(engine, tensors):
     worker = engine.worker
-    worker._calls.exposed["load"] = lambda: worker._weights.load_weights(tensors)
+    worker._calls.exposed["load"] = lambda: [
+        worker._weights.load_weights([p]) for p in tensors.items()
+    ]
     engine.executor.invoke(Invoke("load", {}, 60))
     engine.executor.settle(load=True)
 
@@ -39,7 +41,7 @@ def test_a_tied_head_may_be_sent_but_must_equal_the_embedding(tiny_checkpoint):
     with pytest.raises(RequestError, match="ties them"):
         load(engine, {EMBEDDING: table, HEAD: table + 1})
     assert engine.executor.fingerprint == before
-    load(engine, {EMBEDDING: table, HEAD: table})
+    load(engine, {HEAD: table, EMBEDDING: table})
     load(engine, {HEAD: table})
     assert engine.executor.fingerprint != before
 

@@ -28,7 +28,9 @@ def _load(folder: Path) -> Any:
 
 def _declared_eos(folder: Path) -> set[int]:
     files = [folder / "generation_config.json", folder / "config.json"]
-    values = (read_json(file).get("eos_token_id") for file in files if file.exists())
+    configs = [read_json(file) for file in files if file.exists()]
+    configs += [config.get("text_config") or {} for config in configs]
+    values = (config.get("eos_token_id") for config in configs)
     found: Any = next((value for value in values if value is not None), [])
     return set(found) if isinstance(found, list) else {found}
 

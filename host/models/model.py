@@ -50,6 +50,8 @@ class Weight:
     """Where it is in the checkpoints that store it together with others."""
     fixed: Tensor | None = None
     """The only values that it may have, where the config determines them."""
+    provided: bool = False
+    """Whether a plugin holds it, so that it is never loaded."""
 
     @property
     def stored_types(self) -> tuple[torch.dtype, ...]:
@@ -65,6 +67,24 @@ class StateGroup:
     block: Block
 
 
+class RowsWanted(NamedTuple):
+    name: str
+    weights: Sequence[str]
+    """Their rows, end to end, are the table."""
+    rows: int
+    width: int
+    rows_per_token: int
+
+
+class Rows(Protocol):
+    """A table's rows, as they are stored."""
+
+    def prefetch(self, ids: Tensor) -> None: ...
+
+    def take(self) -> Tensor:
+        """Those of the last `prefetch`. They are valid until the next."""
+
+
 @dataclass
 class Builder:
     """Makes layers on a back end, and records which tensor fills each of them."""
@@ -76,6 +96,8 @@ class Builder:
     weights: dict[str, Weight] = field(default_factory=dict)
     stored: Mapping[str, Stored] = field(default_factory=dict)
     """The checkpoint's tensors, for the few layers whose form the config does not tell."""
+    provide: Callable[["Builder", RowsWanted], Rows | None] = lambda *_: None
+    """Asks whether a plugin holds a table."""
     when_loaded: list[Callable[[], None]] = field(default_factory=list)
     """Called once the weights are in, before the model is used."""
 

@@ -3,6 +3,7 @@
 Its residual is several streams, side by side in a row.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 from typing import Annotated, ClassVar, Literal
@@ -73,6 +74,11 @@ class Qwen4ExpConfig(HybridConfig, frozen=True, kw_only=True):
     def ngram_heads(self) -> int:
         return (self.ngram_size - 1) * self.heads_per_ngram
 
+    @property
+    def most_ranks(self) -> int:
+        """The experts and the vocabulary are split. Every rank runs all of the rest."""
+        return math.gcd(self.moe_intermediate_size, self.shared_expert_intermediate_size)
+
     def stream_norm(self, build: Builder, name: str) -> Norm:
         return build.norm(name, self.hidden_size, self.rms_norm_eps, plus=1, streams=self.hc_count)
 
@@ -136,7 +142,7 @@ class NgramEmbedding:
         self.ops, self.count = build.ops, config.hc_count
         lookup, width = f"{name}.ple_embedding", config.embed_dim
         self.hash = NgramHash(build, layout, lookup, config.ngram_size, sizes, end_of_text)
-        self.table = Table(build, f"{lookup}.ngram_embedding", rows, width // heads)
+        self.table = Table(build, f"{lookup}.ngram_embedding", rows, width // heads, heads)
         self.key = build.linear(width, {f"{name}.key_proj": self.count * hidden})
         self.value = build.linear(width, {f"{name}.value_proj": hidden})
         self.key_norm, self.query_norm, self.convolution_norm = (
@@ -146,9 +152,12 @@ class NgramEmbedding:
             f"{name}.conv1d", self.count * hidden, config.ple_conv_kernel_size, config.ngram_size
         )
 
-    def add_to(self, streams: Tensor, token_ids: Tensor, batch: PagedBatch) -> None:
+    def prefetch(self, token_ids: Tensor, batch: PagedBatch) -> None:
+        self.table.prefetch(self.hash.row_ids(token_ids, batch))
+
+    def add_to(self, streams: Tensor, batch: PagedBatch) -> None:
         ops = self.ops
-        rows = self.table.rows(self.hash.row_ids(token_ids, batch)).view(len(streams), -1)
+        rows = self.table.rows().view(len(streams), -1)
         keys = ops.normalize(self.key(rows), self.key_norm)
         gates = ops.match_streams(ops.normalize(streams, self.query_norm), keys, self.count)
         values = (gates[:, :, None] * self.value(rows)[:, None]).flatten(1)
@@ -183,9 +192,9 @@ class Layer:
             config.shared_expert_intermediate_size,
         )
 
-    def add_to(self, streams: Tensor, token_ids: Tensor, state: Sequence[PagedBatch]) -> None:
+    def add_to(self, streams: Tensor, state: Sequence[PagedBatch]) -> None:
         if self.ngrams:
-            self.ngrams.add_to(streams, token_ids, state[RECURRENT])
+            self.ngrams.add_to(streams, state[RECURRENT])
         x, gates = self.to_mixer.read(streams)
         self.ops.add_to_streams(streams, self.mixer.output(self.mixer.mix(x, None, state)), gates)
         x, gates = self.to_mlp.read(streams)
@@ -207,9 +216,12 @@ class Decoder:
     def forward(
         self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
     ) -> Tensor:
+        for layer in self.layers:
+            if layer.ngrams:
+                layer.ngrams.prefetch(token_ids, state[RECURRENT])
         streams = self.embedding.rows(token_ids).repeat(1, self.streams)
         for layer in self.layers:
-            layer.add_to(streams, token_ids, state)
+            layer.add_to(streams, state)
         return self.to_head.read(streams)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -6,10 +6,31 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from host.models.model import Builder, Part, Stored, Weight
+from host.models.model import Builder, Part, Rows, RowsWanted, Stored, Weight
 from host.ops.memory import lazy_zeros
 
 FP8 = torch.float8_e4m3fn
+
+
+class HeldRows:
+    """Implements `Rows` in the worker's own memory."""
+
+    def __init__(self, shape: tuple[int, int], dtype: torch.dtype) -> None:
+        self._shape, self._dtype = shape, dtype
+
+    @cached_property
+    def _values(self) -> Tensor:
+        """Not mapped before it is loaded, so that a table too large is refused with its size."""
+        return lazy_zeros(self._shape, self._dtype)
+
+    def load(self, at: slice, values: Tensor) -> None:
+        self._values[at] = values.view(-1, self._shape[1])
+
+    def prefetch(self, ids: Tensor) -> None:
+        self._ids = ids
+
+    def take(self) -> Tensor:
+        return self._values.index_select(0, self._ids)
 
 
 class Table:
@@ -18,35 +39,47 @@ class Table:
     A checkpoint stores it whole or in shards of rows. In FP8, it has one scale, or one a row.
     """
 
-    def __init__(self, build: Builder, name: str, rows: int, width: int) -> None:
+    def __init__(
+        self, build: Builder, name: str, rows: int, width: int, rows_per_token: int = 1
+    ) -> None:
         whole, scale = f"{name}.weight", f"{name}.weight_scale"
         pieces = _shards(build, name, rows) or {whole: slice(0, rows)}
         first = build.stored.get(next(iter(pieces)))
-        dtype = FP8 if first and first.dtype == FP8 else build.dtype
+        self._dtype = dtype = FP8 if first and first.dtype == FP8 else build.dtype
 
-        self._shape, self._dtype = (rows, width), dtype
+        held = HeldRows((rows, width), dtype)
         for piece, at in pieces.items():
-            fused = Part(whole, self._shape, (at,)) if piece != whole else None
-            load = partial(self._load, at)
+            fused = Part(whole, (rows, width), (at,)) if piece != whole else None
+            load = partial(held.load, at)
             build.weights[piece] = Weight((at.stop - at.start, width), dtype, load, fused=fused)
-        self._scales = None
+        self._scale: Tensor | None = None
+        self._scales: Rows | None = None
         if dtype == FP8:
             shape = build.stored.get(scale, Stored((1,), None)).shape
-            shape = shape if math.prod(shape) == 1 or shape == (rows, 1) else (rows,)
-            self._scales = build.tensor(scale, *shape).view(-1, 1).expand(rows, 1)
+            if math.prod(shape) == 1:
+                self._scale = build.tensor(scale, *shape)
+            else:
+                scales = HeldRows((rows, 1), torch.float32)
+                shape = shape if shape == (rows, 1) else (rows,)
+                build.weights[scale] = Weight(
+                    shape, torch.float32, partial(scales.load, slice(rows))
+                )
+                wanted = RowsWanted(scale, [scale], rows, 1, rows_per_token)
+                self._scales = build.provide(build, wanted) or scales
+        wanted = RowsWanted(whole, list(pieces), rows, width, rows_per_token)
+        self._values = build.provide(build, wanted) or held
 
-    @cached_property
-    def _values(self) -> Tensor:
-        """Not mapped before it is loaded, so that a table too large is refused with its size."""
-        return lazy_zeros(self._shape, self._dtype)
+    def prefetch(self, ids: Tensor) -> None:
+        """As early in a forward pass as the ids are known."""
+        self._values.prefetch(ids)
+        if self._scales:
+            self._scales.prefetch(ids)
 
-    def _load(self, at: slice, values: Tensor) -> None:
-        self._values[at] = values
-
-    def rows(self, ids: Tensor) -> Tensor:
+    def rows(self) -> Tensor:
         """float32 [ids, width]."""
-        rows = self._values.index_select(0, ids).float()
-        return rows if self._scales is None else rows * self._scales.index_select(0, ids)
+        rows = self._values.take().to(self._dtype).to(torch.float32, copy=True)
+        scale = self._scales.take().float() if self._scales else self._scale
+        return rows if scale is None else rows.mul_(scale)
 
 
 def _shards(build: Builder, name: str, rows: int) -> dict[str, slice]:

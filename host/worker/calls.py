@@ -9,7 +9,7 @@ from hookspecs import RequestError
 from host.deadline import Abandoned, within
 from host.validation import describe, require_sendable, sendable, simplify
 from host.worker.orders import Invoke, Outcome
-from host.worker.weights import Update, applied
+from host.worker.weights import Update, applied, require_tied
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ class Calls:
                 value = self.exposed[order.name](**order.arguments)
                 value = msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=simplify))
                 require_sendable("the result", value)
+                require_tied(updates)
             except RequestError as error:
                 return Outcome(error=sendable(str(error)), status=error.status)
             except BaseException as error:

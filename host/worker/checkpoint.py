@@ -1,5 +1,7 @@
 """Reads safetensors files, one tensor at a time."""
 
+import json
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from hookspecs import ConfigError
 from host.model_files import weight_files
 from host.models.model import FLOATS, Part, Stored, Weight, text_name
 
+CHUNK_BYTES = 4 << 20
 DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
@@ -39,6 +42,7 @@ class Checkpoint:
     def __init__(self, folder: Path, naming: Callable[[str], str | None] = text_name) -> None:
         self.stored: dict[str, Stored] = {}
         self._files: dict[str, Any] = {}
+        self._paths: dict[str, Path] = {}
         self._keys: dict[str, str] = {}
         for path in weight_files(folder):
             try:
@@ -51,7 +55,7 @@ class Checkpoint:
                     continue
                 if self._keys.setdefault(name, key) != key:
                     raise ConfigError(f"the checkpoint has both {self._keys[name]} and {key}")
-                self._files[name] = file
+                self._files[name], self._paths[name] = file, path
                 view = file.get_slice(key)
                 self.stored[name] = Stored(tuple(view.get_shape()), DTYPES.get(view.get_dtype()))
 
@@ -70,6 +74,21 @@ class Checkpoint:
             raise ConfigError(f"the tensor {self._keys[name]} is {found}, not {spell(allowed)}")
         return DTYPES[found]
 
+    def place(self, name: str) -> tuple[Path, str]:
+        """A tensor's file, and its key there."""
+        return self._paths[name], self._keys[name]
+
+    def stream(self, name: str) -> Iterator[Tensor]:
+        """A tensor's values, a few MiB at a time. The library would read all of it for a slice."""
+        path, key = self.place(name)
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            begin, end = header[key]["data_offsets"]
+            file.seek(begin, os.SEEK_CUR)
+            for at in range(begin, end, CHUNK_BYTES):
+                data = bytearray(file.read(min(CHUNK_BYTES, end - at)))
+                yield torch.frombuffer(data, dtype=DTYPES[header[key]["dtype"]])
+
     def differs(self, name: str, other: str) -> bool:
         """Whether it has the tensor `name`, with other values than `other`."""
         return name in self and not torch.equal(self._tensor(name), self._tensor(other))
@@ -81,7 +100,7 @@ class Checkpoint:
 
         Beside them, it may hold only the tensors in `unread`.
         """
-        parts = {name: self._find(name, weight) for name, weight in weights.items()}
+        parts = {name: self.find(name, weight) for name, weight in weights.items()}
         if extra := self.stored.keys() - {part.name for part in parts.values()} - set(unread):
             key = self._keys[min(extra)]
             raise ConfigError(f"the checkpoint's tensor {key} has no place in this model")
@@ -89,7 +108,9 @@ class Checkpoint:
         console = Console(stderr=True)
         quiet = not (progress and console.is_terminal)
         fused: dict[str, Tensor] = {}  # The one in hand: reading a slice can read all of it.
-        order = sorted(parts, key=lambda name: parts[name].name)
+        order = sorted(
+            (n for n in parts if not weights[n].provided), key=lambda name: parts[name].name
+        )
         for name in track(order, "Loading weights", console=console, disable=quiet):
             part, weight = parts[name], weights[name]
             if part.name not in fused:
@@ -98,7 +119,8 @@ class Checkpoint:
             check_values(self._keys[part.name], weight, own, ConfigError)
             yield name, own
 
-    def _find(self, name: str, weight: Weight) -> Part:
+    def find(self, name: str, weight: Weight) -> Part:
+        """The tensor that holds a weight, whose type and shape must be right."""
         part = Part(name, weight.shape, ())
         if weight.fused and weight.fused.name in self:
             part = weight.fused

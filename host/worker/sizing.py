@@ -25,9 +25,11 @@ def cache_tokens(config: Config, groups: Sequence[StateGroup], local_ranks: int)
     return tokens
 
 
-def recurrent_states(config: Config, groups: Sequence[StateGroup], tokens: int) -> int | None:
-    if not (size := sum(group.block.nbytes for group in groups if group.kind == "recurrent")):
-        return None
+def recurrent_states(
+    config: Config, groups: Sequence[StateGroup], local_ranks: int, tokens: int
+) -> int:
+    if not (size := local_ranks * sum(g.block.nbytes for g in groups if g.kind == "recurrent")):
+        return 0
     checkpoints = min(DEFAULT_CHECKPOINT_BYTES // size, tokens // BLOCK_TOKENS)
     wanted = config.max_num_seqs + checkpoints * config.enable_prefix_caching
     states = config.recurrent_states or max(min(wanted, machine.free_memory() // 4 // size), 2)

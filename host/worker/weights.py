@@ -4,6 +4,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,9 +57,24 @@ class Weights:
             self.places[name].load(own)
             self.digests[name] = xxhash.xxh3_128_digest(_bytes(own))
 
+    def note_provided(self, checkpoint: Checkpoint, exact: bool) -> None:
+        """Digest what plugins hold. Only if `exact` is it read, and comparable across machines."""
+        for name, place in self.places.items():
+            if place.provided:
+                digest, status = xxhash.xxh3_128(), checkpoint.place(name)[0].stat()
+                for values in checkpoint.stream(name) if exact else ():
+                    digest.update(_bytes(values.to(place.dtype)))
+                if not exact:
+                    digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ino}".encode())
+                self.digests[name] = digest.digest()
+
     def digest(self, *, split: bool = True) -> str:
         """Of this rank's values; without `split`, only of those that every rank holds."""
-        names = [name for name, place in self.places.items() if split or not place.own]
+        names = [
+            name
+            for name, place in self.places.items()
+            if split or not (place.own or place.provided)
+        ]
         return xxhash.xxh3_128_hexdigest(b"".join(self.digests[name] for name in names))
 
     def new_update(self) -> "Update":
@@ -67,12 +83,21 @@ class Weights:
     def load_weights(
         self, weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
     ) -> set[str]:
-        update, names = Update(self), set()
+        earlier = applied.get([])  # One file serves a call that loads a tensor at a time.
+        update, names = Update(self, earlier[-1].spool if earlier else None), set()
         for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
             update.add(name, tensor)
             names.add(name)
         update.apply()
         return names
+
+
+class Spool:
+    """A temporary file, which is closed with the last update that uses it."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
 
 
 class Staged(NamedTuple):
@@ -84,15 +109,16 @@ class Staged(NamedTuple):
 class Update:
     """Implements `hookspecs.WeightUpdate`."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, spool: Spool | None = None) -> None:
         self.staged: dict[str, Staged] = {}
-        self._weights = weights
-        self._twin_digests: dict[str, bytes] = {}
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (It lives as long as this object.)
-        weakref.finalize(self, self._file.close)
+        self.weights = weights
+        self.twin_digests: dict[str, bytes] = {}
+        self.spool = spool or Spool()
+        self._file = self.spool.file
 
     def check(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         for weight, part in self._parts(name).items():
+            self._require_own(weight)
             if tuple(shape) != part.shape:
                 raise RequestError(
                     f"{name} has shape {tuple(shape)}, but the model's is {part.shape}"
@@ -111,20 +137,17 @@ class Update:
             self._stage(weight, own)
 
     def add_folder(self, folder: Path) -> None:
+        for name in self.weights.places:
+            self._require_own(name)
         try:
-            checkpoint = Checkpoint(folder, self._weights.naming)
-            twins = {name: self._place(name) for name in self._weights.twins if name in checkpoint}
-            for name, own in checkpoint.read({**self._weights.places, **twins}):
+            checkpoint = Checkpoint(folder, self.weights.naming)
+            twins = {name: self._place(name) for name in self.weights.twins if name in checkpoint}
+            for name, own in checkpoint.read({**self.weights.places, **twins}):
                 self._stage(name, own)
         except ConfigError as error:
             raise RequestError(str(error)) from None
 
     def apply(self) -> None:
-        for twin, digest in self._twin_digests.items():
-            name = self._weights.twins[twin]
-            staged = self.staged.get(name)
-            if digest != (staged.digest if staged else self._weights.digests[name]):
-                raise RequestError(f"{twin} differs from {name}, but this model ties them")
         if (updates := applied.get(None)) is None:
             raise RuntimeError("weights can be loaded only on the thread of a hook or a call")
         updates.append(self)
@@ -137,23 +160,36 @@ class Update:
             yield name, own
 
     def _parts(self, name: str) -> Mapping[str, Part]:
-        if (known := self._weights.naming(name)) is None:
+        if (known := self.weights.naming(name)) is None:
             return {}
-        if known not in self._weights.parts:
-            hint = suggest(name, self._weights.weight_shapes)
+        if known not in self.weights.parts:
+            hint = suggest(name, self.weights.weight_shapes)
             raise RequestError(f"the model has no weight {name!r}{hint}")
-        return self._weights.parts[known]
+        return self.weights.parts[known]
+
+    def _require_own(self, name: str) -> None:
+        if self._place(name).provided:
+            raise RequestError(f"{name} is held by a plugin, and changes only with a restart")
 
     def _place(self, name: str) -> Weight:
-        return self._weights.places[self._weights.twins.get(name, name)]
+        return self.weights.places[self.weights.twins.get(name, name)]
 
     def _stage(self, name: str, own: Tensor) -> None:
         own = own.to("cpu", self._place(name).dtype).contiguous()
         digest = xxhash.xxh3_128_digest(_bytes(own))
-        if name in self._weights.twins:
-            self._twin_digests[name] = digest
+        if name in self.weights.twins:
+            self.twin_digests[name] = digest
             return
         offset = self._file.seek(0, 2)
         self._file.write(_bytes(own))
         self._file.flush()  # A full disk must show now, while nothing has changed.
         self.staged[name] = Staged(offset, own.shape, digest)
+
+
+def require_tied(updates: Sequence[Update]) -> None:
+    """Once a call has applied all of its updates, since a twin may come before or after."""
+    for weights in {update.weights for update in updates}:
+        digests = weights.digests | {n: s.digest for one in updates for n, s in one.staged.items()}
+        for twin, digest in chain.from_iterable(one.twin_digests.items() for one in updates):
+            if digest != digests[name := weights.twins[twin]]:
+                raise RequestError(f"{twin} differs from {name}, but this model ties them")

@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch import distributed
 
-from hookspecs import CacheGroup, CacheLayout, Config, ConfigError
+from hookspecs import CacheGroup, CacheLayout, Config, ConfigError, EmbeddingProvider, TableSpec
 from host import machine
 from host.model_files import read_json
 from host.models import parse_config
@@ -25,7 +25,7 @@ from host.worker.group import join_group
 from host.worker.loading import load_model
 from host.worker.runner import Runner
 from host.worker.transports import open_transports
-from host.worker.weights import applied
+from host.worker.weights import applied, require_tied
 
 
 class WorkerContext(PluginContext):
@@ -67,8 +67,18 @@ class Worker:
             call(name, "host_worker_init", worker=context)
             context.defer(destroy)
 
+        def ask(table: TableSpec) -> EmbeddingProvider | None:
+            found = services.plugins.ask_one(
+                f"the table {table.name}",
+                lambda name: call(
+                    name, "host_embedding_provider", worker=contexts[name], table=table
+                ),
+            )
+            return found[1] if found else None
+
+        compared = any("host_kv_connector" in hooks for hooks in services.plugins.hooks.values())
         model_config, dtype, model, self._weights = load_model(
-            folder, model_config, config, ops, ranks, place
+            folder, model_config, config, ops, ranks, place, ask, exact_digest=compared
         )
         longest = model_config.max_position_embeddings
         self._kind = f"{model_config} {dtype}"
@@ -81,11 +91,16 @@ class Worker:
         for name, context in contexts.items():
             call(name, "host_model_loaded", worker=context, model=self._weights)
         applied.reset(token)
+        require_tied(self._calls.updates)
 
-        wanted = sizing.cache_tokens(config, model.state_groups, place.local_ranks)
-        tokens = min(map(int, ranks.gather(torch.tensor([wanted]))))
-        states = sizing.recurrent_states(config, model.state_groups, tokens)
-        blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": states or 0}
+        def agreed(wanted: int) -> int:
+            return min(map(int, ranks.gather(torch.tensor([wanted]))))
+
+        tokens = agreed(sizing.cache_tokens(config, model.state_groups, place.local_ranks))
+        states = agreed(
+            sizing.recurrent_states(config, model.state_groups, place.local_ranks, tokens)
+        )
+        blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": states}
         caches = [
             lazy_zeros((blocks[g.kind], *g.block.shape), g.block.dtype) for g in model.state_groups
         ]
@@ -105,7 +120,7 @@ class Worker:
             device="cpu",
             threads=threads,
             kv_cache_tokens=tokens,
-            recurrent_states=states,
+            recurrent_states=states or None,
             max_model_len=config.max_model_len or min(longest, tokens),
         )
 
@@ -135,7 +150,7 @@ def _require_fit(config: Config, model: ModelConfig) -> None:
             f"{model.max_position_embeddings} positions"
         )
     if model.most_ranks % config.tensor_parallel_size:
-        sizes = [str(n) for n in range(1, model.most_ranks + 1) if model.most_ranks % n == 0]
+        sizes = [str(n) for n in range(1, 65) if model.most_ranks % n == 0]
         raise ConfigError(
             f"--tensor-parallel-size {config.tensor_parallel_size} does not divide this model; "
             + (f"these sizes do: {', '.join(sizes)}" if sizes[1:] else "it runs only on 1 rank")

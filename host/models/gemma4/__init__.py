@@ -1,5 +1,6 @@
 """Gemma 4: per-layer embeddings, sliding and full attention, and upper layers that share KV."""
 
+import math
 import re
 from typing import Annotated, Literal, NamedTuple
 
@@ -92,6 +93,12 @@ class Gemma4Config(ModelConfig, frozen=True, kw_only=True):
     @property
     def ropes(self) -> dict[Kind, RopeParameters]:
         return self.rope_parameters or DEFAULT_ROPE
+
+    @property
+    def most_ranks(self) -> int:
+        """The MLPs, experts and vocabulary are split. Every rank runs all of attention."""
+        experts = self.moe_intermediate_size if self.enable_moe_block else None
+        return math.gcd(self.intermediate_size, experts or 0)
 
     @property
     def own_kv_layers(self) -> int:

@@ -61,6 +61,7 @@ class Mixture:
         count, inner = config.num_experts, config.moe_intermediate_size
         assert count and inner and config.top_k_experts
         self.ops, self.top_k, self.scale = build.ops, config.top_k_experts, hidden**-0.5
+        self.ranks = build.ranks
         self.router_norm = Norm(build.tensor(f"{name}.router.scale", hidden), eps)
         self.router = build.linear(hidden, {f"{name}.router.proj": count})
         self.expert_scales = build.tensor(f"{name}.router.per_expert_scale", count)
@@ -73,7 +74,7 @@ class Mixture:
         ops = self.ops
         routes = ops.route(self.router(hidden, self.router_norm) * self.scale, self.top_k, True)
         routes.weights.mul_(self.expert_scales[routes.ids])
-        routed = self.experts(ops.normalize(hidden, self.before), routes)
+        routed = self.ranks.sum(self.experts(ops.normalize(hidden, self.before), routes))
         return ops.normalize(from_mlp, self.after_mlp) + ops.normalize(routed, self.after)
 
 
@@ -134,8 +135,9 @@ class PerLayerEmbedding:
 
     def __call__(self, token_ids: Tensor, embedded: Tensor) -> Tensor:
         """[tokens, layers, width]"""
+        self.table.prefetch(token_ids)
         mixed = self.ops.normalize(self.projection(embedded).mul_(self.hidden**-0.5), self.norm)
-        mixed += self.table.rows(token_ids).mul_(self.width**0.5)
+        mixed += self.table.rows().mul_(self.width**0.5)
         return mixed.mul_(0.5**0.5).view(len(mixed), -1, self.width)
 
 

@@ -151,6 +151,11 @@ def test_mistakes_are_refused_by_name(tiny_checkpoint, copy, monkeypatch):
         offloaded(tiny_checkpoint("gemma4"))
 
 
+def test_beside_a_connector_the_fingerprint_is_that_of_a_worker_with_its_own_table(copy):
+    with Engine(copy, plugins=["ple_offload", "kv_nixl"], dtype="bfloat16") as engine:
+        assert engine.executor.fingerprint == Engine(copy, dtype="bfloat16").executor.fingerprint
+
+
 def test_an_update_cannot_change_an_offloaded_table(copy):
     with offloaded(copy) as engine, pytest.raises(RequestError, match="held by a plugin"):
         engine.worker._weights.new_update().add_folder(copy)

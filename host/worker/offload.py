@@ -1,0 +1,52 @@
+"""Asks plugins for the rows of embedding tables, which the worker then neither holds nor reads."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from hookspecs import ConfigError, EmbeddingProvider, TableSpec
+from host.models.model import Builder, Rows, RowsWanted
+from host.worker.checkpoint import Checkpoint
+
+Ask = Callable[[TableSpec], EmbeddingProvider | None]
+
+
+class ProvidedRows:
+    def __init__(self, provider: EmbeddingProvider, table: TableSpec) -> None:
+        self._provider = provider
+        self._buffer = torch.empty(table.max_rows_per_step, table.width, dtype=table.dtype)
+        self._count = 0
+
+    def prefetch(self, ids: Tensor) -> None:
+        self._count = len(ids)
+        self._provider.prefetch(ids)
+
+    def take(self) -> Tensor:
+        self._provider.gather_into(out := self._buffer[: self._count])
+        return out
+
+
+def provide(
+    ask: Ask, checkpoint: Checkpoint, max_tokens: int, build: Builder, wanted: RowsWanted
+) -> Rows | None:
+    """A provider's rows. The checkpoint's tensors are checked first, as if to be loaded."""
+    stored = {checkpoint.find(name, build.weights[name]).name: None for name in wanted.weights}
+    dtypes = {checkpoint.stored[name].dtype for name in stored}
+    dtype = checkpoint.dtype(next(iter(stored)), build.weights[wanted.weights[0]].stored_types)
+    table = TableSpec(
+        name=wanted.name,
+        rows=wanted.rows,
+        width=wanted.width,
+        dtype=dtype,
+        tensors=[checkpoint.place(name) for name in stored],
+        max_rows_per_step=max_tokens * wanted.rows_per_token,
+    )
+    if (provider := ask(table)) is None:
+        return None
+    if len(dtypes) > 1:
+        raise ConfigError(f"the shards of {wanted.name} differ in their type")
+    for name in wanted.weights:
+        build.weights[name] = replace(build.weights[name], provided=True)
+    return ProvidedRows(provider, table)
