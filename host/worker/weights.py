@@ -1,8 +1,10 @@
 """The live model's weights: what they hold, and how they are replaced."""
 
+import mmap
+import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from itertools import chain
 from pathlib import Path
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from hookspecs import ConfigError, RequestError
 from host.models.model import Part, Weight
+from host.ops.memory import ALIGNMENT
 from host.validation import suggest
 from host.worker.checkpoint import Checkpoint, check_values, spell
 
@@ -152,12 +155,18 @@ class Update:
             raise RuntimeError("weights can be loaded only on the thread of a hook or a call")
         updates.append(self)
 
-    def read(self) -> Iterator[tuple[str, Tensor]]:
-        for name, staged in self.staged.items():
-            own = torch.empty(staged.shape, dtype=self._place(name).dtype)
-            self._file.seek(staged.offset)
-            self._file.readinto(_bytes(own))
-            yield name, own
+    def load(self) -> None:
+        """Only one tensor is mapped at a time, so the file never counts as a second copy."""
+        for name, (offset, shape, digest) in self.staged.items():
+            place, skipped = self._place(name), offset % mmap.ALLOCATIONGRANULARITY
+            own = torch.empty(shape, dtype=place.dtype)
+            if own.numel():
+                pages = mmap.mmap(
+                    self._file.fileno(), skipped + own.nbytes, offset=offset - skipped
+                )
+                own = torch.frombuffer(pages, dtype=own.dtype, offset=skipped).view(shape)
+            place.load(own)
+            self.weights.digests[name] = digest
 
     def _parts(self, name: str) -> Mapping[str, Part]:
         if (known := self.weights.naming(name)) is None:
@@ -180,7 +189,8 @@ class Update:
         if name in self.weights.twins:
             self.twin_digests[name] = digest
             return
-        offset = self._file.seek(0, 2)
+        end = self._file.seek(0, os.SEEK_END)
+        offset = self._file.seek(end + -end % ALIGNMENT)
         self._file.write(_bytes(own))
         self._file.flush()  # A full disk must show now, while nothing has changed.
         self.staged[name] = Staged(offset, own.shape, digest)

@@ -137,7 +137,7 @@ class Worker:
             case orders.Settle(load):
                 updates, self._calls.updates = self._calls.updates, []
                 for update in updates if load else []:
-                    self._weights.load(update.read())
+                    update.load()
                 return orders.State(
                     f"{self._kind} {self.backend} {self._weights.digest()}", self._handshakes
                 )

@@ -33,7 +33,7 @@ Figures = dict[str, list[float]]
 def own(pipe: Connection) -> None:
     owner = Owner({"kv": torch.ones(2, TOTAL, dtype=torch.uint8)})
     pipe.send_bytes(msgpack.encode(owner.endpoint))
-    pipe.recv_bytes()
+    pipe.poll(None)
 
 
 def seconds(work: Callable[[], object]) -> float:

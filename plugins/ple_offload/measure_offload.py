@@ -16,10 +16,13 @@ import time
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from hookhost_ple_offload.sources import find_tables
+from hookhost_ple_offload.storage import DiskTable, RowCache
 from hookspecs.testing import Server
 from host.bench.rounds import measure
 from host.models.ngrams import primes_from
@@ -77,6 +80,16 @@ def run(folder: Path, label: str, storage: str) -> None:
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def fill_cache(folder: Path) -> None:
+    """The workloads touch few rows. This asks for several times its cache."""
+    [source] = find_tables(folder)
+    table, me = DiskTable(source, RowCache(CACHE_MB << 20)), psutil.Process()
+    before, out = me.memory_info().rss, np.empty((8192, source.row_bytes), np.uint8)
+    for _ in range(300):
+        table.gather(np.random.default_rng().integers(source.rows, size=len(out)), out)
+    print(f"A full cache of {CACHE_MB} MiB takes {(me.memory_info().rss - before) >> 20} MiB")
+
+
 def main(parent: str | None = None) -> None:
     folder = Path(tempfile.mkdtemp(dir=parent))
     try:
@@ -87,6 +100,7 @@ def main(parent: str | None = None) -> None:
             resize_table(folder, size)
             for storage in "ram", "disk":
                 run(folder, label, storage)
+        fill_cache(folder)
     finally:
         shutil.rmtree(folder)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, distributed
 
 LISTENING = "listening"
-PACKET_BYTES = 4 << 20
+PACKET_BYTES = 1 << 20
 
 
 class Spec(NamedTuple):
@@ -61,14 +61,21 @@ class Channel:
             self._broadcast(torch.cat(parts) if parts[1:] else parts[0])
 
     def receive(self, specs: Sequence[Spec]) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor is valid only until the next."""
         self._store.add(LISTENING, 1)
         # gloo ends a process that is sent more bytes than it expects.
         if not torch.equal(self._broadcast(_digest(specs)), _digest(specs)):
             raise RuntimeError("the trainer sends other tensors than were announced")
-        for packet in self._packets(specs):
-            sizes = [spec.nbytes for spec in packet]
-            data = self._broadcast(torch.empty(sum(sizes), dtype=torch.uint8))
-            for spec, part in zip(packet, data.split(sizes), strict=True):
+        packets = self._packets(specs)
+        sizes = [[spec.nbytes for spec in packet] for packet in packets]
+        buffers = [torch.empty(max(map(sum, sizes)), dtype=torch.uint8) for _ in range(2)]
+        places = [buffers[index % 2][: sum(own)] for index, own in enumerate(sizes)]
+        arrivals = (self._group.broadcast(place, 0, self._timeout) for place in places)
+        arrival = next(arrivals)
+        for packet, own, place in zip(packets, sizes, places, strict=True):
+            arrival.wait()
+            arrival = next(arrivals, None)  # It comes while the caller stores this one.
+            for spec, part in zip(packet, place.split(own), strict=True):
                 aligned = part.clone() if part.storage_offset() % spec.dtype.itemsize else part
                 yield spec.name, aligned.view(spec.dtype).view(spec.shape)
 

@@ -14,7 +14,7 @@ from hookhost_worker_ext.bodies import InitInfo, Rpc, UpdateInfo, checked
 from hookspecs import ApiContext, RequestError
 
 RPC_SECONDS = 300
-POLL_SECONDS = 0.005
+SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.001, 0.05
 
 
 @dataclass
@@ -123,8 +123,8 @@ class Control:
         return job
 
     async def _await(self, job: int, seconds: float = math.inf) -> None:
-        deadline = time.monotonic() + seconds
+        deadline, pause = time.monotonic() + seconds, SHORTEST_POLL_SECONDS
         while not all(await self._api.call_workers("poll", {"job": job})):
             if time.monotonic() > deadline:
                 raise RequestError(f"the trainer gave no answer in {seconds:g} s", status=504)
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(pause := min(2 * pause, LONGEST_POLL_SECONDS))

@@ -30,7 +30,7 @@ class WeightSender:
         *,
         api_key: str | None = None,
         address: str | None = None,
-        packed: bool = True,
+        packed: bool = False,
         timeout: float = 120,
     ) -> None:
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
