@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -18,7 +19,7 @@ from host.models.model import ModelConfig
 from host.ops import select_ops
 from host.ops.interface import BLOCK_TOKENS
 from host.ops.memory import lazy_zeros
-from host.plugins import PluginContext, Services
+from host.plugins import PluginContext, Services, blame
 from host.worker import orders, sizing
 from host.worker.calls import Calls
 from host.worker.group import join_group
@@ -49,69 +50,46 @@ class WorkerContext(PluginContext):
 
 class Worker:
     def __init__(self, services: Services, folder: Path, place: orders.Place) -> None:
-        config, call = services.config, services.plugins.call
+        config, self._plugins, self._calls = services.config, services.plugins, Calls()
         model_config = parse_config(read_json(folder / "config.json"))
         _require_fit(config, model_config)
-        self._calls = Calls()
-        contexts = {
-            n: WorkerContext(n, services, place, self._calls) for n in services.plugins.names
+        self._contexts = {
+            name: WorkerContext(name, services, place, self._calls) for name in self._plugins.names
         }
 
-        for name, context in contexts.items():
-            call(name, "host_worker_prepare", worker=context)
+        for name in self._contexts:
+            self._call(name, "host_worker_prepare")
         threads = config.threads or max(machine.usable_cores() // place.local_ranks, 1)
         ops = select_ops(config.ops, threads)
-        ranks = join_group(place)
-        for name, context in contexts.items():
-            destroy = partial(call, name, "host_worker_destroy", worker=context)
-            call(name, "host_worker_init", worker=context)
+        self._ranks = ranks = join_group(place)
+        for name, context in self._contexts.items():
+            destroy = partial(self._call, name, "host_worker_destroy")
+            self._call(name, "host_worker_init")
             context.defer(destroy)
 
-        def ask(table: TableSpec) -> EmbeddingProvider | None:
-            found = services.plugins.ask_one(
-                f"the table {table.name}",
-                lambda name: call(
-                    name, "host_embedding_provider", worker=contexts[name], table=table
-                ),
-            )
-            return found[1] if found else None
-
-        compared = any("host_kv_connector" in hooks for hooks in services.plugins.hooks.values())
+        compared = any("host_kv_connector" in hooks for hooks in self._plugins.hooks.values())
         model_config, dtype, model, self._weights = load_model(
-            folder, model_config, config, ops, ranks, place, ask, exact_digest=compared
+            folder, model_config, config, ops, ranks, place, self._find_provider, compared
         )
-        longest = model_config.max_position_embeddings
         self._kind = f"{model_config} {dtype}"
-        common = zlib.crc32(f"{self._kind} {self._weights.digest(split=False)}".encode())
-        for rank, theirs in enumerate(everyone := ranks.gather(torch.tensor([common]))):
-            if theirs != everyone[0]:
-                raise ConfigError(f"ranks 0 and {rank} have loaded different models")
+        self._require_one_model()
+        self._announce_model()
 
-        token = applied.set(self._calls.updates)
-        for name, context in contexts.items():
-            call(name, "host_model_loaded", worker=context, model=self._weights)
-        applied.reset(token)
-        require_tied(self._calls.updates)
-
-        def agreed(wanted: int) -> int:
-            return min(map(int, ranks.gather(torch.tensor([wanted]))))
-
-        tokens = agreed(sizing.cache_tokens(config, model.state_groups, place.local_ranks))
-        states = agreed(
-            sizing.recurrent_states(config, model.state_groups, place.local_ranks, tokens)
-        )
+        groups = model.state_groups
+        tokens = self._least(sizing.cache_tokens(config, groups, place.local_ranks))
+        states = self._least(sizing.recurrent_states(config, groups, place.local_ranks, tokens))
         blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": states}
-        caches = [
-            lazy_zeros((blocks[g.kind], *g.block.shape), g.block.dtype) for g in model.state_groups
-        ]
-        groups = [CacheGroup(g.name, g.kind, blocks[g.kind]) for g in model.state_groups]
-
-        self.runner = Runner(ops, model, caches)
-        self.layout = CacheLayout(BLOCK_TOKENS, groups)
-        named = {group.name: cache for group, cache in zip(groups, caches, strict=True)}
-        self.transports, self._handshakes = open_transports(
-            services.plugins, contexts, self.layout, named
+        caches = {
+            g.name: lazy_zeros((blocks[g.kind], *g.block.shape), g.block.dtype) for g in groups
+        }
+        self.runner = Runner(ops, model, list(caches.values()))
+        self.layout = CacheLayout(
+            BLOCK_TOKENS, [CacheGroup(g.name, g.kind, blocks[g.kind]) for g in groups]
         )
+        self.transports, self._handshakes = open_transports(
+            self._plugins, self._contexts, self.layout, caches
+        )
+
         self.vocab_size = model_config.vocab_size
         self.backend = ops.name
         self.config = msgspec.structs.replace(
@@ -121,7 +99,7 @@ class Worker:
             threads=threads,
             kv_cache_tokens=tokens,
             recurrent_states=states or None,
-            max_model_len=config.max_model_len or min(longest, tokens),
+            max_model_len=config.max_model_len or min(model_config.max_position_embeddings, tokens),
         )
 
     def obey(self, order: orders.Order) -> orders.Answer | None:
@@ -141,6 +119,33 @@ class Worker:
                 return orders.State(
                     f"{self._kind} {self.backend} {self._weights.digest()}", self._handshakes
                 )
+
+    def _call(self, name: str, hook: str, **arguments: object) -> Any:
+        return self._plugins.call(name, hook, worker=self._contexts[name], **arguments)
+
+    def _find_provider(self, table: TableSpec) -> EmbeddingProvider | None:
+        ask = partial(self._call, hook="host_embedding_provider", table=table)
+        found = self._plugins.ask_one(f"the table {table.name}", ask)
+        return found[1] if found else None
+
+    def _require_one_model(self) -> None:
+        """As far as the config and the weights that every rank holds can tell."""
+        common = zlib.crc32(f"{self._kind} {self._weights.digest(split=False)}".encode())
+        for rank, theirs in enumerate(everyone := self._ranks.gather(torch.tensor([common]))):
+            if theirs != everyone[0]:
+                raise ConfigError(f"ranks 0 and {rank} have loaded different models")
+
+    def _announce_model(self) -> None:
+        """The weights that plugins apply here are loaded by the first `Settle`."""
+        token = applied.set(self._calls.updates)
+        for name in self._contexts:
+            self._call(name, "host_model_loaded", model=self._weights)
+            with blame(name, "host_model_loaded"):
+                require_tied(self._calls.updates)
+        applied.reset(token)
+
+    def _least(self, wanted: int) -> int:
+        return min(map(int, self._ranks.gather(torch.tensor([wanted]))))
 
 
 def _require_fit(config: Config, model: ModelConfig) -> None:

@@ -18,6 +18,8 @@ from safetensors.torch import load_file
 from hookhost_worker_ext.sender import WeightSender
 from hookspecs.testing import Server
 
+FLAGS = "--plugins", "worker_ext", "--admin"
+
 
 def peak_bytes(pid: int) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
@@ -47,8 +49,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "3") 
     size = sum(weight.nbytes for weight in weights.values())
     figures = defaultdict(list)
     for _ in range(int(rounds)):
-        began = time.perf_counter()
-        with Server(folder, "--plugins", "worker_ext", "--admin") as server:
+        with Server(folder, *FLAGS):
+            began = time.perf_counter()
+        with Server(folder, *FLAGS) as server:
             server.complete("a", max_tokens=1)
             figures["restart, s"].append(restart := time.perf_counter() - began)
             with WeightSender(server.url) as sender:
