@@ -163,7 +163,7 @@ def test_a_live_update_equals_a_fresh_start(tiny_checkpoint, family, source):
     else:
         for name, tensor in multimodal(reference(newer).state_dict()).items():
             update.add(name, tensor)
-    weights.load(update.read())
+    update.load()
     fresh = load(newer)
     assert torch.equal(logits(model), logits(fresh.model))
     assert not torch.equal(logits(model), before)

@@ -138,11 +138,13 @@ class Worker:
     def _announce_model(self) -> None:
         """The weights that plugins apply here are loaded by the first `Settle`."""
         token = applied.set(self._calls.updates)
-        for name in self._contexts:
-            self._call(name, "host_model_loaded", model=self._weights)
-            with blame(name, "host_model_loaded"):
-                require_tied(self._calls.updates)
-        applied.reset(token)
+        try:
+            for name in self._contexts:
+                self._call(name, "host_model_loaded", model=self._weights)
+                with blame(name, "host_model_loaded"):
+                    require_tied(self._calls.updates)
+        finally:
+            applied.reset(token)
 
     def _least(self, wanted: int) -> int:
         return min(map(int, self._ranks.gather(torch.tensor([wanted]))))

@@ -25,8 +25,8 @@ class Transport(KVTransport):
         layout: CacheLayout,
         caches: Mapping[str, Tensor],
     ) -> None:
-        addresses = filter(None, [options.side_channel, *options.peers])
-        if all(address.is_loopback for address in addresses):
+        addresses = [address for address in (options.side_channel, *options.peers) if address]
+        if addresses and all(address.is_loopback for address in addresses):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Else UCX listens on every interface.
         self._owner = Owner(caches) if options.side_channel else None
         self._reader = Reader(caches, options.nixl_num_threads) if options.peers else None

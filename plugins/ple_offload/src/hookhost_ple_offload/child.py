@@ -21,6 +21,7 @@ STOP_SECONDS = 1.5
 
 class Child:
     def __init__(self, setup: wire.Setup, timeout: float) -> None:
+        self.failed = False
         small = {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(timeout)],
@@ -45,7 +46,8 @@ class Child:
         return self._process.poll() is not None
 
     def stop(self) -> None:
-        for urge in (self._lifeline.close, self._process.terminate, self._process.kill):
+        urges = self._lifeline.close, self._process.terminate, self._process.kill
+        for urge in urges[-1:] if self.failed else urges:  # Clients are waiting for the error.
             with suppress(OSError, subprocess.TimeoutExpired):
                 urge()
                 self._process.wait(STOP_SECONDS)

@@ -52,9 +52,12 @@ class Rank:
             try:
                 child.await_ready(options.ple_startup_timeout)
             except OSError as error:
-                raise ConfigError(self.diagnostic("config", 0, error)) from None
+                raise ConfigError(self.give_up("config", 0, error)) from None
 
-    def diagnostic(self, phase: str, step: int, reason: object) -> str:
+    def give_up(self, phase: str, step: int, reason: object) -> str:
+        """Returns the diagnostic."""
+        if self.child:
+            self.child.failed = True
         return f"phase {phase}, step {step}, rank {self.worker.rank}: {reason}"
 
 
@@ -71,7 +74,7 @@ class Provider:
         try:
             self._attach()
         except (OSError, ValueError, zmq.ZMQError) as error:
-            raise ConfigError(rank.diagnostic(self._phase, 0, error)) from None
+            raise ConfigError(rank.give_up(self._phase, 0, error)) from None
         self._phase = "idle"
 
     def prefetch(self, row_ids: torch.Tensor) -> None:
@@ -86,10 +89,8 @@ class Provider:
             if not self._pending or out.shape != (self._count, self._table.width):
                 raise ValueError(f"{len(out)} rows are wanted, which were not asked for")
             reply = self._receive(self._rank.options.ple_step_timeout, "--ple-step-timeout")
-            if not isinstance(reply, wire.Rows) or (reply.step, reply.count) != (
-                self._step,
-                self._count,
-            ):
+            asked = self._step, self._count
+            if not isinstance(reply, wire.Rows) or (reply.step, reply.count) != asked:
                 raise ValueError(f"the table process sent {reply}, which is not this step's")
             out.view(torch.uint8).copy_(self._rows[: self._count])
             self._rank.hits.inc(reply.cache_hits)
@@ -159,7 +160,7 @@ class Provider:
         try:
             yield
         except Exception as error:
-            reason = self._rank.diagnostic(self._phase, self._step, error)
+            reason = self._rank.give_up(self._phase, self._step, error)
             self._rank.worker.fail(reason)
             raise EngineError(reason) from None
 
@@ -173,5 +174,5 @@ class Provider:
             phase, reason = self._phase, "the table process died"
         except BaseException as error:
             reason = f"the monitor failed: {error}"
-        worker.fail(self._rank.diagnostic(phase, self._step, reason))
+        worker.fail(self._rank.give_up(phase, self._step, reason))
         self._gone.set()

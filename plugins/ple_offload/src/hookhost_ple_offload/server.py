@@ -68,11 +68,7 @@ class TableServer:
         if not (table := self._tables.get(theirs.name)):
             raise ConfigError(f"it serves another model, which has no {theirs.name}")
         ours = table.source
-        if (ours.dtype, ours.row_bytes, ours.rows) != (
-            theirs.dtype,
-            theirs.row_bytes,
-            theirs.rows,
-        ) or (
+        if ours.form != theirs.form or (
             ours.identity != theirs.identity
             and table.digest != DiskTable(theirs, self._cache).digest
         ):
@@ -102,6 +98,10 @@ class TableServer:
                 while gone not in zmq.select([link, gone], [], [])[0]:
                     link.send(msgpack.encode(fetch(msgpack.decode(link.recv(), type=wire.Fetch))))
             except Exception as error:
+                if not self._loads_on_demand:  # Else the server's own diagnostic is the only one.
+                    logger.warning(
+                        "Dropped a server's rank %d in phase %s: %r", attach.rank, phase, error
+                    )
                 link.send(msgpack.encode(wire.Failure(phase, str(error))))
                 gone.poll(1000 * FAREWELL_SECONDS)  # Let it hear why before it sees us leave.
             link.disable_monitor()

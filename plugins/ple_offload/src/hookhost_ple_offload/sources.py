@@ -40,6 +40,10 @@ class Source(Struct, frozen=True):
         return sum(piece.rows for piece in self.pieces)
 
     @property
+    def form(self) -> object:
+        return self.dtype, self.row_bytes, self.rows
+
+    @property
     def identity(self) -> object:
         """Equal for the same bytes of the same unchanged files, by whatever path."""
         return [(piece.stamp, piece.offset, piece.rows) for piece in self.pieces]
