@@ -95,7 +95,7 @@ def test_a_fault_at_the_start_stops_it(tiny_checkpoint, phase, kind):
     reason = {"raise": "injected", "stall": "--ple-startup-timeout", "kill": "died"}[kind]
     options = {"ple_fault": f"{phase}:{kind}", "ple_startup_timeout": 2 if kind == "stall" else 60}
     with pytest.raises(
-        ConfigError, match=f"plugin ple_offload: phase .*, step 0, rank 0: .*{reason}"
+        ConfigError, match=f"plugin ple_offload: phase {phase}, step 0, rank 0: .*{reason}"
     ):
         offloaded(tiny_checkpoint("gemma4"), **options)
 
@@ -119,9 +119,10 @@ def test_a_fault_in_a_step_gives_no_token(tiny_checkpoint, kind, reason):
 
 
 @pytest.mark.parametrize("kind", ["raise", "stall", "kill"])
-def test_a_fault_at_shutdown_leaves_no_process(tiny_checkpoint, kind):
+def test_a_fault_at_shutdown_leaves_no_process(tiny_checkpoint, kind, caplog):
     with offloaded(tiny_checkpoint("gemma4"), ple_fault=f"shutdown:{kind}") as engine:
         assert engine.run(ASKED[0])
+    assert "The table process ended with status" in caplog.text
 
 
 def test_a_file_that_changes_on_disk_stops_the_engine(copy):

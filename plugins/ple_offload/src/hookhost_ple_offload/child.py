@@ -1,6 +1,7 @@
 """The table process that a server starts for itself: `main` runs in it, and `Child` outside."""
 
 import ctypes
+import logging
 import os
 import select
 import signal
@@ -14,6 +15,8 @@ from msgspec import json
 from hookhost_ple_offload import wire
 from hookhost_ple_offload.faults import Fault, inject
 from hookhost_ple_offload.server import TableServer, log_memory, start_logging
+
+logger = logging.getLogger(__name__)
 
 PR_SET_PDEATHSIG = 1
 STOP_SECONDS = 1.5
@@ -51,14 +54,17 @@ class Child:
             with suppress(OSError, subprocess.TimeoutExpired):
                 urge()
                 self._process.wait(STOP_SECONDS)
-                return
+                break
+        if self._process.returncode and not self.failed:
+            logger.warning("The table process ended with status %s", self._process.returncode)
 
 
 def _exit_when_asked(fault: Fault | None) -> None:
     os.read(0, 1)
     with suppress(Exception):
         inject(fault, "shutdown", None, log_memory)("at its end")
-    os._exit(0)
+        os._exit(0)
+    os._exit(1)
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ class PleOptions(Options, frozen=True):
         Path | None, option("Use the hookhost-ple-table process that listens here.")
     ] = None
     ple_startup_timeout: Annotated[
-        Annotated[float, Meta(gt=0, le=7200)], option("Seconds for a table to be ready.")
+        Annotated[float, Meta(gt=0, le=7200)], option("Seconds for each phase of a table's start.")
     ] = 600.0
     ple_step_timeout: Annotated[
         Annotated[float, Meta(gt=0, le=600)], option("Seconds for a step's rows to come.")

@@ -124,9 +124,11 @@ class Provider:
             door.send(
                 msgpack.encode(wire.Attach(source, rank.worker.rank, str(address), buffer, most))
             )
-            reply = self._receive(rank.options.ple_startup_timeout, "--ple-startup-timeout")
-            if reply != wire.Attached():
-                raise ValueError(f"the table process sent {reply} too early")
+            for phase in "load", "attach":
+                self._phase = phase
+                reply = self._receive(rank.options.ple_startup_timeout, "--ple-startup-timeout")
+                if reply != wire.Passed(phase):
+                    raise ValueError(f"the table process sent {reply} out of turn")
 
     def _check_and_send(self, row_ids: torch.Tensor) -> None:
         if self._pending:
@@ -150,7 +152,6 @@ class Provider:
         except ValueError as error:
             raise ValueError(f"the table process sent nonsense: {error}") from None
         if isinstance(reply, wire.Failure):
-            self._phase = reply.phase
             raise OSError(f"the table process failed: {reply.reason}")
         return reply
 

@@ -88,12 +88,13 @@ class TableServer:
                 with self._loading:
                     if self._loads_on_demand and attach.source.name not in self._tables:
                         self.load(attach.source)
+                link.send(msgpack.encode(wire.Passed(phase)))
                 phase = "attach"
                 table = inject(self._setup.fault, phase, attach.rank, self._find)(attach.source)
                 fetch = inject(
                     self._setup.fault, "gather", attach.rank, Attachment(table, attach).fetch
                 )
-                link.send(msgpack.encode(wire.Attached()))
+                link.send(msgpack.encode(wire.Passed(phase)))
                 phase = "gather"
                 while gone not in zmq.select([link, gone], [], [])[0]:
                     link.send(msgpack.encode(fetch(msgpack.decode(link.recv(), type=wire.Fetch))))
@@ -102,7 +103,7 @@ class TableServer:
                     logger.warning(
                         "Dropped a server's rank %d in phase %s: %r", attach.rank, phase, error
                     )
-                link.send(msgpack.encode(wire.Failure(phase, str(error))))
+                link.send(msgpack.encode(wire.Failure(str(error))))
                 gone.poll(1000 * FAREWELL_SECONDS)  # Let it hear why before it sees us leave.
             link.disable_monitor()
 

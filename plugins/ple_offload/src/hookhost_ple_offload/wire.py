@@ -38,8 +38,10 @@ class Attach(Message, frozen=True):
     max_rows: int
 
 
-class Attached(Message, frozen=True):
-    pass
+class Passed(Message, frozen=True):
+    """The phase "load", and then "attach", has ended well."""
+
+    phase: str
 
 
 class Fetch(Message, frozen=True):
@@ -56,11 +58,10 @@ class Rows(Message, frozen=True):
 
 
 class Failure(Message, frozen=True):
-    phase: str
     reason: str
 
 
-Reply = Attached | Rows | Failure
+Reply = Passed | Rows | Failure
 
 
 def new_socket(kind: int) -> "zmq.Socket[bytes]":
