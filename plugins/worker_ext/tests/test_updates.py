@@ -92,7 +92,8 @@ def live(started):
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_a_broadcast_gives_the_bits_of_a_fresh_server(live, packed):
-    tensors = list(load_file(live.file).items())
+    strided = {name: torch.stack([t, t], -1)[..., 0] for name, t in load_file(live.file).items()}
+    tensors = list(strided.items())
     with WeightSender(live.server.url, packed=packed) as sender:
         sender.start()
         sender.send(tensors[:20])

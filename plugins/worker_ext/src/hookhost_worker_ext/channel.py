@@ -55,9 +55,8 @@ class Channel:
         self._store.add(LISTENING, -self._workers)
         self._broadcast(_digest(specs))
         for packet in self._packets(specs):
-            parts = [
-                tensors[spec.name].detach().cpu().reshape(-1).view(torch.uint8) for spec in packet
-            ]
+            own = (tensors[spec.name].detach().cpu().contiguous() for spec in packet)
+            parts = [tensor.view(-1).view(torch.uint8) for tensor in own]
             self._broadcast(torch.cat(parts) if parts[1:] else parts[0])
 
     def receive(self, specs: Sequence[Spec]) -> Iterator[tuple[str, Tensor]]:
