@@ -49,13 +49,14 @@ class Child:
         return self._process.poll() is not None
 
     def stop(self) -> None:
+        failed = self.failed  # The monitor sets it too, once the process has ended.
         urges = self._lifeline.close, self._process.terminate, self._process.kill
-        for urge in urges[-1:] if self.failed else urges:  # Clients are waiting for the error.
+        for urge in urges[-1:] if failed else urges:  # Clients are waiting for the error.
             with suppress(OSError, subprocess.TimeoutExpired):
                 urge()
                 self._process.wait(STOP_SECONDS)
                 break
-        if self._process.returncode and not self.failed:
+        if self._process.returncode and not failed:
             logger.warning("The table process ended with status %s", self._process.returncode)
 
 
