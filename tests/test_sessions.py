@@ -1,5 +1,6 @@
 """A session's KV is evicted last, and that changes speed alone."""
 
+import gc
 import tracemalloc
 from urllib.parse import quote
 
@@ -101,6 +102,7 @@ def test_ever_new_ids_leave_memory_flat():
             turn(rig, [number] * 9, session_id=f"session {number}")
             rig.outputs.clear()
             rig.reports.clear()
+        gc.collect()  # It empties Python's free lists too, which swing by 80 kB.
         return tracemalloc.get_traced_memory()[0]
 
     rig.check_books = lambda: None
