@@ -8,10 +8,23 @@ from setuptools import Extension, setup
 SOURCES = Path("host/ops/csrc")
 # Left to fuse multiplies and adds as it likes, the compiler would round one tile shape
 # differently from another, and a result would depend on its batch.
-FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fopenmp", "-fvisibility=hidden", "-Wall"]
+FLAGS = [
+    "-O3",
+    "-std=gnu11",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fopenmp",
+    "-fvisibility=hidden",
+    "-Wall",
+]
 VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    VARIANTS["avx512"] = VARIANTS["avx2"] + [
+        f"-mavx512{s}" for s in ("f", "bw", "dq", "vl", "vnni")
+    ]
+elif platform.machine() == "aarch64":
+    VARIANTS["dotprod"] = ["-march=armv8.2-a+dotprod"]
 
 setup(
     ext_modules=[

@@ -21,6 +21,10 @@ class EngineConfig(Options, frozen=True):
         Literal["auto", "float32", "float16", "bfloat16"],
         option("The weights' type; auto keeps the checkpoint's.", changes_results=True),
     ] = "auto"
+    quantization: Annotated[
+        Literal["int8"] | None,
+        option("Round the matrices to 8 bits as they load, for the CPU.", changes_results=True),
+    ] = None
     device: Annotated[
         Literal["auto", "cpu"], option("Where the model runs.", changes_results=True)
     ] = "auto"

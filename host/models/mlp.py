@@ -39,7 +39,7 @@ def build_experts(
     build: Builder, name: str, count: int, width: int, inner: int, gate: Gate = "silu"
 ) -> Experts:
     """Each rank has a share of every expert, and so gives a partial sum."""
-    experts = build.ops.experts(count, width, inner // build.ranks.size, build.dtype, gate)
+    experts = build.ops.experts(count, width, inner // build.ranks.size, build.matrix_dtype, gate)
     rows = (build.ranks.share(inner),) if build.ranks.size > 1 else ()
     columns = (slice(None), *rows) if rows else ()
     gate_up = partial(Part, f"{name}.gate_up_proj", (count, 2 * inner, width))
@@ -78,7 +78,7 @@ class Mixture:
         if shared_inner:
             self.shared = Mlp(build, f"{name}.shared_expert", width, shared_inner)
             gates[f"{name}.shared_expert_gate"] = 1
-        self.gates = build.linear(width, gates)
+        self.gates = build.linear(width, gates, exact=True)
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self.gates(x)

@@ -100,6 +100,11 @@ class Builder:
     """Asks whether a plugin holds a table."""
     when_loaded: list[Callable[[], None]] = field(default_factory=list)
     """Called once the weights are in, before the model is used."""
+    quantized: bool = False
+
+    @property
+    def matrix_dtype(self) -> torch.dtype:
+        return torch.int8 if self.quantized else self.dtype
 
     def linear(
         self,
@@ -109,13 +114,17 @@ class Builder:
         bias: bool = False,
         gate: Gate | None = None,
         split: Literal["inputs", "outputs"] | None = None,
+        exact: bool = False,
     ) -> Linear:
-        """Sizes are whole. Each rank then reads or gives only its share of the `split` side."""
+        """Sizes are whole. Each rank then reads or gives only its share of the `split` side.
+
+        An `exact` matrix is never quantized: it makes choices, which a small error would flip.
+        """
         ranks = self.ranks
         split = split if ranks.size > 1 else None
         width = inputs // ranks.size if split == "inputs" else inputs
         sizes = [n // ranks.size if split == "outputs" else n for n in parts.values()]
-        layer = self.ops.linear(width, sizes, self.dtype, gate=gate)
+        layer = self.ops.linear(width, sizes, self.dtype if exact else self.matrix_dtype, gate=gate)
         if split == "inputs":
             layer = SplitInputs(layer, ranks)
         for part, (name, outputs) in enumerate(parts.items()):
@@ -133,7 +142,7 @@ class Builder:
         if self.ranks.size == 1:
             return self.linear(width, {name: tokens})
         length = math.ceil(tokens / self.ranks.size)
-        own = self.ops.linear(width, [length], self.dtype)
+        own = self.ops.linear(width, [length], self.matrix_dtype)
         layer = SplitVocabulary(own, self.ranks, tokens, length)
         self.weights[f"{name}.weight"] = Weight(
             (tokens, width), self.dtype, partial(layer.load, 0), (self.ranks.share(tokens),)

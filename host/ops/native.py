@@ -3,6 +3,7 @@
 import importlib
 import math
 from collections.abc import Sequence
+from importlib.util import find_spec
 from types import ModuleType
 
 import numpy as np
@@ -29,12 +30,14 @@ from host.ops.interface import (
 from host.ops.memory import Arena
 
 NO_WINDOW = 2**31 - 1
+WIDENED_ROWS = 1024
+"""Rows of a weight that are held in float32 at once, to be quantized."""
 
 
 def variants() -> list[str]:
     """The builds that this processor runs, best first. Raises ImportError if none was built."""
     portable = importlib.import_module("host.ops._portable")
-    return ["avx2", "portable"] if portable.has_avx2() else ["portable"]
+    return [name for name in portable.variants() if find_spec(f"host.ops._{name}")]
 
 
 def _require_at_most(name: str, value: int, most: int) -> None:
@@ -56,8 +59,14 @@ class PackedLinear:
     """A matrix in panels of outputs; see `csrc/kernels.h`."""
 
     def __init__(
-        self, kernels: ModuleType, matrix: Tensor, parts: Sequence[int], gate: Gate | None
+        self,
+        kernels: ModuleType,
+        matrix: Tensor,
+        inputs: int,
+        parts: Sequence[int],
+        gate: Gate | None,
     ) -> None:
+        self._inputs = inputs
         self._kernels = kernels
         self._matrix = matrix
         self._parts = parts
@@ -74,8 +83,11 @@ class PackedLinear:
         return rows + sum(self._parts[:part])
 
     def load(self, part: int, weight: Tensor) -> None:
-        rows = weight.to(self._matrix.dtype).contiguous()
-        self._kernels.pack(self._matrix, rows, self._outputs(part))
+        dtype = torch.float32 if self._matrix.dtype == torch.int8 else self._matrix.dtype
+        for rows, outputs in zip(
+            weight.split(WIDENED_ROWS), self._outputs(part).split(WIDENED_ROWS), strict=True
+        ):
+            self._kernels.pack(self._matrix, rows.to(dtype).contiguous(), outputs)
 
     def load_bias(self, part: int, bias: Tensor) -> None:
         if self._bias is None:
@@ -92,7 +104,7 @@ class PackedLinear:
         self._kernels.linear(residual, x, self._matrix, self._bias, None, 0.0, self._kernels.ADD)
 
     def rows(self, ids: Tensor) -> Tensor:
-        out = torch.empty(ids.shape[0], self._matrix.shape[1])
+        out = torch.empty(ids.shape[0], self._inputs)
         self._kernels.unpack(self._matrix, out, ids)
         return out
 
@@ -100,12 +112,13 @@ class PackedLinear:
 class PackedExperts:
     """The experts' matrices lie end to end, so that one call runs them all."""
 
-    def __init__(self, kernels: ModuleType, gate_up: Tensor, down: Tensor, gate: Gate) -> None:
-        width, inner = gate_up.shape[2], down.shape[2]
-        self.gate_up = [PackedLinear(kernels, matrix, [inner] * 2, gate) for matrix in gate_up]
-        self.down = [PackedLinear(kernels, matrix, [width], None) for matrix in down]
+    def __init__(
+        self, kernels: ModuleType, gate_up: Tensor, down: Tensor, width: int, inner: int, gate: Gate
+    ) -> None:
+        self.gate_up = [PackedLinear(kernels, m, width, [inner] * 2, gate) for m in gate_up]
+        self.down = [PackedLinear(kernels, m, inner, [width], None) for m in down]
         self._kernels = kernels
-        self._arguments = gate_up, down, _ending(kernels, gate)
+        self._arguments = gate_up, down, inner, _ending(kernels, gate)
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         out = torch.empty_like(x)
@@ -125,13 +138,17 @@ class NativeOps:
     def _matrices(self, count: int, inputs: int, outputs: int, dtype: torch.dtype) -> Tensor:
         panel, group = self.kernels.PANEL, self.kernels.PANEL_GROUP
         panels = math.ceil(outputs / (panel * group)) * group
-        return self._arena.zeros((count, panels, inputs, panel), dtype)
+        length = inputs * panel
+        if dtype == torch.int8:
+            _require_at_most("a matrix's input width", inputs, self.kernels.MAX_INT8_INPUTS)
+            length = self.kernels.int8_panel_bytes(inputs)
+        return self._arena.zeros((count, panels, length), dtype)
 
     def linear(
         self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
     ) -> Linear:
         [matrix] = self._matrices(1, inputs, sum(parts), dtype)
-        return PackedLinear(self.kernels, matrix, parts, gate)
+        return PackedLinear(self.kernels, matrix, inputs, parts, gate)
 
     def experts(
         self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
@@ -139,7 +156,7 @@ class NativeOps:
         _require_at_most("num_experts", count, self.kernels.MAX_EXPERTS)
         gate_up = self._matrices(count, width, 2 * inner, dtype)
         down = self._matrices(count, inner, width, dtype)
-        return PackedExperts(self.kernels, gate_up, down, gate)
+        return PackedExperts(self.kernels, gate_up, down, width, inner, gate)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
         rows = logits.shape[0]

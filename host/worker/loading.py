@@ -48,6 +48,7 @@ def load_model(
 
     positions = config.max_model_len or model_config.max_position_embeddings
     builder = Builder(ops, dtype, positions, ranks, stored=checkpoint.stored)
+    builder.quantized = config.quantization == "int8"
     builder.provide = partial(provide, ask, checkpoint, config.max_num_batched_tokens)
     model = model_config.build(builder)
     size = sum(

@@ -1,7 +1,6 @@
 // Activation functions. An element's result does not depend on its lane, as it can in torch.
 #pragma once
 #include "kernels.h"
-#include "simd.h"
 
 // x * sigmoid(gate)
 INLINE vec times_sigmoid(vec x, vec gate) {

@@ -8,8 +8,12 @@
 
 #include "tile.h"
 
-enum { SPAN_BLOCKS = 4, SPAN = SPAN_BLOCKS * BLOCK_TOKENS, TASK_QUERIES = 8 * TILE_ROWS };
+enum { SPAN_BLOCKS = 4, SPAN = SPAN_BLOCKS * BLOCK_TOKENS, TASK_QUERIES = 16 * TILE_ROWS };
+enum { WIDEN_FROM_TILES = 3 };  // Fewer tiles are quicker to widen int16 each for itself.
 enum { ROW = MAX_HEAD_DIM + PANEL };  // Padded, or a tile's rows would share their cache sets.
+
+enum { BLOCK_VECS = BLOCK_TOKENS / LANES };
+#define FOR_BLOCK UNROLL for (int v = 0; v < BLOCK_VECS; v++)
 
 typedef struct {
     const Chunk *chunk;
@@ -25,7 +29,8 @@ typedef struct {
 typedef struct {
     _Alignas(CACHE_LINE) float q[TASK_QUERIES][ROW];
     float out[TASK_QUERIES][ROW];
-    float top[TASK_QUERIES], total[TASK_QUERIES];  // The largest score so far, and the sum of weights.
+    vec total[TASK_QUERIES];  // The sum of weights so far, lane by lane.
+    float top[TASK_QUERIES];  // The largest score.
     int position[TASK_QUERIES];
     const uint32_t *visible[TASK_QUERIES];  // Only in sparse attention.
 } Queries;
@@ -74,7 +79,7 @@ INLINE void score(const Tile *t, int rows, Type type) {
 static void weigh(const Tile *t, int r) {
     Queries *queries = t->queries;
     const int query = t->first + r, position = queries->position[query];
-    const int from = t->begin / LANES * LANES, to = ceil_div(t->end, LANES) * LANES;
+    const int from = t->begin / BLOCK_TOKENS * BLOCK_TOKENS, to = ceil_div(t->end, BLOCK_TOKENS) * BLOCK_TOKENS;
     float *scores = t->scores[r];
     for (int i = from; i < min(first_seen(t->a, position) - t->span, to); i++) scores[i] = -INFINITY;
     for (int i = max(position + 1 - t->span, from); i < to; i++) scores[i] = -INFINITY;
@@ -86,7 +91,11 @@ static void weigh(const Tile *t, int r) {
         }
     }
 
-    const float top = largest(scores + from, to - from);
+    vec tops[BLOCK_VECS];
+    FOR_BLOCK tops[v] = splat(-INFINITY);
+    for (int i = from; i < to; i += BLOCK_TOKENS) FOR_BLOCK tops[v] = larger(load(scores + i + v * LANES), tops[v]);
+    FOR_BLOCK tops[0] = larger(tops[v], tops[0]);
+    const float top = lane_max(tops[0]);
     if (top > queries->top[query]) {
         const float shrink = exp_negative(splat(queries->top[query] - top))[0];
         for (int i = 0; i < value_width(t->a->head_dim); i++) queries->out[query][i] *= shrink;
@@ -94,13 +103,18 @@ static void weigh(const Tile *t, int r) {
         queries->top[query] = top;
     }
     const vec offset = splat(queries->top[query]);
-    vec total = {0};
-    for (int i = from; i < to; i += LANES) {
-        const vec weights = exp_negative(load(scores + i) - offset);
-        store(scores + i, weights * load(t->blocks[i / BLOCK_TOKENS].value_scales + i % BLOCK_TOKENS));
-        total += weights;
+    vec total = queries->total[query];
+    for (int i = from; i < to; i += BLOCK_TOKENS) {
+        const float *scales = t->blocks[i / BLOCK_TOKENS].value_scales;
+        vec weights[BLOCK_VECS];
+        FOR_BLOCK weights[v] = load(scores + i + v * LANES) - offset;
+        exps_negative(weights, BLOCK_VECS);
+        FOR_BLOCK {
+            store(scores + i + v * LANES, weights[v] * load(scales + v * LANES));
+            total += weights[v];
+        }
     }
-    queries->total[query] += lane_sum(total);
+    queries->total[query] = total;
 }
 
 // Adds the weighted values to `panels` panels of the output, from `column` on.
@@ -133,6 +147,18 @@ INLINE void run_tile(const Tile *t, int rows, Type type) {
 static void float32_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, FLOAT32)); }
 static void int16_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, INT16)); }
 
+// Points a block at a float32 copy of its keys and values, which gives the same bits.
+static void widen(const Attention *a, Block *block, float *to, const char *next) {
+    const int keys = BLOCK_TOKENS * a->head_dim, all = keys + BLOCK_TOKENS * value_width(a->head_dim);
+    for (int i = 0; i < all; i += PANEL) {
+        __builtin_prefetch(next + i * sizeof(int16_t), 0, 2);
+        UNROLL for (int v = 0; v < PANEL_VECS; v++)
+            store(to + i + v * LANES, load_panel(block->keys + i * sizeof(int16_t), v, INT16));
+    }
+    block->keys = (char *)to;
+    block->values = (char *)(to + keys);
+}
+
 static int position_of(const Attention *a, const Task *task, int query) {
     return task->chunk->start + (task->first + query) / (a->heads / a->kv_heads);
 }
@@ -159,26 +185,33 @@ static void run_task(const void *argument, int index) {
         memcpy(queries.q[i], a->qkv.data + query_offset(a, task, i, a->qkv.step), dim * sizeof(float));
         memset(queries.out[i], 0, value_width(dim) * sizeof(float));
         queries.top[i] = -INFINITY;
-        queries.total[i] = 0;
+        queries.total[i] = splat(0);
         queries.position[i] = position_of(a, task, i);
         if (a->visible) queries.visible[i] = a->visible + batch_row(a, task, i) * a->words;
     }
+    const size_t block_floats = BLOCK_TOKENS * (dim + value_width(dim));
+    const bool worth_widening = a->cache_type == INT16 && tiles >= WIDEN_FROM_TILES && !a->visible;
+    float *wide = worth_widening ? scratch(SPAN_BLOCKS * block_floats * sizeof(float)) : NULL;
     const int *position = queries.position, last = position_of(a, task, count - 1);
     for (int span = first_seen(a, position_of(a, task, 0)) / SPAN * SPAN; span <= last; span += SPAN) {
         Block blocks[2 * SPAN_BLOCKS];
         for (int i = 0; i < 2 * SPAN_BLOCKS; i++)
             blocks[i] = block_at(a, task->chunk, task->head, min(span + i * BLOCK_TOKENS, last));
+        for (int i = 0; wide && i < SPAN_BLOCKS && span + i * BLOCK_TOKENS <= last; i++) {
+            widen(a, &blocks[i], wide + i * block_floats, blocks[SPAN_BLOCKS + i].keys);
+            blocks[SPAN_BLOCKS + i] = blocks[i];
+        }
         for (int i = 0; i < tiles; i++) {
             const int first = tile_start(count, tiles, i), rows = tile_start(count, tiles, i + 1) - first;
             const int begin = max(first_seen(a, position[first]) - span, 0);
             const int end = min(position[first + rows - 1] + 1 - span, SPAN);
             const Tile tile = {a, blocks, &queries, first, span, begin, end, scores};
-            if (begin < end) (a->cache_type == FLOAT32 ? float32_tile : int16_tile)(&tile, rows);
+            if (begin < end) (wide || a->cache_type == FLOAT32 ? float32_tile : int16_tile)(&tile, rows);
         }
     }
     for (int i = 0; i < count; i++) {
         float *out = a->out + query_offset(a, task, i, a->heads * dim);
-        const float scale = 1 / queries.total[i];
+        const float scale = 1 / lane_sum(queries.total[i]);
         for (int d = 0; d < dim; d++) out[d] = queries.out[i][d] * scale;
     }
 }

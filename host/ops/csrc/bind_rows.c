@@ -47,23 +47,18 @@ static PyObject *py_route(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static bool is_stack(Tensor t, int64_t outputs) {
-    return t.shape[1] % PANEL_GROUP == 0 && t.shape[3] == PANEL && outputs <= (int64_t)t.shape[1] * PANEL;
-}
-static Matrix first_matrix(Tensor t) { return (Matrix){t.data, t.type, t.shape[1], t.shape[2]}; }
-
 static PyObject *py_experts(PyObject *self, PyObject *args) {
-    Tensor out = {2, F32}, x = out, ids = {2, I32}, weights = out, gate_up = {4, FLOATS}, down = gate_up;
-    int gate;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&i", ARG(out), ARG(x), ARG(ids), ARG(weights), ARG(gate_up),
-                          ARG(down), &gate))
+    Tensor out = {2, F32}, x = out, ids = {2, I32}, weights = out, gate_up = {3, WEIGHTS}, down = gate_up;
+    int inner, gate;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&ii", ARG(out), ARG(x), ARG(ids), ARG(weights), ARG(gate_up),
+                          ARG(down), &inner, &gate))
         return NULL;
     const int rows = x.shape[0], width = x.shape[1], experts = gate_up.shape[0];
-    REQUIRE(is_gate(gate) && is_shaped(out, rows, width) && gate_up.shape[2] == width);
-    REQUIRE(is_stack(gate_up, 2L * down.shape[2]) && is_stack(down, width) && down.shape[0] == experts);
+    REQUIRE(is_gate(gate) && is_shaped(out, rows, width) && inner >= 1);
+    REQUIRE(is_matrix(gate_up, width, 2L * inner) && is_matrix(down, inner, width) && down.shape[0] == experts);
     REQUIRE(routes_fit(ids, weights, rows, experts) && all_below(ids, experts));
-    const Experts work = {as_routes(ids, weights, experts), first_matrix(gate_up), first_matrix(down), gate,
-                          x.data, out.data};
+    const Experts work = {as_routes(ids, weights, experts), as_matrix(gate_up, width), as_matrix(down, inner),
+                          gate, x.data, out.data};
     bool done;
     WITHOUT_GIL(done = run_experts(&work));
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
@@ -103,7 +98,7 @@ PyMethodDef row_methods[] = {
     {"normalize", py_normalize, METH_VARARGS, "normalize(out, x, weight, width, eps, add, scale)"},
     {"activate", py_activate, METH_VARARGS, "activate(out, x, activation, scale, times)"},
     {"route", py_route, METH_VARARGS, "route(ids, weights, logits, renormalize)"},
-    {"experts", py_experts, METH_VARARGS, "experts(out, x, ids, weights, gate_up, down, gate)"},
+    {"experts", py_experts, METH_VARARGS, "experts(out, x, ids, weights, gate_up, down, inner, gate)"},
     {"blend_streams", py_blend_streams, METH_VARARGS, "blend_streams(out, streams, gates)"},
     {"add_to_streams", py_add_to_streams, METH_VARARGS, "add_to_streams(streams, update, gates)"},
     {"match_streams", py_match_streams, METH_VARARGS, "match_streams(out, streams, keys)"},

@@ -16,6 +16,15 @@ static inline bool is_shaped(Tensor t, int64_t rows, int64_t width) {
 }
 static inline bool is_none_or(Tensor t, int length) { return !t.data || t.shape[0] == length; }
 
+// Whether a tensor's last two dimensions are a matrix for `inputs`: [panels][a panel's elements].
+static inline bool is_matrix(Tensor t, int inputs, int64_t outputs) {
+    const int panels = t.shape[t.dims - 2];
+    return panels % PANEL_GROUP == 0 && panels <= INT32_MAX / PANEL && outputs <= panels * PANEL &&
+           (t.type != INT8 || inputs <= MAX_INT8_INPUTS) &&
+           (size_t)t.shape[t.dims - 1] * type_size(t.type) == panel_bytes(inputs, t.type);
+}
+static inline Matrix as_matrix(Tensor t, int inputs) { return (Matrix){t.data, t.type, t.shape[t.dims - 2], inputs}; }
+
 static inline bool all_below(Tensor indices, int limit) {
     const int32_t *values = indices.data;
     for (size_t i = 0; i < indices.shape[0] * indices.step; i++)

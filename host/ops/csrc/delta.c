@@ -10,7 +10,7 @@
 
 #include "activate.h"
 
-enum { STRIP_VECS = 4, STRIP = STRIP_VECS * LANES, RUN = 32, LINE_FLOATS = 16 };
+enum { STRIP_VECS = LANES > 8 ? 2 : 4, STRIP = STRIP_VECS * LANES, RUN = 32, LINE_FLOATS = 16 };
 _Static_assert(DELTA_COLUMNS % STRIP == 0, "a matrix must be whole strips");
 static const float LENGTH_EPS = 1e-6f;
 

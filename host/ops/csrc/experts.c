@@ -7,7 +7,6 @@
 #include <stdlib.h>
 
 #include "kernels.h"
-#include "simd.h"
 
 enum { TASK_ROWS = 16 };
 
@@ -81,18 +80,20 @@ static void collect_task(const void *argument, int index) {
 }
 
 // Multiplies each expert's rows of `x` by its own matrix. Its rows end where `ends` says.
-static void multiply(float *out, int width, const float *x, Matrix matrix, Ending ending, const int *ends,
+static bool multiply(float *out, int width, const float *x, Matrix matrix, Ending ending, const int *ends,
                      int experts) {
-    const size_t bytes = (size_t)matrix.panels * matrix.inputs * PANEL * type_size(matrix.type);
+    const char *inputs = prepare_inputs(&(Inputs){.matrix = matrix, .x = x, .rows = ends[experts - 1]});
+    if (!inputs) return false;
     Linear linears[experts];
     int count = 0;
     for (int expert = 0, first = 0; expert < experts; first = ends[expert++]) {
         if (ends[expert] > first)
-            linears[count++] = (Linear){matrix, x + (size_t)first * matrix.inputs, NULL,
+            linears[count++] = (Linear){matrix, inputs + first * input_bytes(matrix), NULL,
                                         out + (size_t)first * width, ends[expert] - first, width, ending};
-        matrix.data = (char *)matrix.data + bytes;
+        matrix.data = panel_at(matrix, matrix.panels);
     }
     linear(linears, count);
+    return true;
 }
 
 bool run_experts(const Experts *e) {
@@ -111,9 +112,9 @@ bool run_experts(const Experts *e) {
 
     const Work work = {e, places, sorted};
     for_each_task(ceil_div(routes.rows, TASK_ROWS), spread_task, &work);
-    multiply(gated, inner, sorted, e->gate_up, e->gate, ends, routes.experts);
-    multiply(sorted, width, gated, e->down, STORE, ends, routes.experts);
-    for_each_task(ceil_div(routes.rows, TASK_ROWS), collect_task, &work);
+    const bool done = multiply(gated, inner, sorted, e->gate_up, e->gate, ends, routes.experts) &&
+                      multiply(sorted, width, gated, e->down, STORE, ends, routes.experts);
+    if (done) for_each_task(ceil_div(routes.rows, TASK_ROWS), collect_task, &work);
     free(sorted);
-    return true;
+    return done;
 }

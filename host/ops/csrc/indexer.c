@@ -7,7 +7,6 @@
 #include <stdlib.h>
 
 #include "kernels.h"
-#include "simd.h"
 
 enum { HEADS_AT_ONCE = 4 };
 

@@ -7,16 +7,19 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "simd.h"
+
 enum {
-    PANEL = 16,          // Outputs that are stored and computed side by side.
-    PANEL_GROUP = 4,     // A matrix has a multiple of this many panels.
-    BLOCK_TOKENS = 32,   // Positions in a block of the KV cache.
+    PANEL = LANES > 8 ? 2 * LANES : 16,  // Outputs that are stored and computed side by side.
+    PANEL_GROUP = 64 / PANEL,            // A matrix has a multiple of this many panels.
+    BLOCK_TOKENS = 32,                   // Positions in a block of the KV cache.
     MAX_HEAD_DIM = 512,
+    MAX_INT8_INPUTS = 1 << 17,           // A row is quantized on the stack.
 };
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT16, INT32 } Type;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT16, INT32 } Type;
 
-static inline int type_size(Type type) { return type == FLOAT32 || type == INT32 ? 4 : 2; }
+static inline int type_size(Type type) { return type == FLOAT32 || type == INT32 ? 4 : type == INT8 ? 1 : 2; }
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -25,6 +28,7 @@ static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 enum { MAX_THREADS = 1024 };
 int thread_count(void);
 void for_each_task(int count, void (*task)(const void *work, int index), const void *work);
+void *scratch(size_t bytes);  // It lasts until this thread's next call. NULL if out of memory.
 
 // Where element `i` of a row of panels is stored. In bfloat16 and int16, elements j and j + 8 of a
 // panel share a 32-bit word, so that one shift and one mask widen both.
@@ -33,12 +37,34 @@ static inline unsigned slot_of(unsigned i, Type type) {
     return i / PANEL * PANEL + i % (PANEL / 2) * 2 + i % PANEL / (PANEL / 2);
 }
 
-// pack.c: a weight matrix is stored as [panels][inputs][PANEL].
+// quantize.c: a row in int8 is cut into groups of inputs, with a scale each.
+enum { GROUP = 32, QUADS = GROUP / 4 };
+typedef struct {
+    uint32_t quads[QUADS];  // Four values each.
+    uint32_t start;         // What a sum of its products begins with; see bytes.h.
+    float scale;
+} Group;
+void quantize_inputs(Group *groups, const float *row, int inputs);
+void quantize_weights(Group *groups, const float *row, int inputs);  // Their scales fit bfloat16.
+void restore_weights(float *row, const Group *groups, int inputs);
+
+// pack.c: a matrix of floats is stored as [panels][inputs][PANEL], one in int8 as [panels][groups].
+typedef struct {
+    uint32_t quads[QUADS][PANEL];
+    uint16_t scales[PANEL];  // bfloat16
+} GroupPanel;
 typedef struct {
     void *data;
     Type type;
     int panels, inputs;
 } Matrix;
+static inline size_t panel_bytes(int inputs, Type type) {
+    return type == INT8 ? ceil_div(inputs, GROUP) * sizeof(GroupPanel) : (size_t)inputs * PANEL * type_size(type);
+}
+static inline char *panel_at(Matrix matrix, int panel) {
+    return (char *)matrix.data + panel * panel_bytes(matrix.inputs, matrix.type);
+}
+// `rows` are of the matrix's type, but float32 for one in int8.
 void pack_rows(Matrix matrix, const void *rows, const int32_t *outputs, int count);
 void unpack_rows(Matrix matrix, float *rows, const int32_t *outputs, int count);
 
@@ -79,13 +105,25 @@ typedef enum { STORE, ADD, SILU_GATE, GELU_GATE } Ending;
 static inline bool is_gate(Ending ending) { return ending == SILU_GATE || ending == GELU_GATE; }
 typedef struct {
     Matrix matrix;
-    const float *x;     // [rows][inputs]
+    const void *x;      // [rows][inputs] floats, or [rows][groups] for a matrix in int8.
     const float *bias;  // [panels][PANEL], or NULL
     float *out;         // [rows][width]
     int rows, width;
     Ending ending;
 } Linear;
 void linear(const Linear *works, int count);  // Their matrices are of one type.
+
+// inputs.c: makes a `Linear`'s x from rows of floats, which are normalised if there is a `norm`.
+typedef struct {
+    Matrix matrix;
+    const float *x, *norm;
+    float eps;
+    int rows;
+} Inputs;
+static inline size_t input_bytes(Matrix m) {
+    return m.type == INT8 ? ceil_div(m.inputs, GROUP) * sizeof(Group) : m.inputs * sizeof(float);
+}
+const void *prepare_inputs(const Inputs *work);  // It may be `scratch`.
 
 // experts.c: a mixture of gated MLPs, whose matrices lie end to end.
 enum { MAX_EXPERTS = 4096 };
@@ -235,5 +273,5 @@ typedef struct {
     float draw;  // In [0, 1).
 } Sampling;
 void log_softmax(float *out, const float *logits, int rows, int vocab);
-void sample(int32_t *tokens, const float *logits, const Sampling *settings, float *scratch,
-            int rows, int vocab);  // `scratch` is as large as `logits`.
+// A token is -1 if memory ran out.
+void sample(int32_t *tokens, const float *logits, const Sampling *settings, int rows, int vocab);

@@ -14,30 +14,36 @@ typedef struct {
 } Work;
 
 static int bands_of(const Linear *l) {
-    return ceil_div(l->rows, max(BAND_BYTES / (int)sizeof(float) / l->matrix.inputs, MIN_BAND_ROWS));
+    return ceil_div(l->rows, max(BAND_BYTES / input_bytes(l->matrix), MIN_BAND_ROWS));
 }
 
-INLINE void finish(const Linear *l, vec sums[PANEL_VECS], int row, int panel) {
-    float *out = l->out + (size_t)row * l->width;
-    if (is_gate(l->ending)) {
-        UNROLL for (int v = 0; v < PANEL_VECS / 2; v++) {
-            const int at = panel * PANEL / 2 + v * LANES;
-            const vec gate = activate(sums[v], l->ending == GELU_GATE ? GELU : SILU);
-            store_some(out + at, gate * sums[v + PANEL_VECS / 2], l->width - at);
+static void finish(const Linear *l, Sums sums, int row, int rows, int panel, int panels) {
+    const int width = l->width;
+    const Ending ending = l->ending;
+    for (int r = 0; r < rows; r++)
+        for (int p = 0; p < panels; p++) {
+            float *out = l->out + (size_t)(row + r) * width;
+            const vec *sum = sums[r][p];
+            if (is_gate(ending))
+                UNROLL for (int v = 0; v < PANEL_VECS / 2; v++) {
+                    const int at = (panel + p) * PANEL / 2 + v * LANES;
+                    const vec gate = activate(sum[v], ending == GELU_GATE ? GELU : SILU);
+                    if (at < width) store_some(out + at, gate * sum[v + PANEL_VECS / 2], width - at);
+                }
+            else
+                UNROLL for (int v = 0; v < PANEL_VECS; v++) {
+                    const int at = (panel + p) * PANEL + v * LANES, count = width - at;
+                    if (at < width)
+                        store_some(out + at, ending == ADD ? load_some(out + at, count, 0) + sum[v] : sum[v], count);
+                }
         }
-        return;
-    }
-    UNROLL for (int v = 0; v < PANEL_VECS; v++) {
-        const int at = panel * PANEL + v * LANES, count = l->width - at;
-        store_some(out + at, l->ending == ADD ? load_some(out + at, count, 0) + sums[v] : sums[v], count);
-    }
 }
 
 // Rows from `row` on, times panels from `panel` on. It is tile `index` of `tiles` for those panels.
 INLINE void tile(const Linear *l, int rows, int panels, Type type, int row, int panel, int index,
                  int tiles) {
-    const int depth = l->matrix.inputs;
-    const size_t step = PANEL * type_size(type), panel_step = depth * step;
+    const int depth = type == INT8 ? ceil_div(l->matrix.inputs, GROUP) : l->matrix.inputs;
+    const size_t step = panel_bytes(1, type), panel_step = depth * step;
     const char *at = (char *)l->matrix.data + panel * panel_step;
     const size_t share = ceil_div(panels * step, tiles);
     const Operand w = {at, step, panel_step, at + panels * panel_step + index * share * depth, share};
@@ -45,12 +51,12 @@ INLINE void tile(const Linear *l, int rows, int panels, Type type, int row, int 
     Sums sums;
     FOR_SUMS(rows, panels)
         sums[r][p][v] = l->bias ? load(l->bias + (panel + p) * PANEL + v * LANES) : splat(0);
-    accumulate(sums, rows, panels, type, l->x + (size_t)row * depth, depth, w, depth);
+    if (type == INT8) accumulate_groups(sums, rows, panels, (const Group *)l->x + (size_t)row * depth, w, depth);
+    else accumulate(sums, rows, panels, type, (const float *)l->x + (size_t)row * depth, depth, w, depth);
 
-    vec done[TILE_ROWS][PANEL_GROUP][PANEL_VECS];  // A copy, so that `sums` never needs an address.
+    Sums done;  // A copy, so that `sums` never needs an address.
     FOR_SUMS(rows, panels) done[r][p][v] = sums[r][p][v];
-    for (int r = 0; r < rows; r++)
-        for (int p = 0; p < panels; p++) finish(l, done[r][p], row + r, panel + p);
+    finish(l, done, row, rows, panel, panels);
 }
 
 INLINE void run_task(const Work *work, int index, Type type) {
@@ -84,14 +90,15 @@ INLINE void run_task(const Work *work, int index, Type type) {
 static void float32_task(const void *work, int index) { run_task(work, index, FLOAT32); }
 static void float16_task(const void *work, int index) { run_task(work, index, FLOAT16); }
 static void bfloat16_task(const void *work, int index) { run_task(work, index, BFLOAT16); }
+static void int8_task(const void *work, int index) { run_task(work, index, INT8); }
 
 void linear(const Linear *linears, int count) {
-    const Type type = linears->matrix.type;
+    static void (*const TASKS[])(const void *, int) = {
+        [FLOAT32] = float32_task, [FLOAT16] = float16_task, [BFLOAT16] = bfloat16_task, [INT8] = int8_task};
     int first_tasks[count], tasks = 0;
     for (int i = 0; i < count; i++) {
         first_tasks[i] = tasks;
         tasks += bands_of(&linears[i]) * (linears[i].matrix.panels / PANEL_GROUP);
     }
-    for_each_task(tasks, type == FLOAT32 ? float32_task : type == FLOAT16 ? float16_task : bfloat16_task,
-                  &(Work){linears, first_tasks, count});
+    for_each_task(tasks, TASKS[linears->matrix.type], &(Work){linears, first_tasks, count});
 }

@@ -1,20 +1,20 @@
 // The Python module, and its bindings of the matmul and of sampling.
 #include <omp.h>
-#include <stdlib.h>
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include "binding.h"
 
-static bool is_packed(Tensor t) { return t.shape[0] % PANEL_GROUP == 0 && t.shape[2] == PANEL; }
-static Matrix as_matrix(Tensor t) { return (Matrix){t.data, t.type, t.shape[0], t.shape[1]}; }
-
 static PyObject *move_rows(PyObject *args, bool packing) {
-    Tensor matrix = {3, FLOATS}, rows = {2, packing ? FLOATS : F32}, outputs = {1, I32};
-    if (!PyArg_ParseTuple(args, "O&O&O&", ARG(matrix), ARG(rows), ARG(outputs))) return NULL;
-    REQUIRE(is_packed(matrix) && all_below(outputs, matrix.shape[0] * PANEL));
-    REQUIRE(rows.shape[0] == outputs.shape[0] && rows.shape[1] == matrix.shape[1]);
-    REQUIRE(!packing || rows.type == matrix.type);
-    WITHOUT_GIL(if (packing) pack_rows(as_matrix(matrix), rows.data, outputs.data, rows.shape[0]);
-                else unpack_rows(as_matrix(matrix), rows.data, outputs.data, rows.shape[0]));
+    Tensor packed = {2, WEIGHTS}, rows = {2, FLOATS}, outputs = {1, I32};
+    if (!PyArg_ParseTuple(args, "O&O&O&", ARG(packed), ARG(rows), ARG(outputs))) return NULL;
+    REQUIRE(is_matrix(packed, rows.shape[1], 0) && all_below(outputs, packed.shape[0] * PANEL));
+    REQUIRE(rows.shape[0] == outputs.shape[0]);
+    REQUIRE(rows.type == (packing && packed.type != INT8 ? packed.type : FLOAT32));
+    const Matrix matrix = as_matrix(packed, rows.shape[1]);
+    WITHOUT_GIL(if (packing) pack_rows(matrix, rows.data, outputs.data, rows.shape[0]);
+                else unpack_rows(matrix, rows.data, outputs.data, rows.shape[0]));
     Py_RETURN_NONE;
 }
 
@@ -22,27 +22,29 @@ static PyObject *py_pack(PyObject *self, PyObject *args) { return move_rows(args
 static PyObject *py_unpack(PyObject *self, PyObject *args) { return move_rows(args, false); }
 
 static PyObject *py_linear(PyObject *self, PyObject *args) {
-    Tensor out = {2, F32}, x = {2, F32}, matrix = {3, FLOATS};
+    Tensor out = {2, F32}, x = {2, F32}, matrix = {2, WEIGHTS};
     Tensor bias = {1, F32 | NONE}, norm = {1, F32 | NONE};
     float eps;
     int ending;
     if (!PyArg_ParseTuple(args, "O&O&O&O&O&fi", ARG(out), ARG(x), ARG(matrix), ARG(bias), ARG(norm), &eps,
                           &ending))
         return NULL;
-    const int rows = x.shape[0], inputs = x.shape[1], outputs = matrix.shape[0] * PANEL;
+    const int rows = x.shape[0], inputs = x.shape[1], width = out.shape[1];
     REQUIRE(ending == STORE || ending == ADD || is_gate(ending));
-    REQUIRE(is_packed(matrix) && matrix.shape[1] == inputs);
-    REQUIRE(out.shape[0] == rows && out.shape[1] <= (is_gate(ending) ? outputs / 2 : outputs));
-    REQUIRE(!bias.data || bias.shape[0] == outputs);
-    REQUIRE(!norm.data || norm.shape[0] == inputs);
+    REQUIRE(out.shape[0] == rows && is_matrix(matrix, inputs, is_gate(ending) ? 2L * width : width));
+    REQUIRE(is_none_or(bias, matrix.shape[0] * PANEL) && is_none_or(norm, inputs));
 
-    float *normed = norm.data ? malloc(sizeof(float) * rows * inputs) : NULL;
-    if (norm.data && !normed) return PyErr_NoMemory();
-    const Norm before = {normed, x.data, norm.data, eps, 1, inputs, rows};
-    const Linear work = {as_matrix(matrix), normed ? normed : x.data, bias.data, out.data, rows, out.shape[1], ending};
-    WITHOUT_GIL(if (normed) rms_norm_rows(&before); linear(&work, 1));
-    free(normed);
-    Py_RETURN_NONE;
+    Linear work = {as_matrix(matrix, inputs), NULL, bias.data, out.data, rows, width, ending};
+    const Inputs before = {work.matrix, x.data, norm.data, eps, rows};
+    WITHOUT_GIL(if ((work.x = prepare_inputs(&before))) linear(&work, 1));
+    return work.x ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *py_int8_panel_bytes(PyObject *self, PyObject *args) {
+    int inputs;
+    if (!PyArg_ParseTuple(args, "i", &inputs)) return NULL;
+    REQUIRE(inputs >= 1 && inputs <= MAX_INT8_INPUTS);
+    return PyLong_FromSize_t(panel_bytes(inputs, INT8));
 }
 
 static PyObject *py_log_softmax(PyObject *self, PyObject *args) {
@@ -59,11 +61,8 @@ static PyObject *py_sample(PyObject *self, PyObject *args) {
     const int rows = logits.shape[0], vocab = logits.shape[1];
     REQUIRE(tokens.shape[0] == rows && settings.shape[0] == rows);
     REQUIRE(settings.shape[1] * sizeof(float) == sizeof(Sampling));
-    float *scratch = malloc(sizeof(float) * rows * vocab);
-    if (!scratch) return PyErr_NoMemory();
-    WITHOUT_GIL(sample(tokens.data, logits.data, settings.data, scratch, rows, vocab));
-    free(scratch);
-    Py_RETURN_NONE;
+    WITHOUT_GIL(sample(tokens.data, logits.data, settings.data, rows, vocab));
+    return all_below(tokens, vocab) ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 static PyObject *py_set_threads(PyObject *self, PyObject *args) {
@@ -74,22 +73,29 @@ static PyObject *py_set_threads(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *py_has_avx2(PyObject *self, PyObject *unused) {
+static PyObject *py_variants(PyObject *self, PyObject *unused) {
 #if defined(__x86_64__)
-    // Every processor with these two has F16C, which older compilers cannot ask about.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) Py_RETURN_TRUE;
+    // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
+        return Py_BuildValue("[sss]", "avx512", "avx2", "portable");
+    if (avx2) return Py_BuildValue("[ss]", "avx2", "portable");
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return Py_BuildValue("[ss]", "dotprod", "portable");
 #endif
-    Py_RETURN_FALSE;
+    return Py_BuildValue("[s]", "portable");
 }
 
 static PyMethodDef methods[] = {
     {"pack", py_pack, METH_VARARGS, "pack(matrix, rows, outputs)"},
     {"unpack", py_unpack, METH_VARARGS, "unpack(matrix, rows, outputs)"},
     {"linear", py_linear, METH_VARARGS, "linear(out, x, matrix, bias, norm, eps, ending)"},
+    {"int8_panel_bytes", py_int8_panel_bytes, METH_VARARGS, "int8_panel_bytes(inputs)"},
     {"log_softmax", py_log_softmax, METH_VARARGS, "log_softmax(out, logits)"},
     {"sample", py_sample, METH_VARARGS, "sample(tokens, logits, settings)"},
     {"set_threads", py_set_threads, METH_VARARGS, "set_threads(count), for calls from this thread"},
-    {"has_avx2", py_has_avx2, METH_NOARGS, "has_avx2(): whether this processor runs the AVX2 build"},
+    {"variants", py_variants, METH_NOARGS, "variants(): the builds that this processor runs, best first"},
     {NULL},
 };
 
@@ -103,6 +109,7 @@ PyMODINIT_FUNC INIT_FUNCTION(MODULE)(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, row_methods) || PyModule_AddFunctions(module, state_methods) ||
                    EXPORT(PANEL) || EXPORT(PANEL_GROUP) || EXPORT(MAX_HEAD_DIM) || EXPORT(MAX_EXPERTS) ||
+                   EXPORT(MAX_INT8_INPUTS) ||
                    EXPORT(STORE) || EXPORT(ADD) || EXPORT(SILU_GATE) || EXPORT(GELU_GATE) ||
                    EXPORT(SILU) || EXPORT(GELU) || EXPORT(SIGMOID) || EXPORT(TANH)))
         Py_CLEAR(module);

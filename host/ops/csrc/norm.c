@@ -2,7 +2,6 @@
 #include <math.h>
 
 #include "kernels.h"
-#include "simd.h"
 
 enum { TASK_ROWS = 16 };
 

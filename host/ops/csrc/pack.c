@@ -1,4 +1,5 @@
 // Moves rows of a weight matrix into and out of the packed layout of kernels.h.
+#include "bytes.h"
 #include "tile.h"
 
 enum { TASK_ROWS = 64 };
@@ -10,25 +11,49 @@ typedef struct {
     int count;
 } Rows;
 
-static char *panel_of(Matrix matrix, int output) {
-    const size_t panel_bytes = (size_t)matrix.inputs * PANEL * type_size(matrix.type);
-    return (char *)matrix.data + output / PANEL * panel_bytes;
+INLINE void scatter(char *to, const char *from, int count, int size) {
+    for (int k = 0; k < count; k++) memcpy(to + (size_t)k * PANEL * size, from + k * size, size);
 }
 
-INLINE void scatter(char *to, const char *from, int count, int size) {
-    for (int k = 0; k < count; k++) memcpy(to + k * PANEL * size, from + k * size, size);
+static void pack_floats(Matrix matrix, char *panel, int column, const char *row) {
+    char *to = panel + slot_of(column, matrix.type) * type_size(matrix.type);
+    if (matrix.type == FLOAT32) scatter(to, row, matrix.inputs, 4);
+    else scatter(to, row, matrix.inputs, 2);
+}
+
+static void unpack_floats(Matrix matrix, const char *panel, int column, float *row) {
+    const size_t step = PANEL * type_size(matrix.type);
+    for (int k = 0; k < matrix.inputs; k++)
+        row[k] = load_panel(panel + k * step, column / LANES, matrix.type)[column % LANES];
+}
+
+static void pack_int8(GroupPanel *panel, int column, const float *row, int inputs) {
+    Group groups[ceil_div(inputs, GROUP)];
+    quantize_weights(groups, row, inputs);
+    for (int g = 0; g < ceil_div(inputs, GROUP); g++) {
+        for (int q = 0; q < QUADS; q++) panel[g].quads[q][column] = groups[g].quads[q] ^ WEIGHT_FLIP;
+        panel[g].scales[slot_of(column, BFLOAT16)] = ((uvec)splat(groups[g].scale))[0] >> 16;
+    }
+}
+
+static void unpack_int8(const GroupPanel *panel, int column, float *row, int inputs) {
+    Group groups[ceil_div(inputs, GROUP)];
+    for (int g = 0; g < ceil_div(inputs, GROUP); g++) {
+        for (int q = 0; q < QUADS; q++) groups[g].quads[q] = panel[g].quads[q][column] ^ WEIGHT_FLIP;
+        groups[g].scale = load_panel((const char *)panel[g].scales, column / LANES, BFLOAT16)[column % LANES];
+    }
+    restore_weights(row, groups, inputs);
 }
 
 static void pack_task(const void *argument, int index) {
     const Rows *work = argument;
     const Matrix matrix = work->matrix;
-    const int size = type_size(matrix.type);
     for (int i = index * TASK_ROWS; i < min((index + 1) * TASK_ROWS, work->count); i++) {
-        const int slot = slot_of(work->outputs[i] % PANEL, matrix.type);
-        char *to = panel_of(matrix, work->outputs[i]) + slot * size;
-        const char *from = (char *)work->rows + (size_t)i * matrix.inputs * size;
-        if (size == 2) scatter(to, from, matrix.inputs, 2);
-        else scatter(to, from, matrix.inputs, 4);
+        char *panel = panel_at(matrix, work->outputs[i] / PANEL);
+        const int column = work->outputs[i] % PANEL;
+        const size_t at = (size_t)i * matrix.inputs;
+        if (matrix.type == INT8) pack_int8((GroupPanel *)panel, column, (float *)work->rows + at, matrix.inputs);
+        else pack_floats(matrix, panel, column, (char *)work->rows + at * type_size(matrix.type));
     }
 }
 
@@ -36,11 +61,11 @@ static void unpack_task(const void *argument, int index) {
     const Rows *work = argument;
     const Matrix matrix = work->matrix;
     for (int i = index * TASK_ROWS; i < min((index + 1) * TASK_ROWS, work->count); i++) {
-        const int slot = work->outputs[i] % PANEL, step = PANEL * type_size(matrix.type);
-        const char *from = panel_of(matrix, work->outputs[i]);
-        float *to = (float *)work->rows + (size_t)i * matrix.inputs;
-        for (int k = 0; k < matrix.inputs; k++)
-            to[k] = load_panel(from + k * step, slot / LANES, matrix.type)[slot % LANES];
+        const char *panel = panel_at(matrix, work->outputs[i] / PANEL);
+        const int column = work->outputs[i] % PANEL;
+        float *row = (float *)work->rows + (size_t)i * matrix.inputs;
+        if (matrix.type == INT8) unpack_int8((const GroupPanel *)panel, column, row, matrix.inputs);
+        else unpack_floats(matrix, panel, column, row);
     }
 }
 

@@ -1,7 +1,6 @@
 // Prepares attention: normalises and rotates queries and keys in place, scales the queries, and
 // writes keys and values to the cache.
 #include "kernels.h"
-#include "simd.h"
 
 enum { TASK_ROWS = 8 };
 static const float SMALLEST_RANGE = 1e-6f;  // Keeps the scale of a vector of zeros finite.

@@ -1,4 +1,4 @@
-// Vectors of floats. This is the only file that knows about instruction sets.
+// Vectors. Only this file and bytes.h know about instruction sets.
 #pragma once
 #include <stdint.h>
 #include <string.h>
@@ -7,7 +7,10 @@
 #define UNROLL _Pragma("GCC unroll 16")
 
 // ACCUMULATORS is how many vector registers a tile may fill with sums.
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+#include <immintrin.h>
+enum { LANES = 16, ACCUMULATORS = 12 };
+#elif defined(__AVX2__)
 #include <immintrin.h>
 enum { LANES = 8, ACCUMULATORS = 12 };
 #elif defined(__aarch64__)
@@ -35,23 +38,34 @@ INLINE vec load(const void *from) {
 
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
 
-// Loads min(count, LANES) floats, and puts `fill` in the other lanes.
-INLINE vec load_some(const float *from, int count, float fill) {
-    if (count >= LANES) return load(from);
+// The ends of rows are rare, and inlined they would be most of the code.
+#define RARE static __attribute__((noinline, cold, unused))
+RARE vec load_few(const float *from, int count, float fill) {
     vec v = splat(fill);
     for (int i = 0; i < count; i++) v[i] = from[i];
     return v;
 }
 
+RARE void store_few(float *to, vec v, int count) {
+    for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
+// Loads min(count, LANES) floats, and puts `fill` in the other lanes.
+INLINE vec load_some(const float *from, int count, float fill) {
+    if (count >= LANES) return load(from);
+    return load_few(from, count, fill);
+}
+
 INLINE void store_some(float *to, vec v, int count) {
     if (count >= LANES) store(to, v);
-    else
-        for (int i = 0; i < count; i++) to[i] = v[i];
+    else store_few(to, v, count);
 }
 
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
+
+INLINE vec only(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
 
 // A mask that is set in lane i if bit i is.
 INLINE ivec lane_bits(uint32_t bits) {
@@ -60,9 +74,23 @@ INLINE ivec lane_bits(uint32_t bits) {
     return (each & bits) != 0;
 }
 
+// The reverse.
+INLINE uint32_t bits_of(ivec mask) {
+#if defined(__AVX512F__)
+    return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps((vec)mask);
+#else
+    const ivec each = mask & (ivec){1, 2, 4, 8};
+    return each[0] | each[1] | each[2] | each[3];
+#endif
+}
+
 // a * b + c
 INLINE vec fused(vec a, vec b, vec c) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
     return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
     return vfmaq_f32(c, a, b);
@@ -73,7 +101,9 @@ INLINE vec fused(vec a, vec b, vec c) {
 
 // The larger of each pair, and `b` where `a` is NaN.
 INLINE vec larger(vec a, vec b) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
     return _mm256_max_ps(a, b);
 #else
     return choose(a > b, a, b);
@@ -86,7 +116,9 @@ INLINE vec magnitude(vec v) { return (vec)((uvec)v & 0x7fffffff); }
 INLINE vec load_half(const void *from) {
     hvec half;
     memcpy(&half, from, sizeof half);
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps((__m256i)half);
+#elif defined(__AVX2__)
     return _mm256_cvtph_ps((__m128i)half);
 #elif defined(__aarch64__)
     return vcvt_f32_f16((float16x4_t)half);
@@ -105,22 +137,33 @@ INLINE float lane_sum(vec v) {
 }
 
 INLINE float lane_max(vec v) {
-    float top = v[0];
-    UNROLL for (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
-    return top;
+    UNROLL for (int gap = LANES / 2; gap; gap /= 2) {
+        ivec across;
+        UNROLL for (int i = 0; i < LANES; i++) across[i] = i ^ gap;
+        v = larger(v, __builtin_shuffle(v, across));
+    }
+    return v[0];
 }
 
 // e^x for x <= 0, to about 2e-7. It is exactly 0 below -50, so that no product is denormal.
+// Several vectors go in step, since each operation waits for the one before it.
+enum { MOST_IN_STEP = 8 };
+INLINE void exps_negative(vec *x, int count) {
+    static const float SERIES[] = {0.00829030201f, 0.0418979339f, 0.166676357f, 0.499991506f, 0.999999702f, 1};
+    vec shifted[MOST_IN_STEP], r[MOST_IN_STEP], sum[MOST_IN_STEP];
+#define EACH UNROLL for (int i = 0; i < count; i++)
+    EACH shifted[i] = fused(x[i], splat(1.44269504f), splat(ROUNDER));
+    EACH r[i] = fused(shifted[i] - ROUNDER, splat(-0.693359375f), x[i]);
+    EACH r[i] = fused(shifted[i] - ROUNDER, splat(2.12194440e-4f), r[i]);
+    EACH sum[i] = splat(SERIES[0]);
+    UNROLL for (int term = 1; term < 6; term++) EACH sum[i] = fused(sum[i], r[i], splat(SERIES[term]));
+    EACH x[i] = (vec)(((uvec)sum[i] + ((uvec)shifted[i] << 23)) & (uvec)(x[i] > -50.0f));
+#undef EACH
+}
+
 INLINE vec exp_negative(vec x) {
-    const vec shifted = fused(x, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
-    const vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
-    vec series = fused(splat(1.0f / 720), r, splat(1.0f / 120));
-    series = fused(series, r, splat(1.0f / 24));
-    series = fused(series, r, splat(1.0f / 6));
-    series = fused(series, r, splat(0.5f));
-    series = fused(series, r, splat(1.0f));
-    series = fused(series, r, splat(1.0f));
-    return (vec)(((uvec)series + ((uvec)shifted << 23)) & (uvec)(x > -50.0f));
+    exps_negative(&x, 1);
+    return x;
 }
 
 // The sum of a[i] * b[i].

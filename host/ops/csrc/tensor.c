@@ -50,7 +50,7 @@ int to_tensor(PyObject *object, void *out) {
 
     if (view.code == CODE_FLOAT) tensor->type = view.bits == 32 ? FLOAT32 : FLOAT16;
     else if (view.code == CODE_BFLOAT) tensor->type = BFLOAT16;
-    else tensor->type = view.bits == 32 ? INT32 : INT16;
+    else tensor->type = view.bits == 32 ? INT32 : view.bits == 16 ? INT16 : INT8;
     const bool known = view.code == CODE_FLOAT || view.code == CODE_BFLOAT || view.code == CODE_INT;
     if (!known || view.bits != 8 * type_size(tensor->type) || !(tensor->types & 1 << tensor->type))
         return refuse("a tensor has the wrong type");

@@ -2,6 +2,7 @@
 // in one stream, and then takes over what others have left: cores are shared with the API process.
 #include <omp.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "kernels.h"
 
@@ -31,4 +32,16 @@ void for_each_task(int count, void (*task)(const void *work, int index), const v
             if (index < run->end) task(work, index);
         }
     }
+}
+
+// Kept from call to call: fresh memory would cost a page fault every few rows.
+void *scratch(size_t bytes) {
+    static _Thread_local void *memory;
+    static _Thread_local size_t size;
+    if (bytes > size) {
+        free(memory);
+        memory = aligned_alloc(64, (bytes + 63) / 64 * 64);
+        size = memory ? bytes : 0;
+    }
+    return memory;
 }

@@ -1,0 +1,33 @@
+// Normalises and quantizes the rows that a matmul reads.
+#include "kernels.h"
+
+enum { TASK_ROWS = 4 };
+
+typedef struct {
+    const Inputs *inputs;
+    char *out;
+} Work;
+
+static void run_task(const void *argument, int index) {
+    const Work *work = argument;
+    const Inputs *in = work->inputs;
+    const int width = in->matrix.inputs;
+    for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, in->rows); row++) {
+        const float *x = in->x + (size_t)row * width;
+        void *out = work->out + row * input_bytes(in->matrix);
+        if (in->matrix.type != INT8) rms_norm(out, x, in->norm, in->eps, width);
+        else if (!in->norm) quantize_inputs(out, x, width);
+        else {
+            float normed[width];
+            rms_norm(normed, x, in->norm, in->eps, width);
+            quantize_inputs(out, normed, width);
+        }
+    }
+}
+
+const void *prepare_inputs(const Inputs *in) {
+    if (!in->norm && in->matrix.type != INT8) return in->x;
+    char *out = scratch(in->rows * input_bytes(in->matrix));
+    if (out) for_each_task(ceil_div(in->rows, TASK_ROWS), run_task, &(Work){in, out});
+    return out;
+}
