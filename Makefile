@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test lint
+.PHONY: install serve test lint gpu-check
 
 install: $(INSTALLED)
 
@@ -18,6 +18,11 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# It runs from the checkout, on the packages that PYTHON has: by default those of .venv, if any.
+CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
+gpu-check:
+	PYTHONPATH=.:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -u -m gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

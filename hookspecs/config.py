@@ -26,11 +26,16 @@ class EngineConfig(Options, frozen=True):
         option("Round the matrices to 8 bits as they load, for the CPU.", changes_results=True),
     ] = None
     device: Annotated[
-        Literal["auto", "cpu"], option("Where the model runs.", changes_results=True)
+        Literal["auto", "cpu", "cuda"],
+        option("Where the model runs; auto takes a GPU if it can.", changes_results=True),
     ] = "auto"
     ops: Annotated[
-        Literal["auto", "reference", "native"],
-        option("The C kernels (native) or plain torch (reference).", changes_results=True),
+        Literal["auto", "reference", "native", "triton"],
+        option("C kernels (native), GPU kernels (triton) or plain torch.", changes_results=True),
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"],
+        option("dummy makes random weights, and needs only config.json.", changes_results=True),
     ] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
@@ -44,7 +49,10 @@ class EngineConfig(Options, frozen=True):
     max_num_batched_tokens: Annotated[Count, option("Most tokens that one step computes.")] = 512
     kv_cache_tokens: Annotated[
         Count | None,
-        option("Size of the KV cache. Default: 4 GiB's worth, or half of the free memory."),
+        option(
+            "Size of the KV cache. Default: 4 GiB's worth, or half of the free memory; "
+            "on a GPU, what is free."
+        ),
     ] = None
     recurrent_states: Annotated[
         Annotated[int, Meta(ge=2, lt=2**31)] | None,

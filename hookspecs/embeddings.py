@@ -26,7 +26,10 @@ class TableSpec:
 
 
 class EmbeddingProvider(Protocol):
-    """Each forward pass calls both methods once, on every rank. An exception stops the engine."""
+    """Each forward pass calls both methods once, on every rank. An exception stops the engine.
+
+    Their tensors are in the host's memory, wherever the model runs.
+    """
 
     def prefetch(self, row_ids: torch.Tensor) -> None:
         """The pass has begun, and will need these rows. There may be none, or repeats."""

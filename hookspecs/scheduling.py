@@ -91,7 +91,8 @@ class StepReport(Struct, frozen=True, kw_only=True):
 class SchedulingPolicy(Protocol):
     """Called on the engine's thread, for every step: keep both methods quick.
 
-    A restore step has no plan. While transfers hold the cache, a plan may lead to no step.
+    A restore step has no plan, nor has a decode step that is launched ahead because no prompt
+    could run. While transfers hold the cache, a plan may lead to no step.
     """
 
     def plan(self, view: SchedulerView) -> StepPlan:

@@ -36,21 +36,26 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def _complete(folder: Path, weights: bool) -> Path:
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / n).is_file() for n in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _complete(folder: Path, weights: bool, dummy: bool) -> Path:
     if not (folder / "config.json").is_file():
         raise ConfigError(f"{folder} has no config.json, so it is not a model's folder")
     if weights:
         weight_files(folder)
-    if not any((folder / n).is_file() for n in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not (dummy or has_tokenizer(folder)):
         raise ConfigError(f"{folder} has no tokenizer.json")
     return folder
 
 
-def find_model(name: str, weights: bool = True) -> Path:
+def find_model(name: str, weights: bool = True, dummy: bool = False) -> Path:
     """The folder of a model. One that is in the hub's cache needs no network."""
+    weights = weights and not dummy
     path = Path(name).expanduser()
     if path.is_dir():
-        return _complete(path.absolute(), weights)
+        return _complete(path.absolute(), weights, dummy)
     if path.exists():
         raise ConfigError(f"{name} is a file; give the model's folder")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -67,7 +72,7 @@ def find_model(name: str, weights: bool = True) -> Path:
         return Path(folder)
 
     with suppress(OSError, ValueError, ConfigError):
-        return _complete(snapshot(local_files_only=True), weights)
+        return _complete(snapshot(local_files_only=True), weights, dummy)
     try:
         folder = snapshot(local_files_only=False)
     except Exception as error:  # The hub's client raises its own errors and its transport's.
@@ -75,4 +80,4 @@ def find_model(name: str, weights: bool = True) -> Path:
         raise ConfigError(
             f"{name} is not a folder, and the hub did not give it: {reason}"
         ) from None
-    return _complete(folder, weights)
+    return _complete(folder, weights, dummy)

@@ -144,7 +144,7 @@ def test_sampling_picks_what_the_reference_does(
     logits = logits.round() if ties else logits
     logits[:, 1::7] = -torch.inf
     settings = [Sampling(temperature, min_p, top_k, top_p, float(u)) for u in torch.rand(4)]
-    assert ops.sample(logits, settings) == REFERENCE.sample(logits, settings)
+    assert torch.equal(ops.sample(logits, settings), REFERENCE.sample(logits, settings))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_even_draws_give_the_filtered_distribution(ops, temperature, min_p, top_
     draws = 6300
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().repeat(draws, 1)
     settings = [Sampling(temperature, min_p, top_k, top_p, (i + 0.5) / draws) for i in range(draws)]
-    counts = Counter(ops.sample(logits, settings))
+    counts = Counter(ops.sample(logits, settings).tolist())
     assert [counts[token] for token in range(4)] == [s * draws // sum(shares) for s in shares]
 
 

@@ -14,7 +14,7 @@ def step(logits, prompt=(), generated=(), **sampling):
     tokens, rows = [*prompt, *generated], torch.tensor([logits])
     params = SamplingParams(temperature=0, **sampling)
     chunk = Chunk(tokens, 0, len(tokens), [], len(prompt), params, 0, range(0), True)
-    [result] = sample(select_ops("native", 2), rows, [chunk])
+    [result] = sample(select_ops("native", 2), rows, [chunk])[1]()
     return result, rows[0].tolist()
 
 

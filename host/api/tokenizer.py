@@ -10,7 +10,8 @@ from typing import Any
 import transformers
 
 from hookspecs import ConfigError, RequestError
-from host.model_files import read_json
+from host.api.stand_in import stand_in_tokenizer
+from host.model_files import has_tokenizer, read_json
 from host.validation import describe
 
 # Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
@@ -20,6 +21,8 @@ _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumer
 
 
 def _load(folder: Path) -> Any:
+    if not has_tokenizer(folder):
+        return stand_in_tokenizer(folder)
     # AutoTokenizer imports torch, which costs seconds, so it is only for the older formats.
     modern = (folder / "tokenizer.json").exists()
     loader = transformers.PreTrainedTokenizerFast if modern else transformers.AutoTokenizer

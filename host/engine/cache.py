@@ -50,12 +50,12 @@ class KVCache:
         """How much of a connector's match it can use."""
         return min(offered, sequence.reusable_tokens)
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Make room for its newest token, if there is any."""
+    def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
+        """Make room for its newest token, or for one `ahead` of that, if there is any."""
         short = [
             (pool, sequence.block_ids[group])
             for group, pool in self._paged.items()
-            if len(sequence.block_ids[group]) * self._block_size < len(sequence.tokens)
+            if len(sequence.block_ids[group]) * self._block_size < len(sequence.tokens) + ahead
         ]
         if not all(pool.can_take(1) for pool, _ in short):
             return False

@@ -1,9 +1,11 @@
 """The step loop's body. It takes any executor and any clock, so it also runs without a model."""
 
+import math
 from collections import abc
 from concurrent.futures import Future
+from functools import partial
 from itertools import chain
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -17,6 +19,7 @@ from hookspecs import (
     StepReport,
 )
 from host.engine.cache import KVCache
+from host.engine.overlap import decodes_after
 from host.engine.policy import Planner
 from host.engine.recurrent import RecurrentCache
 from host.engine.scheduler import RANK, Batch, Scheduler
@@ -24,7 +27,9 @@ from host.engine.sequence import Sequence
 from host.engine.sessions import Sessions
 from host.engine.transfers import Transfers
 from host.worker.orders import Copy, Transfer
-from host.worker.step import Chunk, ChunkResult
+from host.worker.step import Chunk, ChunkResult, Pending
+
+Launch = abc.Callable[[abc.Sequence[Chunk]], Pending]
 
 
 class Executor(Protocol):
@@ -33,6 +38,15 @@ class Executor(Protocol):
     def copy(self, order: Copy) -> None: ...
 
     def transfer(self, order: Transfer) -> abc.Sequence[Future[None]]: ...
+
+
+class Flight(NamedTuple):
+    """A decode step that has been launched. Its sequences know nothing of it until it lands."""
+
+    counts: dict[Sequence, int]
+    pending: Pending
+    report: abc.Callable[..., StepReport]
+    dispatched: float
 
 
 class Core:
@@ -58,6 +72,9 @@ class Core:
         self._sequences: dict[int, Sequence] = {}
         self._held: dict[int, Sequence] | None = None
         self._outputs: dict[int, GenerateOutput | RequestError] = {}
+        self._launch: Launch | None = None
+        self._flight: Flight | None = None
+        self._completed = -math.inf
         self._steps = 0
         self._restored_last = False
 
@@ -72,6 +89,11 @@ class Core:
     def num_active(self) -> int:
         """Unfinished requests, apart from those that are held."""
         return len(self._sequences)
+
+    def overlap(self, launch: Launch) -> None:
+        """From now on, launch decode steps ahead where that is possible."""
+        # Recurrent state could not be rewound after a step that was launched in vain.
+        self._launch = None if isinstance(self.cache, RecurrentCache) else launch
 
     def add(self, ticket: int, request: GenerateRequest) -> None:
         """Queue a request that has a `max_tokens` and fits the cache. Tickets must rise."""
@@ -121,11 +143,16 @@ class Core:
     def step(self, frozen: bool = False) -> bool:
         """Whether anything was done. If not, only a request, a transfer or time can change that."""
         self.sessions.expire()
-        for sequence, error in self.transfers.advance(may_start=not frozen).items():
+        for sequence, error in self.transfers.advance(not (frozen or self._flight)).items():
             self._end(sequence, error)
-        if frozen or not self._sequences:
+        if frozen and self._flight:  # It is computed again later, so no report counts the pause.
+            self._flight.pending()
+            self._flight = None
+        if frozen or not (self._sequences or self._flight):
             return False
-        if batch := self._next_batch():
+        if self._flight:
+            self._land(self._flight)
+        elif batch := self._next_batch():
             self._run(batch)
         elif self.transfers.only_stalled:
             problem = "the KV cache has no room: loads from a stalled peer may still write to it"
@@ -145,39 +172,55 @@ class Core:
         return batch
 
     def _run(self, batch: Batch) -> None:
-        starts = {sequence.request.request_id: sequence.computed for sequence in batch.prefills}
-        context = sum(sequence.computed for sequence in batch.decodes)
-        could_prefill = bool(batch.prefills) or self.scheduler.can_prefill()
-        contended = could_prefill and bool(self.scheduler.decoding) and not batch.restores
-
-        dispatched = self.clock()
+        report, dispatched = self._describe(batch), self.clock()
+        if self._launch and batch.kind == "decode":
+            pending = self._launch([sequence.chunk(1) for sequence in batch.decodes])
+            self._land(Flight(batch.decodes, pending, report, dispatched))
+            return
         left = batch.decodes | batch.prefills | batch.restores
         while left:  # A step takes several passes if checkpoints lie within its chunks.
             counts = {sequence: self.cache.stride(sequence, n) for sequence, n in left.items()}
-            self._compute(counts)
+            self._take_in(counts, self._executor.run([s.chunk(n) for s, n in counts.items()]))
             left = {
                 sequence: n - counts[sequence]
                 for sequence, n in left.items()
                 if n > counts[sequence]
             }
+        self._observe(report, dispatched)
 
-        self._steps += 1
-        self.planner.observe(
-            StepReport(
-                step_id=self._steps,
-                kind=batch.kind,
-                decode_tokens=len(batch.decodes),
-                decode_context=context,
-                prefill_tokens={s.request.request_id: n for s, n in batch.prefills.items()},
-                prefill_starts=starts,
-                service_seconds=self.clock() - dispatched,
-                contended=contended,
-            )
+    def _land(self, flight: Flight) -> None:
+        """Launch the step after it, if that is possible, and only then wait for this one."""
+        assert self._launch
+        self._flight = None
+        if chunks := decodes_after(flight.counts, self.scheduler, self.cache):
+            batch, dispatched = Batch(dict.fromkeys(chunks, 1)), self.clock()
+            pending = self._launch(list(chunks.values()))
+            self._flight = Flight(batch.decodes, pending, self._describe(batch, 1), dispatched)
+        self._take_in(flight.counts, flight.pending())
+        self._observe(flight.report, flight.dispatched)
+
+    def _describe(self, batch: Batch, ahead: int = 0) -> abc.Callable[..., StepReport]:
+        """All that is known of a step before it runs, `ahead` steps from now."""
+        could_prefill = bool(batch.prefills) or self.scheduler.can_prefill()
+        return partial(
+            StepReport,
+            kind=batch.kind,
+            decode_tokens=len(batch.decodes),
+            decode_context=sum(sequence.computed + ahead for sequence in batch.decodes),
+            prefill_tokens={s.request.request_id: n for s, n in batch.prefills.items()},
+            prefill_starts={s.request.request_id: s.computed for s in batch.prefills},
+            contended=could_prefill and bool(self.scheduler.decoding) and not batch.restores,
         )
 
-    def _compute(self, counts: dict[Sequence, int]) -> None:
-        results = self._executor.run([sequence.chunk(count) for sequence, count in counts.items()])
+    def _observe(self, report: abc.Callable[..., StepReport], dispatched: float) -> None:
+        began, self._completed = max(dispatched, self._completed), self.clock()
+        self._steps += 1
+        self.planner.observe(report(step_id=self._steps, service_seconds=self._completed - began))
+
+    def _take_in(self, counts: dict[Sequence, int], results: abc.Sequence[ChunkResult]) -> None:
         for (sequence, count), result in zip(counts.items(), results, strict=True):
+            if not sequence.block_ids:
+                continue  # It ended after its step was launched.
             if output := self.scheduler.advance(sequence, count, result):
                 if sequence.exporters:
                     extensions, sequence.exporters = self.transfers.export(sequence), []

@@ -18,7 +18,7 @@ from host.worker.orders import (
     State,
     Transfer,
 )
-from host.worker.step import Chunk, ChunkResult
+from host.worker.step import Chunk, ChunkResult, Pending
 from host.worker.transports import start_transfer
 
 if TYPE_CHECKING:
@@ -40,9 +40,13 @@ class Executor:
         self._settings = settings
         self.settle(load=True)
 
-    def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+    def run(self, chunks: Sequence[Chunk]) -> Sequence[ChunkResult]:
         with self._shield():
-            return self._worker.runner.lead(chunks, self._announce)
+            return self._worker.runner.lead(chunks, self._announce)()
+
+    def launch(self, chunks: Sequence[Chunk]) -> Pending:
+        """Only for a single rank: the others would not know the tokens that a chunk `follows`."""
+        return self._worker.runner.lead(chunks, self._announce)
 
     def copy(self, order: Copy) -> None:
         self._announce(order)

@@ -30,7 +30,8 @@ class Launcher:
         for name in self.plugins.names:
             self.plugins.call(name, "host_check_config", config=config)
         foreign = self._find_backend()
-        self.model_dir = find_model(config.model, weights=not foreign)
+        dummy = config.load_format == "dummy"
+        self.model_dir = find_model(config.model, weights=not foreign, dummy=dummy)
 
         short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PATH
         self.runtime_dir = Path(tempfile.mkdtemp(prefix="hookhost-", dir=None if short else "/tmp"))

@@ -54,6 +54,8 @@ def serve(launch: Launch, lifetime: Lifetime) -> NoReturn:
     config = worker.config
     executor = Executor(worker, links, lifetime.shield, plugins.deciding_options)
     core = Core(config, worker.layout, executor, time.monotonic, metrics)
+    if worker.overlaps:
+        core.overlap(executor.launch)
     service = Service(core, executor, replace(services, config=config))
     ranks = f"{place.world_size} ranks of " if links else ""
     summary = (

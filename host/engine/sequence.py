@@ -5,7 +5,9 @@ import secrets
 from array import array
 from typing import NamedTuple
 
-from hookspecs import FinishReason, GenerateOutput, GenerateRequest, TokenLogprobs
+import msgspec
+
+from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
 from host.worker.step import Chunk, ChunkResult
 
 
@@ -14,6 +16,16 @@ class SessionKey(NamedTuple):
 
     id: str
     salt: str
+
+
+def _needs_the_host(sampling: SamplingParams) -> bool:
+    """Penalties count the tokens so far, and logprobs are read after the token."""
+    return bool(
+        sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.repetition_penalty != 1
+        or sampling.logprobs is not None
+    )
 
 
 class Sequence:
@@ -39,10 +51,17 @@ class Sequence:
         self._prompt_logprobs: list[TokenLogprobs] = []
         seed = request.sampling.seed
         self._seed = secrets.randbits(63) if seed is None else seed
+        self.may_overlap = not _needs_the_host(request.sampling)
+        """Whether a step of its own can be launched before the host has seen its latest token."""
 
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def tokens_left(self) -> int:
+        """The most that it may still generate."""
+        return (self.request.sampling.max_tokens or 0) + self.prompt_length - len(self.tokens)
 
     @property
     def reusable_tokens(self) -> int:
@@ -87,6 +106,11 @@ class Sequence:
             score=range(unscored.start, min(unscored.stop, end)),
             sample=end == len(self.tokens) and sampling.max_tokens != 0,
         )
+
+    def chunk_after(self, row: int) -> Chunk:
+        """The decode after the one that is under way, whose token is that step's pick `row`."""
+        end = self.computed + 2
+        return msgspec.structs.replace(self.chunk(1), start=end - 1, end=end, follows=row)
 
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
         """Take in a computed chunk. There is an output once the sequence has caught up."""

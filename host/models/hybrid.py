@@ -89,7 +89,7 @@ class Layout:
         self.attention_layers = 0
         # Multimodal RoPE has three positions for a token. In text they are equal: this is plain.
         self.rope = rope_table(
-            config.rope, config.rope_theta, config.rotary_dim, build.max_positions
+            config.rope, config.rope_theta, config.rotary_dim, build.max_positions, build.ops.device
         )
 
     def take_layer(self) -> int:
@@ -103,7 +103,7 @@ class Layout:
         return offset
 
     def convolution(self, name: str, channels: int, taps: int, dilation: int = 1) -> Convolution:
-        weight = torch.empty(taps, channels)
+        weight = torch.empty(taps, channels, device=self._build.ops.device)
         self._build.weights[f"{name}.weight"] = Weight(
             (channels, 1, taps), torch.float32, weight.T[:, None].copy_
         )

@@ -54,6 +54,10 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     def most_ranks(self) -> int:
         return math.gcd(self.kv_heads, self.intermediate_size)
 
+    @property
+    def capturable(self) -> bool:
+        return True
+
     def window(self, layer: int) -> int | None:
         return None
 
@@ -103,7 +107,9 @@ class Decoder:
     def __init__(self, config: LlamaConfig, build: Builder) -> None:
         hidden, depth = config.hidden_size, config.num_hidden_layers
         scaling = config.rope_scaling or config.rope_parameters or RopeParameters()
-        rope = rope_table(scaling, config.rope_theta, config.head_size, build.max_positions)
+        rope = rope_table(
+            scaling, config.rope_theta, config.head_size, build.max_positions, build.ops.device
+        )
         kv_heads = config.kv_heads // build.ranks.size
         block = build.ops.kv_block(depth, kv_heads, config.head_size, build.dtype)
 

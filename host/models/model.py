@@ -159,7 +159,7 @@ class Builder:
         self, name: str, *shape: int, dtype: torch.dtype = torch.float32, plus: int = 0
     ) -> Tensor:
         """A small weight, which is used as it is, or with `plus` added."""
-        tensor = torch.empty(shape, dtype=dtype)
+        tensor = torch.empty(shape, dtype=dtype, device=self.ops.device)
         self.weights[name] = Weight(shape, dtype, lambda values: tensor.copy_(values + plus))
         return tensor
 
@@ -205,6 +205,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def most_ranks(self) -> int:
         """The model can be split across any divisor of this."""
         return 1
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a decode step can run without the host reading any of its tensors."""
+        return False
 
     @property
     def embedding_names(self) -> tuple[str, str]:

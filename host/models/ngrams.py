@@ -46,21 +46,24 @@ class NgramHash:
             build.weights[f"{name}.ngram_heads_{field}"] = weight
 
     def row_ids(self, token_ids: Tensor, batch: PagedBatch) -> Tensor:
-        """int64 [tokens * heads]. It moves each request's history on."""
-        tokens, kept = token_ids.numpy(), self._kept
-        histories = batch.cache.numpy()[:, self._offset : self._offset + kept].view(np.int32)
-        blocks = batch.block_ids.tolist()
+        """int64 [tokens * heads], on the host. It moves each request's history on."""
+        tokens, kept = token_ids.cpu().numpy(), self._kept
+        stored = batch.cache[:, self._offset : self._offset + kept].view(torch.int32)
+        blocks = batch.block_ids[batch.chunks[:, 3]]
+        histories = stored[blocks].cpu()
         grams = np.empty((len(tokens), kept + 1), np.int64)  # A token, then those before it.
-        for first_row, rows, start, first_block in batch.chunks.tolist():
-            history, own = histories[blocks[first_block]], slice(first_row, first_row + rows)
+        chunks = batch.chunks.tolist()
+        for history, (first_row, rows, start, _) in zip(histories.numpy(), chunks, strict=True):
+            own = slice(first_row, first_row + rows)
             if start == 0:
                 history[:] = self._end_of_text
             known = np.concatenate([history, tokens[own]])
             history[:] = known[rows:]
             for back in range(kept + 1):
                 grams[own, back] = known[kept - back :][:rows]
+        stored[blocks] = histories.to(stored.device)
 
         earlier = grams[:, 1:]
         earlier[np.logical_or.accumulate(earlier == self._end_of_text, axis=1)] = self._end_of_text
-        hashes = np.bitwise_xor.accumulate(grams * self._multipliers.numpy(), axis=1)[:, 1:]
+        hashes = np.bitwise_xor.accumulate(grams * self._multipliers.cpu().numpy(), axis=1)[:, 1:]
         return torch.from_numpy((hashes[:, :, None] % self._sizes + self._starts).reshape(-1))

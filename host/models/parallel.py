@@ -83,4 +83,4 @@ class SplitVocabulary(SplitLinear):
 
     def rows(self, ids: Tensor) -> Tensor:
         candidates = torch.stack([*self._ranks.gather(self._own.rows(ids % self._length))])
-        return candidates[ids // self._length, torch.arange(len(ids))]
+        return candidates[ids // self._length, torch.arange(len(ids), device=ids.device)]

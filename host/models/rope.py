@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from hookspecs import Count
+from host.ops.device import CPU
 
 Positive = Annotated[float, Meta(gt=0)]
 Scaling = Literal["default", "linear", "llama3", "proportional"]
@@ -26,7 +27,13 @@ class RopeParameters(Struct, frozen=True):
     original_max_position_embeddings: Count = 8192
 
 
-def rope_table(parameters: RopeParameters, theta: float, head_dim: int, positions: int) -> Tensor:
+def rope_table(
+    parameters: RopeParameters,
+    theta: float,
+    head_dim: int,
+    positions: int,
+    device: torch.device = CPU,
+) -> Tensor:
     """[position, head_dim]: the cosines, then the sines."""
     # Angles are rounded to float32, as they were in training.
     speeds = 1 / (parameters.rope_theta or theta) ** (torch.arange(0, head_dim, 2) / head_dim)
@@ -43,4 +50,5 @@ def rope_table(parameters: RopeParameters, theta: float, head_dim: int, position
         kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
         speeds = torch.lerp(speeds / parameters.factor, speeds, kept)
     angles = torch.outer(torch.arange(positions), speeds).numpy().astype(np.float64)
-    return torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], 1, dtype=np.float32))
+    table = np.concatenate([np.cos(angles), np.sin(angles)], 1, dtype=np.float32)
+    return torch.from_numpy(table).to(device)

@@ -13,21 +13,21 @@ FP8 = torch.float8_e4m3fn
 
 
 class HeldRows:
-    """Implements `Rows` in the worker's own memory."""
+    """Implements `Rows` on the worker's own device."""
 
-    def __init__(self, shape: tuple[int, int], dtype: torch.dtype) -> None:
-        self._shape, self._dtype = shape, dtype
+    def __init__(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> None:
+        self._shape, self._dtype, self._device = shape, dtype, device
 
     @cached_property
     def _values(self) -> Tensor:
         """Not mapped before it is loaded, so that a table too large is refused with its size."""
-        return lazy_zeros(self._shape, self._dtype)
+        return lazy_zeros(self._shape, self._dtype, self._device)
 
     def load(self, at: slice, values: Tensor) -> None:
-        self._values[at] = values.view(-1, self._shape[1])
+        self._values[at].copy_(values.view(-1, self._shape[1]))
 
     def prefetch(self, ids: Tensor) -> None:
-        self._ids = ids
+        self._ids = ids.to(self._device)
 
     def take(self) -> Tensor:
         return self._values.index_select(0, self._ids)
@@ -47,7 +47,7 @@ class Table:
         first = build.stored.get(next(iter(pieces)))
         self._dtype = dtype = FP8 if first and first.dtype == FP8 else build.dtype
 
-        held = HeldRows((rows, width), dtype)
+        held = HeldRows((rows, width), dtype, build.ops.device)
         for piece, at in pieces.items():
             fused = Part(whole, (rows, width), (at,)) if piece != whole else None
             load = partial(held.load, at)
@@ -59,7 +59,7 @@ class Table:
             if math.prod(shape) == 1:
                 self._scale = build.tensor(scale, *shape)
             else:
-                scales = HeldRows((rows, 1), torch.float32)
+                scales = HeldRows((rows, 1), torch.float32, build.ops.device)
                 shape = shape if shape == (rows, 1) else (rows,)
                 build.weights[scale] = Weight(
                     shape, torch.float32, partial(scales.load, slice(rows))

@@ -2,15 +2,20 @@
 
 Between operations, a model may use torch to add and multiply element by element, which is exact.
 Its sums, and its functions such as exp, round an element differently with its place in the batch.
+
+Attention and gated layers may give their results in the weights' type, for a matmul to read.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from host.ops.device import CPU
 
 BLOCK_TOKENS = 32
 """Positions in one block of the KV cache."""
@@ -172,6 +177,24 @@ class Ops(Protocol):
     """A back end. Inputs marked as slices may be some neighbouring columns of a wider matrix."""
 
     name: str
+    device: torch.device = CPU
+    """Where it keeps weights, and expects every tensor. Only `load` takes any other."""
+    captures: bool = False
+    """Whether decode steps should go through `capture`."""
+    overlaps: bool = False
+    """Whether calls only queue work, so that a step is worth launching before the last has run."""
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A quicker way to call `step`, which may be run a few times to find it.
+
+        `step` reads fixed buffers, and its Python does not depend on their values. A result is
+        valid until the next call of any captured step.
+        """
+        return step
+
+    def unrounded(self) -> AbstractContextManager[None]:
+        """Within it, matmuls do not round their inputs, however slow that makes them."""
+        return nullcontext()
 
     def linear(
         self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
@@ -241,5 +264,5 @@ class Ops(Protocol):
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 
-    def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> list[int]:
-        """Pick a token from each row. Tokens that tie at a filter's edge all pass it."""
+    def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
+        """Pick an int32 token from each row. Tokens that tie at a filter's edge all pass it."""

@@ -7,11 +7,15 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from host.ops.device import CPU
+
 ARENA_BYTES = 1 << 30
 ALIGNMENT = 64
 
 
-def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+    if device != CPU:  # Its memory is taken at once.
+        return torch.zeros(shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # Not every kernel has huge pages.
         pages.madvise(mmap.MADV_HUGEPAGE)

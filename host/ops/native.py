@@ -23,6 +23,7 @@ from host.ops.interface import (
     IndexerLayer,
     Linear,
     Norm,
+    Ops,
     PagedBatch,
     Routes,
     Sampling,
@@ -126,7 +127,7 @@ class PackedExperts:
         return out
 
 
-class NativeOps:
+class NativeOps(Ops):
     """Keeps weights in their own type and computes in float32, in one fixed order."""
 
     def __init__(self, variant: str, threads: int) -> None:
@@ -254,7 +255,7 @@ class NativeOps:
         self.kernels.log_softmax(out, logits)
         return out
 
-    def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> list[int]:
+    def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
         tokens = torch.empty(len(settings), dtype=torch.int32)
         self.kernels.sample(tokens, logits, torch.from_numpy(np.array(settings, np.float32)))
-        return tokens.tolist()
+        return tokens

@@ -22,6 +22,7 @@ from host.ops.interface import (
     IndexerLayer,
     Linear,
     Norm,
+    Ops,
     PagedBatch,
     Routes,
     Sampling,
@@ -53,7 +54,7 @@ def _rotate(heads: Tensor, rope: Tensor | None, positions: Tensor) -> Tensor:
 def _paged(batch: PagedBatch) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Each chunk's rows and positions, and the block and offset of all of its positions so far."""
     for first_row, rows, start, first_block in batch.chunks.tolist():
-        positions = torch.arange(start + rows)
+        positions = torch.arange(start + rows, device=batch.cache.device)
         blocks = batch.block_ids[first_block + positions // BLOCK_TOKENS]
         own = slice(first_row, first_row + rows)
         yield own, positions[start:], blocks, positions % BLOCK_TOKENS
@@ -115,9 +116,8 @@ class ReferenceLinear:
 
 
 class ReferenceExperts:
-    def __init__(self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate) -> None:
-        self.gate_up = [ReferenceLinear(width, [inner] * 2, dtype, gate) for _ in range(count)]
-        self.down = [ReferenceLinear(inner, [width], dtype, None) for _ in range(count)]
+    def __init__(self, gate_up: Sequence[Linear], down: Sequence[Linear]) -> None:
+        self.gate_up, self.down = gate_up, down
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         out = torch.zeros_like(x)
@@ -128,7 +128,7 @@ class ReferenceExperts:
         return out
 
 
-class ReferenceOps:
+class ReferenceOps(Ops):
     name = "reference"
 
     def linear(
@@ -139,7 +139,10 @@ class ReferenceOps:
     def experts(
         self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
     ) -> Experts:
-        return ReferenceExperts(count, width, inner, dtype, gate)
+        return ReferenceExperts(
+            [self.linear(width, [inner] * 2, dtype, gate=gate) for _ in range(count)],
+            [self.linear(inner, [width], dtype) for _ in range(count)],
+        )
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
         ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
@@ -195,13 +198,14 @@ class ReferenceOps:
     def pick_positions(self, qk: Tensor, layer: IndexerLayer, batch: PagedBatch) -> Tensor:
         cache, group = batch.cache[:, layer.index], layer.group
         longest = int((batch.chunks[:, 1] + batch.chunks[:, 2]).max())
-        groups = torch.arange(longest + -longest % BLOCK_TOKENS) // group
+        count = partial(torch.arange, device=self.device)
+        groups = count(longest + -longest % BLOCK_TOKENS) // group
         picks = []
         for rows, positions, blocks, offsets in _paged(batch):
             heads = qk[rows].unflatten(1, (-1, cache.shape[2]))
             cache[blocks[positions], offsets[positions]] = heads[:, -1]
-            starts = torch.arange(len(blocks) // group) * group
-            members = starts[:, None] + torch.arange(group)
+            starts = count(len(blocks) // group) * group
+            members = starts[:, None] + count(group)
             means = cache[blocks[members], offsets[members]].mean(1, keepdim=True)
             keys = _rotate(_normalize(means, layer.qk_norms[1]), layer.rope, starts)[:, 0]
             q = _rotate(_normalize(heads[:, :-1], layer.qk_norms[0]), layer.rope, positions)
@@ -211,10 +215,10 @@ class ReferenceOps:
                 torch.matmul(q, keys.T).relu().sum(1).masked_fill(starts >= complete * group, -1)
             )
             best = scores.argsort(dim=1, descending=True, stable=True)[:, : layer.budget]
-            picked = torch.zeros(len(q), int(groups[-1]) + 1, dtype=torch.bool)
+            picked = q.new_zeros(len(q), (len(groups) - 1) // group + 1, dtype=torch.bool)
             picks.append(picked.scatter(1, best, True)[:, groups] | (groups >= complete))
-        words: Tensor = (torch.cat(picks).unflatten(1, (-1, BLOCK_TOKENS)) << BITS).sum(2)
-        return words.int()
+        words: Tensor = torch.cat(picks).unflatten(1, (-1, BLOCK_TOKENS)) << count(BLOCK_TOKENS)
+        return words.sum(2).int()
 
     def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
         taps, channels = layer.weight.shape
@@ -240,7 +244,7 @@ class ReferenceOps:
         opening, strength, step = gates.split([heads * value_dim, heads, heads], dim=1)
         decay = (-layer.log_rate.exp() * functional.softplus(step + layer.step_bias)).exp()
 
-        out = torch.empty(v.shape)
+        out = v.new_empty(v.shape)
         for rows, matrices in _recurrent(batch, layer.offset, heads, layer.key_dim, value_dim):
             for t in range(rows.start, rows.stop):
                 matrices *= decay[t, :, None, None]
@@ -265,5 +269,6 @@ class ReferenceOps:
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(dim=-1)
 
-    def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> list[int]:
-        return [_pick(row, how) for row, how in zip(logits, settings, strict=True)]
+    def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
+        tokens = [_pick(row, how) for row, how in zip(logits, settings, strict=True)]
+        return torch.tensor(tokens, dtype=torch.int32)

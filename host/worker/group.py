@@ -36,13 +36,17 @@ def _interface(address: str) -> str:
     raise ConfigError(f"no network interface has the address {address}; set GLOO_SOCKET_IFNAME")
 
 
-def join_group(place: Place) -> Ranks:
+def join_group(place: Place, device: torch.device) -> Ranks:
     """Make the default process group, which is left to plugins, and one for the model alone."""
     if not place.meeting:
         return Ranks()
     meeting = place.meeting
     if "GLOO_SOCKET_IFNAME" not in os.environ:  # Else gloo listens wherever the host's name points.
         os.environ["GLOO_SOCKET_IFNAME"] = _interface(meeting.own_address)
+    backend = "gloo"
+    if device.type == "cuda":
+        backend = "cpu:gloo,cuda:nccl"
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=" + os.environ["GLOO_SOCKET_IFNAME"])
     listener: socket.socket | None = meeting.listener
     try:
         store = distributed.TCPStore(
@@ -54,7 +58,7 @@ def join_group(place: Place) -> Ranks:
             master_listen_fd=listener.detach() if listener else None,
         )
         distributed.init_process_group(
-            "gloo", store=store, rank=place.rank, world_size=place.world_size, timeout=TIMEOUT
+            backend, store=store, rank=place.rank, world_size=place.world_size, timeout=TIMEOUT
         )
         return Ranks(place.rank, place.world_size, _Gather(distributed.new_group(timeout=TIMEOUT)))
     except RuntimeError as error:

@@ -12,7 +12,7 @@ from hookspecs import Config
 from host.models.model import Builder, Model, ModelConfig
 from host.models.parallel import Ranks
 from host.ops.interface import Ops
-from host.worker import sizing
+from host.worker import dummy, sizing
 from host.worker.checkpoint import Checkpoint
 from host.worker.offload import Ask, provide
 from host.worker.orders import Place
@@ -38,27 +38,38 @@ def load_model(
     exact_digest: bool = True,
 ) -> Loaded:
     """`ask` finds a table's provider. Without `exact_digest`, such a table is never read."""
-    checkpoint = Checkpoint(folder, model_config.weight_name)
     embedding, head = model_config.embedding_names
-    # Some tied checkpoints store the head too, and some that claim to be tied are not.
-    tied = model_config.tie_word_embeddings and not checkpoint.differs(head, embedding)
-    model_config = msgspec.structs.replace(model_config, tie_word_embeddings=tied)
-    twins = {head: embedding} if tied else {}
-    dtype = checkpoint.dtype(embedding) if config.dtype == "auto" else getattr(torch, config.dtype)
+    checkpoint = None
+    if config.load_format != "dummy":
+        checkpoint = Checkpoint(folder, model_config.weight_name)
+        # Some tied checkpoints store the head too, and some that claim to be tied are not.
+        tied = model_config.tie_word_embeddings and not checkpoint.differs(head, embedding)
+        model_config = msgspec.structs.replace(model_config, tie_word_embeddings=tied)
+    twins = {head: embedding} if model_config.tie_word_embeddings else {}
+    if config.dtype != "auto":
+        dtype = getattr(torch, config.dtype)
+    else:
+        dtype = checkpoint.dtype(embedding) if checkpoint else dummy.declared_dtype(folder)
 
     positions = config.max_model_len or model_config.max_position_embeddings
-    builder = Builder(ops, dtype, positions, ranks, stored=checkpoint.stored)
-    builder.quantized = config.quantization == "int8"
-    builder.provide = partial(provide, ask, checkpoint, config.max_num_batched_tokens)
+    builder = Builder(ops, dtype, positions, ranks, quantized=bool(config.quantization))
+    if checkpoint:
+        builder.stored = checkpoint.stored
+        builder.provide = partial(provide, ask, checkpoint, config.max_num_batched_tokens)
     model = model_config.build(builder)
     size = sum(
         math.prod(w.shape) * w.dtype.itemsize for w in builder.weights.values() if not w.provided
     )
-    sizing.require_memory("the model", size * place.local_ranks // place.world_size)
+    sizing.Memory(ops.device, place.local_ranks).require("the model", size // place.world_size)
 
-    weights = Weights(builder.weights, twins, model_config.weight_name, checkpoint.shapes(twins))
-    weights.load(checkpoint.read(builder.weights, progress=place.rank == 0, unread=twins))
-    weights.note_provided(checkpoint, exact_digest)
+    shapes = {name: weight.shape for name, weight in builder.weights.items()}
+    shapes = checkpoint.shapes(twins) if checkpoint else shapes
+    weights = Weights(builder.weights, twins, model_config.weight_name, shapes)
+    if checkpoint:
+        weights.load(checkpoint.read(builder.weights, progress=place.rank == 0, unread=twins))
+        weights.note_provided(checkpoint, exact_digest)
+    else:
+        weights.load(dummy.dummy_weights(builder.weights))
     for finish in builder.when_loaded:
         finish()
     return Loaded(model_config, dtype, model, weights)

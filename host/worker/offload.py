@@ -8,24 +8,31 @@ from torch import Tensor
 
 from hookspecs import ConfigError, EmbeddingProvider, TableSpec
 from host.models.model import Builder, Rows, RowsWanted
+from host.ops.device import CPU, synchronize
 from host.worker.checkpoint import Checkpoint
 
 Ask = Callable[[TableSpec], EmbeddingProvider | None]
 
 
 class ProvidedRows:
-    def __init__(self, provider: EmbeddingProvider, table: TableSpec) -> None:
+    """A provider sees only the host's memory. For a GPU it is pinned, and copied from there."""
+
+    def __init__(self, provider: EmbeddingProvider, table: TableSpec, device: torch.device) -> None:
         self._provider = provider
-        self._buffer = torch.empty(table.max_rows_per_step, table.width, dtype=table.dtype)
+        self._device = device
+        self._buffer = torch.empty(
+            table.max_rows_per_step, table.width, dtype=table.dtype, pin_memory=device != CPU
+        )
         self._count = 0
 
     def prefetch(self, ids: Tensor) -> None:
         self._count = len(ids)
-        self._provider.prefetch(ids)
+        synchronize(self._device)  # The last pass's copy may still be reading the buffer.
+        self._provider.prefetch(ids.cpu())
 
     def take(self) -> Tensor:
         self._provider.gather_into(out := self._buffer[: self._count])
-        return out
+        return out.to(self._device, non_blocking=True)
 
 
 def provide(
@@ -49,4 +56,4 @@ def provide(
         raise ConfigError(f"the shards of {wanted.name} differ in their type")
     for name in wanted.weights:
         build.weights[name] = replace(build.weights[name], provided=True)
-    return ProvidedRows(provider, table)
+    return ProvidedRows(provider, table, build.ops.device)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from hookspecs import TokenLogprobs
+from host.ops.device import download, upload
 from host.ops.interface import Ops, Sampling
-from host.worker.step import Chunk, ChunkResult
+from host.worker.step import Chunk, ChunkResult, Pending
 
 GREEDY_BELOW = 1e-6
 
@@ -33,29 +34,30 @@ def describe_odds(logprobs: Tensor, token: int, count: int) -> TokenLogprobs:
     return TokenLogprobs(_shortened(float(own)), int((logprobs > own).count_nonzero()) + 1, top)
 
 
-def _count(tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _count(tokens: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
     ids, counts = np.unique(np.array(tokens, np.int64), return_counts=True)
-    return torch.from_numpy(ids), torch.from_numpy(counts)
+    return upload(torch.from_numpy(ids), device), upload(torch.from_numpy(counts), device)
 
 
 def _adjust(logits: Tensor, chunk: Chunk) -> None:
     """Apply one request's bias, penalties and minimum length."""
-    params = chunk.sampling
+    params, device = chunk.sampling, logits.device
     if params.logit_bias:
-        logits[list(params.logit_bias)] += torch.tensor(list(params.logit_bias.values()))
+        ids = upload(torch.tensor(list(params.logit_bias)), device)
+        logits[ids] += upload(torch.tensor(list(params.logit_bias.values())), device)
     if (penalty := params.repetition_penalty) != 1:
-        ids, _ = _count(chunk.tokens)
+        ids, _ = _count(chunk.tokens, device)
         seen = logits[ids]
         logits[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
     if params.presence_penalty or params.frequency_penalty:
-        ids, counts = _count(chunk.tokens[chunk.prompt_length :])
+        ids, counts = _count(chunk.tokens[chunk.prompt_length :], device)
         logits[ids] -= counts * params.frequency_penalty + params.presence_penalty
     if params.stop_token_ids and chunk.end - chunk.prompt_length < params.min_tokens:
-        logits[list(params.stop_token_ids)] = -torch.inf
+        logits.index_fill_(0, upload(torch.tensor(params.stop_token_ids), device), -torch.inf)
 
 
-def sample(ops: Ops, logits: Tensor, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-    """Pick the token that follows each chunk. It overwrites `logits`."""
+def sample(ops: Ops, logits: Tensor, chunks: Sequence[Chunk]) -> tuple[Tensor, Pending]:
+    """Pick the token that follows each chunk, on the device. It overwrites `logits`."""
     wanted = any(chunk.sampling.logprobs is not None for chunk in chunks)
     logprobs = ops.log_softmax(logits) if wanted else None
     settings = []
@@ -66,10 +68,15 @@ def sample(ops: Ops, logits: Tensor, chunks: Sequence[Chunk]) -> list[ChunkResul
         settings.append(
             Sampling(temperature, p.min_p, p.top_k, p.top_p, draw(chunk.seed, chunk.end))
         )
+    picked = ops.sample(logits, settings)
+    tokens = download(picked)
 
-    results = []
-    for index, token in enumerate(ops.sample(logits, settings)):
-        results.append(ChunkResult(token))
-        if logprobs is not None and (count := chunks[index].sampling.logprobs) is not None:
-            results[-1].logprobs = describe_odds(logprobs[index], token, count)
-    return results
+    def collect() -> list[ChunkResult]:
+        results = []
+        for index, token in enumerate(tokens()):
+            results.append(ChunkResult(token))
+            if logprobs is not None and (count := chunks[index].sampling.logprobs) is not None:
+                results[-1].logprobs = describe_odds(logprobs[index], token, count)
+        return results
+
+    return picked, collect

@@ -1,6 +1,6 @@
 """What the engine and a worker say to each other. There are no tensors here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -22,9 +22,18 @@ class Chunk(Struct, frozen=True):
     """The positions whose logits give the logprob of the prompt's next token."""
     sample: bool
     """Whether to pick the token after `end`."""
+    follows: int | None = None
+    """If its one token is not in `tokens` yet: which of the previous step's picks it is.
+
+    Either all of a step's chunks have this, or none.
+    """
 
 
 class ChunkResult(Struct):
     token: int | None = None
     logprobs: TokenLogprobs | None = None
     prompt_logprobs: Sequence[TokenLogprobs] = ()
+
+
+Pending = Callable[[], Sequence[ChunkResult]]
+"""Waits for a step that has been launched, and gives each chunk's result."""

@@ -16,14 +16,17 @@ from host import machine
 from host.model_files import read_json
 from host.models import parse_config
 from host.models.model import ModelConfig
-from host.ops import select_ops
+from host.ops import select_device, select_ops
+from host.ops.device import CPU, synchronize
 from host.ops.interface import BLOCK_TOKENS
 from host.ops.memory import lazy_zeros
 from host.plugins import PluginContext, Services, blame
 from host.worker import orders, sizing
 from host.worker.calls import Calls
+from host.worker.captured import CapturedDecodes
 from host.worker.group import join_group
 from host.worker.loading import load_model
+from host.worker.profiling import profile_step
 from host.worker.runner import Runner
 from host.worker.transports import open_transports
 from host.worker.weights import applied, require_tied
@@ -32,12 +35,11 @@ from host.worker.weights import applied, require_tied
 class WorkerContext(PluginContext):
     """Implements `hookspecs.WorkerContext`."""
 
-    device = torch.device("cpu")
-
     def __init__(self, name: str, services: Services, place: orders.Place, calls: Calls) -> None:
         super().__init__(name, services)
         self.rank, self.world_size = place.rank, place.world_size
         self.local_rank = place.rank % place.local_ranks
+        self.device = CPU  # Until `host_worker_prepare` has run.
         self._calls = calls
 
     @property
@@ -49,10 +51,12 @@ class WorkerContext(PluginContext):
 
 
 class Worker:
+    @sizing.refusing_what_overflows()
     def __init__(self, services: Services, folder: Path, place: orders.Place) -> None:
         config, self._plugins, self._calls = services.config, services.plugins, Calls()
         model_config = parse_config(read_json(folder / "config.json"))
         _require_fit(config, model_config)
+        self._require_checkpoint(config)
         self._contexts = {
             name: WorkerContext(name, services, place, self._calls) for name in self._plugins.names
         }
@@ -60,9 +64,12 @@ class Worker:
         for name in self._contexts:
             self._call(name, "host_worker_prepare")
         threads = config.threads or max(machine.usable_cores() // place.local_ranks, 1)
-        ops = select_ops(config.ops, threads)
-        self._ranks = ranks = join_group(place)
+        local_rank = place.rank % place.local_ranks
+        device = select_device(config.device, config.ops, local_rank, place.local_ranks)
+        ops = select_ops(config.ops, threads, device)
+        self._ranks = ranks = join_group(place, device)
         for name, context in self._contexts.items():
+            context.device = device
             destroy = partial(self._call, name, "host_worker_destroy")
             self._call(name, "host_worker_init")
             context.defer(destroy)
@@ -75,14 +82,29 @@ class Worker:
         self._require_one_model()
         self._announce_model()
 
-        groups = model.state_groups
-        tokens = self._least(sizing.cache_tokens(config, groups, place.local_ranks))
-        states = self._least(sizing.recurrent_states(config, groups, place.local_ranks, tokens))
+        length = config.max_model_len or model_config.max_position_embeddings
+        if device != CPU:
+            profile_step(ops, model, config, length)
+        groups, memory = model.state_groups, sizing.Memory(device, place.local_ranks)
+        tokens = self._least(sizing.cache_tokens(config, groups, memory))
+        states = self._least(sizing.recurrent_states(config, groups, memory, tokens))
+        length = min(length, tokens)
         blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": states}
-        caches = {
-            g.name: lazy_zeros((blocks[g.kind], *g.block.shape), g.block.dtype) for g in groups
+
+        # Other ranks and providers of rows need the host within a step, and its tokens before it.
+        alone = place.world_size == 1 and not any(w.provided for w in self._weights.places.values())
+        captures = ops.captures and alone and model_config.capturable
+        self.overlaps = ops.overlaps and alone and model_config.capturable
+        caches = {  # With one more block, for a captured step's padding.
+            g.name: lazy_zeros((blocks[g.kind] + captures, *g.block.shape), g.block.dtype, device)
+            for g in groups
         }
-        self.runner = Runner(ops, model, list(caches.values()))
+        pools, captured = list(caches.values()), None
+        if captures:
+            captured = CapturedDecodes(ops, model, pools, config.max_num_seqs, length)
+        self.runner = Runner(ops, model, pools, captured)
+        synchronize(device)  # Transports do not queue behind the zeroing of the caches.
+        caches = {g.name: caches[g.name][: blocks[g.kind]] for g in groups}
         self.layout = CacheLayout(
             BLOCK_TOKENS, [CacheGroup(g.name, g.kind, blocks[g.kind]) for g in groups]
         )
@@ -95,11 +117,11 @@ class Worker:
         self.config = msgspec.structs.replace(
             config,
             dtype=str(dtype).removeprefix("torch."),
-            device="cpu",
+            device=device.type,
             threads=threads,
             kv_cache_tokens=tokens,
             recurrent_states=states or None,
-            max_model_len=config.max_model_len or min(model_config.max_position_embeddings, tokens),
+            max_model_len=length,
         )
 
     def obey(self, order: orders.Order) -> orders.Answer | None:
@@ -127,6 +149,11 @@ class Worker:
         ask = partial(self._call, hook="host_embedding_provider", table=table)
         found = self._plugins.ask_one(f"the table {table.name}", ask)
         return found[1] if found else None
+
+    def _require_checkpoint(self, config: Config) -> None:
+        for name, hooks in self._plugins.hooks.items():
+            if config.load_format == "dummy" and "host_embedding_provider" in hooks:
+                raise ConfigError(f"plugin {name} reads weight files; drop --load-format dummy")
 
     def _require_one_model(self) -> None:
         """As far as the config and the weights that every rank holds can tell."""

@@ -38,7 +38,7 @@ class Decoder:
 
         def paged(_: Call, qkv: Tensor) -> Tensor:
             group, layer = next(layers)
-            return self._ops.attention(qkv, layer, state[group])
+            return self._ops.attention(qkv, layer, state[group]).float()
 
         chunks = state[0].chunks.tolist()
         positions = torch.cat([torch.arange(start, start + rows) for _, rows, start, _ in chunks])
@@ -48,11 +48,12 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """Models scale or cap logits as they like, so run the whole, with its body answering."""
         self._body.forward = lambda *_, **__: self._output_type(last_hidden_state=hidden[None])
-        ids = torch.zeros(1, len(hidden), dtype=torch.int64)
+        ids = hidden.new_zeros(1, len(hidden), dtype=torch.int64)
         logits: Tensor = self._network(input_ids=ids, use_cache=False).logits[0]
         return logits.contiguous()
 
     def _run(self, ids: Tensor, positions: Tensor, each: Callable[[Call, Tensor], Tensor]) -> Any:
+        ids, positions = ids.to(self._ops.device), positions.to(self._ops.device)
         token = attend.set(each)
         try:
             return self._run_body(
@@ -63,10 +64,11 @@ class Decoder:
 
     @torch.inference_mode()
     def _prepare(self) -> None:
-        with refusing(self._model_type):
+        with refusing(self._model_type), self._ops.unrounded():
             seeded = torch.Generator().manual_seed(0)
             vocab_size = self._network.config.vocab_size
             prompts = torch.randint(vocab_size, (2, TRIAL_TOKENS), generator=seeded)
+            prompts = prompts.to(self._ops.device)
             expected = self._network(input_ids=prompts, use_cache=False).logits.log_softmax(-1)
             self._network.set_attn_implementation(IMPLEMENTATION)
             shapes = self._find_layers()
@@ -86,7 +88,7 @@ class Decoder:
             )
             shapes[shape] += 1
             self._layers.append((list(shapes).index(shape), layer))
-            return torch.zeros(len(qkv), call.heads * call.head_dim)
+            return qkv.new_zeros(len(qkv), call.heads * call.head_dim)
 
         self._output_type = type(self._run(torch.arange(1), torch.arange(1), note))
         if not shapes:
@@ -99,11 +101,12 @@ class Decoder:
         Whatever mixes tokens outside attention, or ignores their positions, then goes wrong.
         """
         blocks = [self._ops.kv_block(n, *shape, torch.float32) for shape, n in shapes.items()]
-        caches = [torch.zeros(2, *block.shape) for block in blocks]
+        caches = [expected.new_zeros(2, *block.shape) for block in blocks]
+        block_ids = torch.arange(2, dtype=torch.int32, device=expected.device)
         for start, end in (0, TRIAL_CUT), (TRIAL_CUT, TRIAL_TOKENS):
             rows = end - start
-            chunks = torch.tensor([[0, rows, start, 0], [rows, rows, start, 1]], dtype=torch.int32)
-            state = [PagedBatch(cache, chunks, torch.arange(2).int()) for cache in caches]
+            chunks = block_ids.new_tensor([[0, rows, start, 0], [rows, rows, start, 1]])
+            state = [PagedBatch(cache, chunks, block_ids) for cache in caches]
             found = self.logits(self.forward(prompts[:, start:end].flatten(), state))
             error = (found.log_softmax(-1) - expected[:, start:end].flatten(0, 1)).abs().max()
             if not error < TRIAL_TOLERANCE:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -60,6 +61,9 @@ def place_weights(network: Any, tied: bool, build: Builder) -> None:
         build.weights[name] = build.weights.pop(f"{paths[head]}.weight")
         embedding.weight = PackedTable.of(embedding.weight, moved[head])
 
+    for tensor in chain(network.parameters(), network.buffers()):
+        if not tensor.is_meta:
+            tensor.data = tensor.to(build.ops.device)
     for name, tensor in network.state_dict().items():
         if name not in build.weights and not tensor.is_meta:
             _keep(name, tensor, build)

@@ -101,6 +101,10 @@ class Gemma4Config(ModelConfig, frozen=True, kw_only=True):
         return math.gcd(self.intermediate_size, experts or 0)
 
     @property
+    def capturable(self) -> bool:
+        return not self.enable_moe_block
+
+    @property
     def own_kv_layers(self) -> int:
         return self.num_hidden_layers - self.num_kv_shared_layers
 

@@ -40,7 +40,7 @@ class Attention:
             rope,
             config.sliding_window if slides else None,
             (q_norm, q_norm if shared else build.norm(f"{name}.k_norm", dim, eps)),
-            Norm(torch.ones(dim), eps),
+            Norm(torch.ones(dim, device=build.ops.device), eps),
             scale=1.0,
             shared=shared,
         )
@@ -142,11 +142,10 @@ class PerLayerEmbedding:
 
 
 def _last_tokens(batch: PagedBatch) -> PagedBatch:
-    chunks = [
-        (row, 1, start + rows - 1, first_block)
-        for row, (_, rows, start, first_block) in enumerate(batch.chunks.tolist())
-    ]
-    return PagedBatch(batch.cache, torch.tensor(chunks, dtype=torch.int32), batch.block_ids)
+    _, rows, start, first_block = batch.chunks.unbind(1)
+    row = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)
+    chunks = torch.stack([row, torch.ones_like(row), start + rows - 1, first_block], dim=1)
+    return PagedBatch(batch.cache, chunks, batch.block_ids)
 
 
 class Decoder:
@@ -155,7 +154,9 @@ class Decoder:
         self.state_groups = []
         for kind in dict.fromkeys(kinds):  # Their heads differ, so each kind has its own blocks.
             heads = config.heads(kinds.index(kind))
-            ropes[kind] = rope_table(config.ropes[kind], 10_000.0, heads.dim, build.max_positions)
+            ropes[kind] = rope_table(
+                config.ropes[kind], 10_000.0, heads.dim, build.max_positions, build.ops.device
+            )
             layers = kinds[: config.own_kv_layers].count(kind)
             block = build.ops.kv_block(layers, *heads, build.dtype)
             self.state_groups.append(StateGroup(kind, "attention", block))

@@ -1,0 +1,1 @@
+"""`make gpu-check`: the GPU back end against the reference, and then its speed."""

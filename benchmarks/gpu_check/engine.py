@@ -1,0 +1,59 @@
+"""The core and a worker in this process, with dummy weights. It needs no installed package."""
+
+import json
+import random
+import time
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from hookspecs import GenerateRequest, SamplingParams
+from hookspecs.metrics import Registry
+from host.engine.core import Core
+from host.engine.executor import Executor
+from host.plugins import Plugins, Services
+from host.settings import build_settings
+from host.worker.orders import Place
+from host.worker.worker import Worker
+
+
+class Engine:
+    def __init__(self, config, **options):
+        """`config` is the content of a config.json."""
+        settings, metrics = (
+            build_settings({"load_format": "dummy", **options}, []),
+            Registry("host"),
+        )
+        with TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "config.json").write_text(json.dumps(config))
+            services = Services(settings.config, Plugins(settings), metrics, folder, print, print)
+            self.worker = worker = Worker(services, folder, Place())
+        self.executor = Executor(worker)
+        self.core = Core(worker.config, worker.layout, self.executor, time.monotonic, metrics)
+        if worker.overlaps:
+            self.core.overlap(self.executor.launch)
+        self._tickets = count()
+
+    def prompt(self, length, seed=0):
+        return random.Random(f"{length} {seed}").choices(range(self.worker.vocab_size), k=length)
+
+    def add(self, prompt, **sampling):
+        ticket, params = next(self._tickets), SamplingParams(**sampling)
+        self.core.add(
+            ticket,
+            GenerateRequest(request_id=str(ticket), prompt_token_ids=prompt, sampling=params),
+        )
+        return ticket
+
+    def step(self):
+        self.core.step()
+        return self.core.take_outputs()
+
+    def finish(self, tickets):
+        """Each request's outputs from now on."""
+        outputs = {ticket: [] for ticket in tickets}
+        while self.core.num_active:
+            for ticket, output in self.step().items():
+                outputs[ticket].append(output)
+        return list(outputs.values())

@@ -1,0 +1,76 @@
+"""Whole engines against the reference on the CPU, with the same dummy weights."""
+
+from functools import partial
+from statistics import mean
+
+from gpu_check.engine import Engine
+from hookspecs.testing import tiny
+from host.ops.device import CPU
+
+COMMON = {"vocab_size": 259, "eos_token_id": 2, "vocab_size_per_layer_input": 259}
+FALLBACK = {"model_type": "phi3", "pad_token_id": 0}
+LIMITS = {"threads": 1, "kv_cache_tokens": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 32}
+WORST_IN_FLOAT32 = 0.002
+MEAN_IN_BFLOAT16 = 0.05
+"""Rounding may change the experts or positions that a token picks, so the worst says little."""
+SAMPLING = [
+    {"temperature": 0, "min_tokens": 2, "stop_token_ids": [2]},
+    {"seed": 1, "top_k": 20, "top_p": 0.9, "logit_bias": {5: 1.0}},
+    {"seed": 2},
+]
+
+
+def config_of(family, **changes):
+    own = FALLBACK if family == "fallback" else {"model_type": family, **tiny.FAMILIES[family]}
+    return tiny.SHAPE | COMMON | own | changes
+
+
+def generate(engine, lengths, new_tokens, **more):
+    """The prompts are chunked, and the batch shrinks, so there are padded steps of two sizes."""
+    prompts = [engine.prompt(length) for length in lengths]
+    tickets = [
+        engine.add(prompt, max_tokens=new_tokens - index, **SAMPLING[index], **more)
+        for index, prompt in enumerate(prompts)
+    ]
+    outputs = engine.finish(tickets)
+    engine.core.cache.forget_prefixes()
+    return [
+        (prompt + [one.token_ids[0] for one in own], own)
+        for prompt, own in zip(prompts, outputs, strict=True)
+    ]
+
+
+def errors(reference, generated):
+    """Of each logprob, of the prompts' tokens and the new ones."""
+    tickets = [reference.add(tokens, max_tokens=0, prompt_logprobs=0) for tokens, _ in generated]
+    found = []
+    for (_, outputs), [true] in zip(generated, reference.finish(tickets), strict=True):
+        odds = [*outputs[0].prompt_logprobs, *(output.logprobs[0] for output in outputs)]
+        found += [
+            abs(a.logprob - b.logprob) for a, b in zip(odds, true.prompt_logprobs, strict=True)
+        ]
+    return found
+
+
+def check(device, family, dtype, lengths=None, new_tokens=None, **changes):
+    lengths = lengths or ((30, 5, 3) if device == CPU else (150, 5, 60))
+    new_tokens = new_tokens or (4 if device == CPU else 40)
+    config = config_of(family, **changes)
+    engine = Engine(config, device=device.type, ops="triton", dtype=dtype, **LIMITS)
+    reference = Engine(config, device="cpu", ops="reference", dtype=dtype, **LIMITS)
+    generated = generate(engine, lengths, new_tokens, logprobs=0, prompt_logprobs=0)
+    found = errors(reference, generated)
+    summary = f"logprob error {mean(found):.1e} on average, {max(found):.1e} at worst"
+    assert mean(found) < MEAN_IN_BFLOAT16, summary
+    assert dtype != "float32" or max(found) < WORST_IN_FLOAT32, summary
+    if engine.worker.overlaps:  # Without logprobs, the same steps are launched ahead.
+        ahead = generate(engine, lengths, new_tokens, prompt_logprobs=0)
+        assert [tokens for tokens, _ in ahead] == [tokens for tokens, _ in generated]
+    return summary
+
+
+CHECKS = {
+    f"{family} in {dtype}": partial(check, family=family, dtype=dtype)
+    for family in [*tiny.FAMILIES, "fallback"]
+    for dtype in ("float32", "bfloat16")
+}

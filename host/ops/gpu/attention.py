@@ -1,0 +1,180 @@
+"""Paged attention, for prefill and decode alike.
+
+A program takes one KV head, and a tile of queries from one chunk: some neighbouring tokens, each
+with all the heads that share that KV head. Where there are too few tiles to fill the GPU, the keys
+are split among several programs, and a second kernel merges their results.
+
+The grid depends only on the numbers of rows and chunks, so a captured launch fits any contexts.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from host.ops.gpu.rope import SCAN
+from host.ops.interface import BLOCK_TOKENS, AttentionLayer, PagedBatch
+
+MOST_SPLITS = 32
+SMALLEST_DOT = 16
+NO_WINDOW = 2**30
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+FLOOR = tl.constexpr(-1e30)
+"""Stands for the top score before any key is seen, since -inf less -inf is NaN."""
+
+
+@triton.jit
+def _product(left, right, onto):
+    if INTERPRETED:  # The interpreter multiplies bfloat16's bits as if they were integers.
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    if left.dtype == tl.float32:
+        result = tl.dot(left, right, onto, input_precision="ieee")
+    else:
+        result = tl.dot(left, right, onto)
+    return result
+
+
+@triton.jit(do_not_specialize=["sequences", "splits", "window", "visible_stride"])
+def attention_kernel(
+    out, pieces, levels, queries, cache, chunks, block_ids, visible,
+    sequences, splits, window, visible_stride, block_stride, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    DECODE: tl.constexpr,
+):  # fmt: skip
+    # The last tiles of a prompt see the most keys, so they start first.
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    kv_head, split = tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    chunk = tile
+    skipped = 0
+    if not DECODE:
+        # Chunk i begins at tile first_row // TOKENS + i, which leaves each one enough tiles.
+        chunk = tile * 0 - 1
+        for first in range(0, sequences, SCAN):
+            others = first + tl.arange(0, SCAN)
+            begins = tl.load(chunks + 4 * others, others < sequences, 0) // TOKENS + others
+            chunk += tl.sum(((begins <= tile) & (others < sequences)).to(tl.int32), 0)
+        skipped = (tile - chunk - tl.load(chunks + 4 * chunk) // TOKENS) * TOKENS
+    entry = chunks + 4 * chunk
+    tokens = tl.minimum(tl.load(entry + 1) - skipped, TOKENS)
+    if tokens <= 0:
+        return
+    start = tl.load(entry + 2) + skipped
+    table = block_ids + tl.load(entry + 3)
+
+    lane, column = tl.arange(0, LANES), tl.arange(0, COLUMNS)[None, :]
+    token = lane // GROUP
+    live, position = token < tokens, (start + token)[:, None]
+    row = (tl.load(entry) + skipped + token).to(tl.int64)
+    head = (row * KV_HEADS + kv_head) * GROUP + lane % GROUP
+    inside = live[:, None] & (column < DIM)
+    q = tl.load(queries + head[:, None] * DIM + column, inside, 0)
+
+    oldest = tl.maximum(start + 1 - window, 0) // KEYS * KEYS
+    share = tl.cdiv(start + tokens - oldest, splits * KEYS) * KEYS
+    begin = oldest + split * share
+    end = tl.minimum(begin + share, start + tokens)
+    top = tl.full([LANES], FLOOR, tl.float32)
+    total = tl.zeros([LANES], tl.float32)
+    mixed = tl.zeros([LANES, COLUMNS], tl.float32)
+    for at in range(begin, end, KEYS):
+        key = at + tl.arange(0, KEYS)
+        written = key < end  # The rest of a block may hold anything, even NaN.
+        block = tl.load(table + key // BLOCK, written, 0).to(tl.int64)
+        slot = cache + (block * block_stride + (kv_head * BLOCK + key % BLOCK) * DIM)[:, None]
+        stored = written[:, None] & (column < DIM)
+        k = tl.load(slot + column, stored, 0)
+        scores = _product(q, tl.trans(k), tl.zeros([LANES, KEYS], tl.float32))
+
+        seen = (key[None, :] <= position) & (key[None, :] > position - window)
+        if visible is not None:
+            words = visible + row[:, None] * visible_stride + key[None, :] // BLOCK
+            bits = tl.load(words, live[:, None] & written[None, :], 0)
+            seen = seen & ((bits >> (key[None, :] % BLOCK)) & 1 != 0)
+        scores = tl.where(seen, scores * scale, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        odds, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        top, total = higher, total * fade + tl.sum(odds, 1)
+        v = tl.load(slot + KV_HEADS * BLOCK * DIM + column, stored, 0)
+        mixed = _product(odds.to(v.dtype), v, mixed * fade[:, None])
+
+    total = tl.maximum(total, 1)  # It is less only if no key was seen.
+    mixed /= total[:, None]
+    if splits == 1:
+        tl.store(out + head[:, None] * DIM + column, mixed.to(out.dtype.element_ty), inside)
+    else:
+        piece = head * splits + split
+        tl.store(pieces + piece[:, None] * DIM + column, mixed, inside)
+        tl.store(levels + piece, top + tl.log2(total), live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    out, pieces, levels, splits, DIM: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """`levels` holds the log2 of each piece's sum of exponentials."""
+    head = tl.program_id(0).to(tl.int64)
+    split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    piece = head * splits + split
+    level = tl.load(levels + piece, split < splits, FLOOR)
+    weights = tl.exp2(level - tl.max(level, 0))
+    inside = (split < splits)[:, None] & (column < DIM)[None, :]
+    values = tl.load(pieces + piece[:, None] * DIM + column[None, :], inside, 0)
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + head * DIM + column, merged.to(out.dtype.element_ty), column < DIM)
+
+
+class Tiling(NamedTuple):
+    lanes: int
+    """Queries in a tile."""
+    keys: int
+    warps: int
+    stages: int
+
+
+def _tiling(columns: int, dtype: torch.dtype, decode: bool) -> Tiling:
+    """Wider heads take smaller tiles, to stay within registers and shared memory."""
+    if dtype == torch.float32:  # Its products do not run on the tensor cores.
+        return Tiling(SMALLEST_DOT, SMALLEST_DOT, 4, 1)
+    keys = max(min(64, 8192 // columns), SMALLEST_DOT)
+    return Tiling(SMALLEST_DOT, keys, 4, 3) if decode else Tiling(2 * keys, keys, 8, 3)
+
+
+def attend(
+    queries: Tensor,
+    layer: AttentionLayer,
+    batch: PagedBatch,
+    kv: Tensor,
+    visible: Tensor | None,
+    programs: int,
+) -> Tensor:
+    """`kv` is the layer's part of the cache, and `programs` is how many fill the device."""
+    rows, sequences, dim = queries.shape[0], batch.chunks.shape[0], layer.head_dim
+    kv_heads, decode = kv.shape[1] // 2, rows == sequences
+    group, columns = layer.heads // kv_heads, max(triton.next_power_of_2(dim), SMALLEST_DOT)
+    tiling = _tiling(columns, kv.dtype, decode)
+    lanes = max(tiling.lanes, triton.next_power_of_2(group))
+    tokens = 1 if decode else lanes // group
+    tiles = rows if decode else rows // tokens + sequences
+    splits = max(min(programs // (tiles * kv_heads), MOST_SPLITS), 1)
+
+    out = torch.empty_like(queries)
+    count = rows * layer.heads * splits if splits > 1 else 1
+    pieces, levels = (torch.empty(count, width, device=kv.device) for width in (dim, 1))
+    attention_kernel[tiles * kv_heads, splits](
+        out, pieces, levels, queries, kv, batch.chunks, batch.block_ids, visible,
+        sequences, splits, min(layer.window or NO_WINDOW, NO_WINDOW),
+        0 if visible is None else visible.stride(0), kv.stride(0),
+        (layer.scale or dim**-0.5) * math.log2(math.e),
+        KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=BLOCK_TOKENS,
+        TOKENS=tokens, LANES=lanes, KEYS=tiling.keys, COLUMNS=columns, DECODE=decode,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    if splits > 1:
+        merge_kernel[(rows * layer.heads,)](
+            out, pieces, levels, splits, DIM=dim, SPLITS=MOST_SPLITS, COLUMNS=columns
+        )
+    return out

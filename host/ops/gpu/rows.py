@@ -1,0 +1,81 @@
+"""Kernels that treat each row by itself: norms and activations. They compute in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from host.ops.interface import Activation, Norm
+
+NORM_TILE, ACTIVATION_TILE = 4096, 2048
+"""Elements that one program takes. Narrow rows share a program."""
+
+
+@triton.jit(do_not_specialize=["parts"])
+def norm_kernel(
+    out, x, weight, scale, parts, eps,
+    WIDTH: tl.constexpr, STREAMS: tl.constexpr, ADD: tl.constexpr,
+    PARTS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    part = tl.program_id(0).to(tl.int64) * PARTS + tl.arange(0, PARTS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    at, inside = part * WIDTH + column, (part < parts) & (column < WIDTH)
+    values = tl.load(x + at, inside, 0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
+    values *= tl.load(weight + part % STREAMS * WIDTH + column, inside, 0)
+    if ADD:
+        values += tl.load(out + at, inside, 0)
+    if scale is not None:
+        values *= tl.load(scale)
+    tl.store(out + at, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def activation_kernel(
+    out, x, times, rows, x_stride, times_stride, scale,
+    WIDTH: tl.constexpr, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    values = tl.load(x + row * x_stride + column, inside, 0).to(tl.float32) * scale
+    if KIND == "silu":
+        values *= tl.sigmoid(values)
+    elif KIND == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2y).
+        values *= tl.sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
+    elif KIND == "tanh":
+        values = 2 * tl.sigmoid(2 * values) - 1
+    else:
+        values = tl.sigmoid(values)
+    if times is not None:
+        values *= tl.load(times + row * times_stride + column, inside, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), inside)
+
+
+def normalize(
+    out: Tensor, x: Tensor, norm: Norm, add: bool = False, scale: Tensor | None = None
+) -> Tensor:
+    """Fill `out`, or `add` to it."""
+    assert out.is_contiguous() and out.shape == x.shape
+    width = norm.width
+    columns = triton.next_power_of_2(width)
+    parts, together = x.numel() // width, max(NORM_TILE // columns, 1)
+    norm_kernel[(triton.cdiv(parts, together),)](
+        out, x.contiguous(), norm.weight, scale, parts, float(norm.eps),
+        WIDTH=width, STREAMS=norm.streams, ADD=add, PARTS=together, COLUMNS=columns, num_warps=8,
+    )  # fmt: skip
+    return out
+
+
+def activate(
+    x: Tensor, kind: Activation, scale: float, times: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    rows, width = x.shape
+    out = torch.empty(rows, width, dtype=dtype, device=x.device)
+    columns = min(triton.next_power_of_2(width), ACTIVATION_TILE)
+    together = ACTIVATION_TILE // columns
+    activation_kernel[triton.cdiv(rows, together), triton.cdiv(width, columns)](
+        out, x, times, rows, x.stride(0), 0 if times is None else times.stride(0), float(scale),
+        WIDTH=width, KIND=kind, ROWS=together, COLUMNS=columns,
+    )  # fmt: skip
+    return out

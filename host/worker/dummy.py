@@ -1,0 +1,47 @@
+"""Random weights for `--load-format dummy`. They depend only on their names and shapes."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from host.model_files import read_json
+from host.models.model import FLOATS, Weight
+
+PERIOD = 262_147
+"""A larger tensor repeats its values, since drawing billions takes minutes. Being prime, this
+does not make rows repeat."""
+
+
+def declared_dtype(folder: Path) -> torch.dtype:
+    """The type that its config.json names, or else bfloat16."""
+    raw = read_json(folder / "config.json")
+    names = [
+        f"torch.{section.get(key)}"
+        for section in (raw, raw.get("text_config"))
+        if isinstance(section, Mapping)
+        for key in ("dtype", "torch_dtype")
+    ]
+    return next((kind for name in names for kind in FLOATS if str(kind) == name), torch.bfloat16)
+
+
+def _values(name: str, weight: Weight) -> Tensor:
+    seeded = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    if not weight.dtype.is_floating_point:
+        return torch.randint(1, 2**31, weight.shape, generator=seeded)
+    count = math.prod(weight.shape)
+    noise = torch.randn(min(count, PERIOD), generator=seeded)
+    if len(weight.shape) > 1:
+        noise *= weight.shape[-1] ** -0.5  # A matrix keeps its input's scale.
+    else:
+        noise = 0.1 * noise + (0 if name.endswith("bias") else 0.5)
+    return noise.to(weight.dtype).repeat(math.ceil(count / PERIOD))[:count].view(weight.shape)
+
+
+def dummy_weights(weights: Mapping[str, Weight]) -> Iterator[tuple[str, Tensor]]:
+    """This rank's slice of each."""
+    for name, weight in weights.items():
+        yield name, (_values(name, weight) if weight.fixed is None else weight.fixed)[weight.own]

@@ -1,0 +1,35 @@
+"""Runs a GPU's largest step before its cache is sized."""
+
+import math
+
+import torch
+
+from hookspecs import Config, SamplingParams
+from host.models.model import Model
+from host.ops.interface import BLOCK_TOKENS, Ops
+from host.ops.memory import lazy_zeros
+from host.worker.runner import SCORED_ROWS, Runner
+from host.worker.step import Chunk
+
+COSTLIEST = SamplingParams(top_p=0.5, logprobs=1, prompt_logprobs=1)
+
+
+def profile_step(ops: Ops, model: Model, config: Config, max_length: int) -> None:
+    """torch keeps the memory that the step took, so what is free afterwards is for the cache.
+
+    Every rank runs it. Its results mean nothing, so all positions share a single block.
+    """
+    torch.cuda.empty_cache()
+    groups = model.state_groups
+    caches = [lazy_zeros((1, *g.block.shape), g.block.dtype, ops.device) for g in groups]
+    each, rest = divmod(config.max_num_batched_tokens, config.max_num_seqs)
+    chunks = []
+    for index in range(config.max_num_seqs):
+        length = min(each + (index < rest), max_length)
+        tables = [[0] * math.ceil(length / BLOCK_TOKENS)] * len(groups)
+        scored = range(length - 1 if index * (length - 1) < SCORED_ROWS else 0)
+        chunks.append(Chunk([0] * length, 0, length, tables, length, COSTLIEST, 0, scored, True))
+    runner = Runner(ops, model, caches)
+    # The second step has one row, and compiles the decode kernels before a request waits for them.
+    for step in chunks, [Chunk([0], 0, 1, [[0]] * len(groups), 1, COSTLIEST, 0, range(0), True)]:
+        runner.lead(step, lambda _: None)()
