@@ -97,9 +97,11 @@ class Layer:
         self.mlp_norm = build.norm(f"{name}.post_attention_layernorm", hidden, eps)
         self.mlp = config.mlp(build, f"{name}.mlp", index)
 
-    def add_to(self, hidden: Tensor, batch: PagedBatch) -> None:
-        qkv = self.qkv(hidden, self.attention_norm)
-        self.output.add_to(hidden, self.ops.attention(qkv, self.attention, batch))
+    def attend(self, hidden: Tensor, batch: PagedBatch) -> Tensor:
+        return self.ops.attention(self.qkv(hidden, self.attention_norm), self.attention, batch)
+
+    def add_to(self, hidden: Tensor, attended: Tensor) -> None:
+        self.output.add_to(hidden, attended)
         self.mlp.add_to(hidden, self.mlp_norm)
 
 
@@ -121,9 +123,16 @@ class Decoder:
     def forward(
         self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
     ) -> Tensor:
-        hidden = self.embedding.rows(token_ids)
-        for layer in self.layers:
-            layer.add_to(hidden, state[0])
+        hidden, [batch], last = self.embedding.rows(token_ids), state, self.layers[-1]
+        for layer in self.layers[:-1]:
+            layer.add_to(hidden, layer.attend(hidden, batch))
+        attended = last.attend(hidden, batch)
+        if every_row or batch.chunks.shape[0] == hidden.shape[0]:
+            last.add_to(hidden, attended)
+        else:  # Later tokens need only the other rows' KV.
+            ends = batch.chunks[:, 0] + batch.chunks[:, 1] - 1
+            last.add_to(wanted := hidden[ends], attended[ends])
+            hidden[ends] = wanted
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

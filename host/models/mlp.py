@@ -44,14 +44,15 @@ def build_experts(
     columns = (slice(None), *rows) if rows else ()
     gate_up = partial(Part, f"{name}.gate_up_proj", (count, 2 * inner, width))
     down = partial(Part, f"{name}.down_proj", (count, width, inner))
+    place = partial(Weight, quantized=build.quantized)
     for e in range(count):
         for part, which in enumerate(["gate", "up"]):
             load = partial(experts.gate_up[e].load, part)
             fused = gate_up((e, slice(part * inner, (part + 1) * inner)))
-            weight = Weight((inner, width), build.dtype, load, rows, fused)
+            weight = place((inner, width), build.dtype, load, rows, fused)
             build.weights[f"{name}.{e}.{which}_proj.weight"] = weight
         load = partial(experts.down[e].load, 0)
-        weight = Weight((width, inner), build.dtype, load, columns, down((e,)))
+        weight = place((width, inner), build.dtype, load, columns, down((e,)))
         build.weights[f"{name}.{e}.down_proj.weight"] = weight
     return experts
 

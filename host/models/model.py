@@ -16,6 +16,8 @@ from host.models.parallel import Ranks, SplitInputs, SplitVocabulary
 from host.ops.interface import Block, Gate, Linear, Norm, Ops, PagedBatch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INT8_BYTES = 34 / 32
+"""Of a weight, with its share of a scale."""
 OTHER_TOWERS = re.compile(
     r"(model\.)?(mtp|visual|vision_tower|audio_tower|embed_vision|embed_audio)\."
 )
@@ -52,6 +54,11 @@ class Weight:
     """The only values that it may have, where the config determines them."""
     provided: bool = False
     """Whether a plugin holds it, so that it is never loaded."""
+    quantized: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return int(math.prod(self.shape) * (INT8_BYTES if self.quantized else self.dtype.itemsize))
 
     @property
     def stored_types(self) -> tuple[torch.dtype, ...]:
@@ -124,14 +131,17 @@ class Builder:
         split = split if ranks.size > 1 else None
         width = inputs // ranks.size if split == "inputs" else inputs
         sizes = [n // ranks.size if split == "outputs" else n for n in parts.values()]
-        layer = self.ops.linear(width, sizes, self.dtype if exact else self.matrix_dtype, gate=gate)
+        quantized = self.quantized and not exact
+        layer = self.ops.linear(width, sizes, torch.int8 if quantized else self.dtype, gate=gate)
         if split == "inputs":
             layer = SplitInputs(layer, ranks)
         for part, (name, outputs) in enumerate(parts.items()):
             rows = (ranks.share(outputs),) if split == "outputs" else ()
             own = (slice(None), ranks.share(inputs)) if split == "inputs" else rows
             load = partial(layer.load, part)
-            self.weights[f"{name}.weight"] = Weight((outputs, inputs), self.dtype, load, own)
+            self.weights[f"{name}.weight"] = Weight(
+                (outputs, inputs), self.dtype, load, own, quantized=quantized
+            )
             if bias:
                 load = partial(layer.load_bias, part)
                 self.weights[f"{name}.bias"] = Weight((outputs,), torch.float32, load, rows)
@@ -144,8 +154,9 @@ class Builder:
         length = math.ceil(tokens / self.ranks.size)
         own = self.ops.linear(width, [length], self.matrix_dtype)
         layer = SplitVocabulary(own, self.ranks, tokens, length)
+        load, rows = partial(layer.load, 0), (self.ranks.share(tokens),)
         self.weights[f"{name}.weight"] = Weight(
-            (tokens, width), self.dtype, partial(layer.load, 0), (self.ranks.share(tokens),)
+            (tokens, width), self.dtype, load, rows, quantized=self.quantized
         )
         return layer
 

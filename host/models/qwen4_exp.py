@@ -96,7 +96,9 @@ class SparseAttention(GatedAttention):
             build.norm(f"{name}.{p}_layernorm", dim, config.rms_norm_eps, plus=1) for p in "qk"
         )
         width = (config.indexer_n_heads + 1) * dim
-        self.index_qk = build.linear(config.hidden_size, {f"{name}.index_qk_proj": width})
+        self.index_qk = build.linear(
+            config.hidden_size, {f"{name}.index_qk_proj": width}, exact=True
+        )
         self.indexer = IndexerLayer(
             self.layer.index, layout.rope, (q_norm, k_norm), group, config.indexer_budget // group
         )

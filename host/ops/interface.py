@@ -181,8 +181,12 @@ class Ops(Protocol):
     """Where it keeps weights, and expects every tensor. Only `load` takes any other."""
     captures: bool = False
     """Whether decode steps should go through `capture`."""
+    captures_each_size_to: int = 0
+    """Where padding would cost time: the largest batch to capture, and none is padded."""
     overlaps: bool = False
     """Whether calls only queue work, so that a step is worth launching before the last has run."""
+    quantizes: bool = False
+    """Whether matrices may be of the type int8. They still load and give floats."""
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A quicker way to call `step`, which may be run a few times to find it.

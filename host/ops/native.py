@@ -2,15 +2,17 @@
 
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.util import find_spec
-from types import ModuleType
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hookspecs import ConfigError
+from host.ops import tape
 from host.ops.interface import (
     BLOCK_TOKENS,
     Activation,
@@ -52,7 +54,7 @@ def _state(batch: PagedBatch) -> tuple[Tensor, Tensor, Tensor]:
     return batch.cache, batch.chunks, batch.block_ids
 
 
-def _ending(kernels: ModuleType, gate: Gate | None) -> int:
+def _ending(kernels: SimpleNamespace, gate: Gate | None) -> int:
     return int(getattr(kernels, f"{gate.upper()}_GATE" if gate else "STORE"))
 
 
@@ -61,7 +63,7 @@ class PackedLinear:
 
     def __init__(
         self,
-        kernels: ModuleType,
+        kernels: SimpleNamespace,
         matrix: Tensor,
         inputs: int,
         parts: Sequence[int],
@@ -114,7 +116,13 @@ class PackedExperts:
     """The experts' matrices lie end to end, so that one call runs them all."""
 
     def __init__(
-        self, kernels: ModuleType, gate_up: Tensor, down: Tensor, width: int, inner: int, gate: Gate
+        self,
+        kernels: SimpleNamespace,
+        gate_up: Tensor,
+        down: Tensor,
+        width: int,
+        inner: int,
+        gate: Gate,
     ) -> None:
         self.gate_up = [PackedLinear(kernels, m, width, [inner] * 2, gate) for m in gate_up]
         self.down = [PackedLinear(kernels, m, inner, [width], None) for m in down]
@@ -130,11 +138,19 @@ class PackedExperts:
 class NativeOps(Ops):
     """Keeps weights in their own type and computes in float32, in one fixed order."""
 
+    captures = quantizes = True
+    captures_each_size_to = tape.MOST_ROWS
+
     def __init__(self, variant: str, threads: int) -> None:
         self.name = f"native ({variant})"
-        self.kernels: ModuleType = importlib.import_module(f"host.ops._{variant}")
+        self.kernels = SimpleNamespace(**vars(importlib.import_module(f"host.ops._{variant}")))
         self.kernels.set_threads(threads)
         self._arena = Arena()
+        self._recorder = tape.Recorder(self.kernels)
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        recorded = cache(partial(self._recorder.record, step))  # When it is first needed.
+        return lambda: recorded()()
 
     def _matrices(self, count: int, inputs: int, outputs: int, dtype: torch.dtype) -> Tensor:
         panel, group = self.kernels.PANEL, self.kernels.PANEL_GROUP

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -35,7 +35,8 @@ class CapturedDecodes:
         self, ops: Ops, model: Model, caches: Sequence[Tensor], max_sequences: int, max_length: int
     ) -> None:
         self._model = model
-        self._sizes = buckets(max_sequences)
+        each = range(1, min(max_sequences, ops.captures_each_size_to) + 1)
+        self._sizes = each or buckets(max_sequences)
         self._max_length = max_length
         most, buffer = self._sizes[-1], partial(torch.zeros, dtype=torch.int32, device=ops.device)
         entries = most * math.ceil(max_length / BLOCK_TOKENS)
@@ -43,7 +44,7 @@ class CapturedDecodes:
         self._state = [PagedBatch(cache, buffer(most, 4), buffer(entries)) for cache in caches]
         self._lay_out(Pass([], [], [], []), most)
         # The largest comes first, so that the others fit into the memory that it took.
-        self._steps = {size: ops.capture(partial(self._step, size)) for size in self._sizes[::-1]}
+        self._steps = {size: ops.capture(self._step(size)) for size in self._sizes[::-1]}
 
     def covers(self, work: Pass) -> bool:
         rows = len(work.spans)
@@ -61,9 +62,10 @@ class CapturedDecodes:
         fill(self._token_ids, token_ids)
         return self._steps[size]()[:rows]
 
-    def _step(self, size: int) -> Tensor:
+    def _step(self, size: int) -> Callable[[], Tensor]:
+        token_ids = self._token_ids[:size]
         state = [PagedBatch(one.cache, one.chunks[:size], one.block_ids) for one in self._state]
-        return self._model.logits(self._model.forward(self._token_ids[:size], state))
+        return lambda: self._model.logits(self._model.forward(token_ids, state))
 
     def _lay_out(self, work: Pass, size: int) -> None:
         """A kernel checks no index, and a wrong one would corrupt other requests silently."""

@@ -1,6 +1,5 @@
 """Builds a model, and fills it from its checkpoint."""
 
-import math
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from hookspecs import Config
+from hookspecs import Config, ConfigError
 from host.models.model import Builder, Model, ModelConfig
 from host.models.parallel import Ranks
 from host.ops.interface import Ops
@@ -38,6 +37,10 @@ def load_model(
     exact_digest: bool = True,
 ) -> Loaded:
     """`ask` finds a table's provider. Without `exact_digest`, such a table is never read."""
+    if config.quantization and not ops.quantizes:
+        raise ConfigError(
+            f"--quantization needs the CPU's native kernels, and these are {ops.name}"
+        )
     embedding, head = model_config.embedding_names
     checkpoint = None
     if config.load_format != "dummy":
@@ -57,9 +60,7 @@ def load_model(
         builder.stored = checkpoint.stored
         builder.provide = partial(provide, ask, checkpoint, config.max_num_batched_tokens)
     model = model_config.build(builder)
-    size = sum(
-        math.prod(w.shape) * w.dtype.itemsize for w in builder.weights.values() if not w.provided
-    )
+    size = sum(weight.nbytes for weight in builder.weights.values() if not weight.provided)
     sizing.Memory(ops.device, place.local_ranks).require("the model", size // place.world_size)
 
     shapes = {name: weight.shape for name, weight in builder.weights.items()}

@@ -2,10 +2,12 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hookspecs import TokenLogprobs
@@ -14,6 +16,7 @@ from host.ops.interface import Ops, Sampling
 from host.worker.step import Chunk, ChunkResult, Pending
 
 GREEDY_BELOW = 1e-6
+GREEDY = Sampling(temperature=0, min_p=0, top_k=0, top_p=1, draw=0)
 
 
 def draw(seed: int, position: int) -> float:
@@ -34,41 +37,62 @@ def describe_odds(logprobs: Tensor, token: int, count: int) -> TokenLogprobs:
     return TokenLogprobs(_shortened(float(own)), int((logprobs > own).count_nonzero()) + 1, top)
 
 
-def _count(tokens: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    ids, counts = np.unique(np.array(tokens, np.int64), return_counts=True)
-    return upload(torch.from_numpy(ids), device), upload(torch.from_numpy(counts), device)
+def _places(tokens: Mapping[int, Sequence[int]], vocab: int) -> NDArray[np.int64]:
+    """Where each row's tokens are in the flattened logits."""
+    return np.concatenate([np.array(ids, np.int64) + row * vocab for row, ids in tokens.items()])
 
 
-def _adjust(logits: Tensor, chunk: Chunk) -> None:
-    """Apply one request's bias, penalties and minimum length."""
-    params, device = chunk.sampling, logits.device
-    if params.logit_bias:
-        ids = upload(torch.tensor(list(params.logit_bias)), device)
-        logits[ids] += upload(torch.tensor(list(params.logit_bias.values())), device)
-    if (penalty := params.repetition_penalty) != 1:
-        ids, _ = _count(chunk.tokens, device)
-        seen = logits[ids]
-        logits[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
-    if params.presence_penalty or params.frequency_penalty:
-        ids, counts = _count(chunk.tokens[chunk.prompt_length :], device)
-        logits[ids] -= counts * params.frequency_penalty + params.presence_penalty
-    if params.stop_token_ids and chunk.end - chunk.prompt_length < params.min_tokens:
-        logits.index_fill_(0, upload(torch.tensor(params.stop_token_ids), device), -torch.inf)
+def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
+    """Apply biases, penalties and minimum lengths, each to all of the rows that have one."""
+    flat, vocab = logits.view(-1), logits.shape[1]
+    asked = [chunk.sampling for chunk in chunks]
+
+    def send(values: NDArray[Any]) -> Tensor:
+        return upload(torch.from_numpy(values), logits.device)
+
+    def spread(setting: str, places: NDArray[np.int64]) -> NDArray[np.float32]:
+        return np.array([getattr(p, setting) for p in asked], np.float32)[places // vocab]
+
+    if biases := {row: p.logit_bias for row, p in enumerate(asked) if p.logit_bias}:
+        places = _places({row: list(bias) for row, bias in biases.items()}, vocab)
+        amounts = [amount for bias in biases.values() for amount in bias.values()]
+        flat.index_add_(0, send(places), send(np.array(amounts, np.float32)))
+    if seen := {
+        row: chunks[row].tokens for row, p in enumerate(asked) if p.repetition_penalty != 1
+    }:
+        places = _places(seen, vocab)
+        index, penalty = send(places), send(spread("repetition_penalty", places))
+        old = flat.index_select(0, index)
+        flat.index_copy_(0, index, torch.where(old > 0, old / penalty, old * penalty))
+    if replies := {
+        row: chunk.tokens[chunk.prompt_length :]
+        for row, chunk in enumerate(chunks)
+        if chunk.sampling.presence_penalty or chunk.sampling.frequency_penalty
+    }:
+        places, counts = np.unique(_places(replies, vocab), return_counts=True)
+        costs = counts * spread("frequency_penalty", places) + spread("presence_penalty", places)
+        flat.index_add_(0, send(places), send(-costs.astype(np.float32)))
+    if barred := {
+        row: chunk.sampling.stop_token_ids
+        for row, chunk in enumerate(chunks)
+        if chunk.end - chunk.prompt_length < chunk.sampling.min_tokens
+    }:
+        flat.index_fill_(0, send(_places(barred, vocab)), -torch.inf)
+
+
+def _settings(chunk: Chunk) -> Sampling:
+    p = chunk.sampling
+    if p.temperature < GREEDY_BELOW:
+        return GREEDY
+    return Sampling(p.temperature, p.min_p, p.top_k, p.top_p, draw(chunk.seed, chunk.end))
 
 
 def sample(ops: Ops, logits: Tensor, chunks: Sequence[Chunk]) -> tuple[Tensor, Pending]:
     """Pick the token that follows each chunk, on the device. It overwrites `logits`."""
     wanted = any(chunk.sampling.logprobs is not None for chunk in chunks)
     logprobs = ops.log_softmax(logits) if wanted else None
-    settings = []
-    for row, chunk in zip(logits, chunks, strict=True):
-        _adjust(row, chunk)
-        p = chunk.sampling
-        temperature = p.temperature if p.temperature >= GREEDY_BELOW else 0
-        settings.append(
-            Sampling(temperature, p.min_p, p.top_k, p.top_p, draw(chunk.seed, chunk.end))
-        )
-    picked = ops.sample(logits, settings)
+    _adjust(logits, chunks)
+    picked = ops.sample(logits, [_settings(chunk) for chunk in chunks])
     tokens = download(picked)
 
     def collect() -> list[ChunkResult]:

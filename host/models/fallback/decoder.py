@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hookspecs import ConfigError
 from host.models.fallback.attention import IMPLEMENTATION, Call, attend
 from host.models.fallback.network import Unsupported, make_network, place_weights, refusing
 from host.models.model import Builder, StateGroup
@@ -24,6 +25,10 @@ class Decoder:
         self._model_type = raw["model_type"]
         self._ops, self._dtype = build.ops, build.dtype
         self._layers: list[tuple[int, AttentionLayer]] = []  # Each with its state group.
+        if build.quantized:  # Its rounding would hide the faults that the trial looks for.
+            raise ConfigError(
+                f"{self._model_type} runs through the fallback, which has no --quantization"
+            )
         with refusing(self._model_type):
             self._network = make_network(raw)
             self._body = self._network.get_decoder()

@@ -63,7 +63,7 @@ class Mixture:
         self.ops, self.top_k, self.scale = build.ops, config.top_k_experts, hidden**-0.5
         self.ranks = build.ranks
         self.router_norm = Norm(build.tensor(f"{name}.router.scale", hidden), eps)
-        self.router = build.linear(hidden, {f"{name}.router.proj": count})
+        self.router = build.linear(hidden, {f"{name}.router.proj": count}, exact=True)
         self.expert_scales = build.tensor(f"{name}.router.per_expert_scale", count)
         self.experts = build_experts(build, f"{name}.experts", count, hidden, inner, "gelu")
         self.before = build.norm(f"{name}.pre_feedforward_layernorm_2", hidden, eps)

@@ -3,11 +3,19 @@
 #pragma once
 #include "tensor.h"
 
+#include <omp.h>
+
 #define REQUIRE(condition)                                                                         \
     if (!(condition)) return PyErr_Format(PyExc_ValueError, "kernel arguments need %s", #condition)
 #define ARG(tensor) to_tensor, &tensor
-#define WITHOUT_GIL(...) Py_BEGIN_ALLOW_THREADS __VA_ARGS__; Py_END_ALLOW_THREADS
+#define WITHOUT_GIL(...)                                                                           \
+    Py_BEGIN_ALLOW_THREADS                                                                         \
+    kernel_seconds -= omp_get_wtime();                                                             \
+    __VA_ARGS__;                                                                                   \
+    kernel_seconds += omp_get_wtime();                                                             \
+    Py_END_ALLOW_THREADS
 
+extern _Thread_local double kernel_seconds;  // For benchmarks, which compare it with a step's time.
 extern PyMethodDef row_methods[], state_methods[];
 
 static inline Slice as_slice(Tensor t) { return (Slice){t.data, t.step}; }
@@ -26,8 +34,8 @@ static inline bool is_matrix(Tensor t, int inputs, int64_t outputs) {
 static inline Matrix as_matrix(Tensor t, int inputs) { return (Matrix){t.data, t.type, t.shape[t.dims - 2], inputs}; }
 
 static inline bool all_below(Tensor indices, int limit) {
-    const int32_t *values = indices.data;
-    for (size_t i = 0; i < indices.shape[0] * indices.step; i++)
-        if (values[i] < 0 || values[i] >= limit) return false;
-    return true;
+    const uint32_t *values = indices.data;
+    uint32_t highest = 0;
+    for (size_t i = 0; i < indices.shape[0] * indices.step; i++) highest = values[i] > highest ? values[i] : highest;
+    return highest < (uint32_t)limit;
 }

@@ -1,10 +1,11 @@
 // The Python module, and its bindings of the matmul and of sampling.
-#include <omp.h>
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 #include "binding.h"
+
+_Thread_local double kernel_seconds;
 
 static PyObject *move_rows(PyObject *args, bool packing) {
     Tensor packed = {2, WEIGHTS}, rows = {2, FLOATS}, outputs = {1, I32};
@@ -73,6 +74,8 @@ static PyObject *py_set_threads(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_seconds(PyObject *self, PyObject *unused) { return PyFloat_FromDouble(kernel_seconds); }
+
 static PyObject *py_variants(PyObject *self, PyObject *unused) {
 #if defined(__x86_64__)
     // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
@@ -95,6 +98,7 @@ static PyMethodDef methods[] = {
     {"log_softmax", py_log_softmax, METH_VARARGS, "log_softmax(out, logits)"},
     {"sample", py_sample, METH_VARARGS, "sample(tokens, logits, settings)"},
     {"set_threads", py_set_threads, METH_VARARGS, "set_threads(count), for calls from this thread"},
+    {"seconds", py_seconds, METH_NOARGS, "seconds(): how long this thread's calls have been in kernels"},
     {"variants", py_variants, METH_NOARGS, "variants(): the builds that this processor runs, best first"},
     {NULL},
 };
