@@ -4,6 +4,8 @@ INSTALLED := .venv/.installed
 
 .PHONY: install serve test lint gpu-check
 
+.PHONY: install serve test lint sanitize check-arm check-avx512
+
 install: $(INSTALLED)
 
 serve: install
@@ -23,6 +25,15 @@ lint: install
 CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
 gpu-check:
 	PYTHONPATH=.:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -u -m gpu_check $(ARGS)
+
+sanitize: install
+	OMP_WAIT_POLICY=passive $(BIN)/python tests/kernels/sanitize.py $(ARGS)
+
+check-arm: install
+	OMP_WAIT_POLICY=passive $(BIN)/python tests/kernels/arm.py $(ARGS)
+
+check-avx512: install
+	OMP_WAIT_POLICY=passive $(BIN)/python tests/kernels/avx512.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

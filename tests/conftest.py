@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=20)
 settings.load_profile("seeded")
 
 

@@ -1,0 +1,114 @@
+"""Runs the kernels' tests on the aarch64 builds.
+
+pytest and torch stay native. Each call goes to `arm_server.py` in an aarch64 Python under qemu,
+with copies of its tensors in shared memory.
+"""
+
+import mmap
+import os
+import pickle
+import subprocess
+import sys
+from functools import partial
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from common import HERE, build, extensions, require, run, run_tests
+
+from host.ops import native
+
+FOLDER = Path("build/arm").resolve()
+ROOT = FOLDER / "root"
+COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+SHARED_BYTES, ALIGNMENT = 1 << 30, 64
+
+
+def unpack_python():
+    """Fetches the arm64 packages with an apt state of its own, so that the system is untouched."""
+    require("apt-get", "apt")
+    state, partly = FOLDER / "apt", FOLDER / "unpacking"
+    for name in "lists", "archives":
+        (state / name / "partial").mkdir(parents=True, exist_ok=True)
+    settings = [f"Dir::State={state}", f"Dir::Cache={state}", "Dir::State::status=/dev/null"]
+    settings += ["APT::Architecture=arm64", "APT::Architectures=arm64", "Debug::NoLocking=1"]
+    apt = ["apt-get", "-qq", *(f"-o{setting}" for setting in settings)]
+    run(*apt, "update")
+    packages = "python3", "libpython3-dev", "libgomp1"
+    run(*apt, "install", "--download-only", "--no-install-recommends", *packages)
+    for package in state.glob("archives/*.deb"):
+        run("dpkg", "--extract", package, partly)
+    partly.rename(ROOT)
+
+
+def bytes_of(tensor):
+    """The memory from its first element to its last, with any gaps."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    count = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+    return tensor.as_strided([count], [1]).view(torch.uint8)
+
+
+class Server:
+    def __init__(self):
+        file = os.memfd_create("tensors")
+        os.ftruncate(file, SHARED_BYTES)
+        self._shared = torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
+        python = [QEMU, "-cpu", "max", "-L", ROOT, ROOT / "usr/bin/python3", "-I"]
+        command = [*python, HERE / "arm_server.py", FOLDER, str(file)]
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, pass_fds=[file])
+
+    def _ask(self, *request):
+        try:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            answer = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            pytest.exit(f"{request[:2]} ended the emulated process: {self._process.wait()}", 1)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _call(self, module, function, *arguments):
+        sent, copies, end = list(arguments), [], 0
+        for index, tensor in enumerate(arguments):
+            if isinstance(tensor, torch.Tensor):
+                ours = bytes_of(tensor)
+                copies.append((ours, self._shared[end : end + len(ours)].copy_(ours)))
+                kind = str(tensor.dtype).removeprefix("torch.")
+                layout = {"shape": tuple(tensor.shape), "strides": tensor.stride()}
+                sent[index] = SimpleNamespace(offset=end, kind=kind, **layout)
+                end += len(ours) + -len(ours) % ALIGNMENT
+        answer = self._ask(module, function, sent)
+        # An input may overlap an output, and its stale copy must not come back.
+        for ours, theirs in [pair for pair in copies if not torch.equal(*pair)]:
+            ours.copy_(theirs)
+        return answer
+
+    def load(self, module):
+        constants, functions = self._ask(module, None, [])
+        calls = {name: partial(self._call, module, name) for name in functions}
+        return SimpleNamespace(__spec__=ModuleSpec(module, None), **constants, **calls)
+
+
+def main():
+    require(COMPILER, "gcc-aarch64-linux-gnu")
+    require(QEMU, "qemu-user")
+    if not ROOT.exists():
+        unpack_python()
+    [headers] = ROOT.glob("usr/include/python3*")
+    known = extensions("aarch64")
+    for extension in known.values():
+        build(extension, FOLDER, COMPILER, f"-I{headers}", f"-idirafter{headers.parent}")
+    server = Server()
+    for variant, extension in known.items():
+        sys.modules[extension.name] = server.load(f"_{variant}")
+    if set(native.variants()) != set(known):
+        sys.exit(f"Of {list(known)}, the emulated processor is offered only {native.variants()}")
+    run_tests(native.variants(), "emulated")
+
+
+if __name__ == "__main__":
+    main()
