@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# Triton reads it on import. It also keeps the suite on the CPU, where a machine has a GPU.
+os.environ["TRITON_INTERPRET"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=20)
 settings.load_profile("seeded")

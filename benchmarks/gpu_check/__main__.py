@@ -23,7 +23,8 @@ def main():
         ops = select_ops("triton", 1, device)
     except ConfigError as error:
         sys.exit(f"error: {error}; ARGS=--tiny needs no GPU")
-    checks = {f"kernel {name}": partial(check, ops) for name, check in kernels.CHECKS.items()}
+    of_kernels = kernels.CHECKS | ({} if arguments.tiny else kernels.GPU_CHECKS)
+    checks = {f"kernel {name}": partial(check, ops) for name, check in of_kernels.items()}
     checks |= {f"model {name}": partial(check, device) for name, check in models.CHECKS.items()}
     checks["speed"] = partial(speed.measure, device, speed.TINY if arguments.tiny else speed.FULL)
     names = [name for name in checks if any(word in name for word in arguments.only or [""])]

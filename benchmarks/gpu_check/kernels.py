@@ -77,8 +77,9 @@ def linear(ops, dtype):
 
 
 # In each step, the tokens that each sequence adds: prefill, mixed, decode, and one long context.
-STEPS = [(70, 1, 30), (1, 9, 3), (1, 1, 1), (61, 0, 0), (1, 0, 0)]
-CROWD = [(2,) + (1,) * 69]  # More chunks than one round of a search takes.
+STEPS = [(37, 1, 0), (1, 9, 31), (1, 1, 1), (30, 0, 0), (1, 0, 0)]
+LONG = [(2100, 1), (1, 300), (1, 1), (5, 0), (1, 0)]  # Too slow for the interpreter.
+CROWD = [(2,) + (1,) * 65]  # More chunks than one round of a search takes.
 
 
 def attention(
@@ -92,7 +93,7 @@ def attention(
     sides = []
     for each in ops, REFERENCE:
         q, k, v = (moved(norm, each) for norm in weights)
-        rope = rope_table(RopeParameters(), 1e4, turned, 256, each.device) if turned else None
+        rope = rope_table(RopeParameters(), 1e4, turned, 4096, each.device) if turned else None
         layer = AttentionLayer(1, heads, dim, rope, qk_norms=q and (q, k), v_norm=v, **more)
         block = each.kv_block(2, kv_heads, dim, dtype)
         cache = torch.full((sum(counts), *block.shape), torch.nan, dtype=block.dtype)
@@ -105,7 +106,7 @@ def attention(
         done = [before + n for before, n in zip(done, step, strict=True)]
         wider = torch.randn(sum(step), 16 + (heads + 2 * kv_heads) * dim)
         words = torch.randint(-(2**31), 2**31, (sum(step), max(counts))).int() | 1
-        for shared in [False, True] if step is steps[-1] else [False]:
+        for shared in [False, True] if steps[1:] and step is steps[-1] else [False]:
             pairs.append([])
             for each, layer, cache in sides:
                 there = partial(torch.Tensor.to, device=each.device)
@@ -152,4 +153,8 @@ CHECKS = {
     "attention, wide": _attention(torch.bfloat16, 1, 1, 512, normed=True, scale=0.03, window=50),
     "attention, crowded": _attention(torch.float32, 1, 1, 8, turned=4, steps=CROWD),
     "sampling": sampling,
+}
+GPU_CHECKS = {
+    f"attention, long in {dtype}": _attention(dtype, 32, 8, 128, turned=128, steps=LONG)
+    for dtype in TOLERANCE
 }

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from gpu_check.engine import Engine
-from host.ops.device import synchronize
+from host.ops.device import CPU, synchronize
 
 
 class Load(NamedTuple):
@@ -36,7 +36,7 @@ class Load(NamedTuple):
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
             "vocab_size": self.vocab,
-            "max_position_embeddings": 2 * self.prefill,
+            "max_position_embeddings": 8192,
         }
 
     @property
@@ -59,7 +59,7 @@ class Load(NamedTuple):
 
 
 FULL = Load(32, 4096, 14336, 32, 8, 128_256, 64, 128, 128, 4096, 8192, 3)  # Llama-3-8B's shape.
-TINY = Load(1, 32, 64, 2, 1, 100, 3, 4, 2, 16, 64, 1)
+TINY = Load(1, 32, 64, 1, 1, 100, 2, 2, 1, 4, 64, 1)
 
 
 def seconds(device, work, repeats=1):
@@ -96,6 +96,8 @@ def measure(device, load):
     matrix = torch.randn(load.probe, load.probe, dtype=torch.bfloat16, device=device)
     source, target = matrix.repeat(8, 1), matrix.repeat(8, 1)
     options = {"max_num_seqs": load.streams, "max_num_batched_tokens": load.prefill}
+    if device == CPU:  # On a GPU, the pool's own sizing is part of the check.
+        options["kv_cache_tokens"] = 256
     engine = Engine(
         load.config, device=device.type, ops="triton", enable_prefix_caching=False, **options
     )

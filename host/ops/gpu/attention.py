@@ -140,7 +140,9 @@ def _tiling(columns: int, dtype: torch.dtype, decode: bool) -> Tiling:
     if dtype == torch.float32:  # Its products do not run on the tensor cores.
         return Tiling(SMALLEST_DOT, SMALLEST_DOT, 4, 1)
     keys = max(min(64, 8192 // columns), SMALLEST_DOT)
-    return Tiling(SMALLEST_DOT, keys, 4, 3) if decode else Tiling(2 * keys, keys, 8, 3)
+    # Loading the block ids takes half of the stages, so five keep two tiles of KV on their way.
+    stages = 5 if columns <= 128 else 3
+    return Tiling(SMALLEST_DOT, keys, 4, stages) if decode else Tiling(2 * keys, keys, 8, stages)
 
 
 def attend(
@@ -171,7 +173,7 @@ def attend(
         (layer.scale or dim**-0.5) * math.log2(math.e),
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=BLOCK_TOKENS,
         TOKENS=tokens, LANES=lanes, KEYS=tiling.keys, COLUMNS=columns, DECODE=decode,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=True,
     )  # fmt: skip
     if splits > 1:
         merge_kernel[(rows * layer.heads,)](

@@ -1,0 +1,66 @@
+"""The Triton kernels without a GPU: interpreted against the reference, and compiled."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpu_check import kernels, models
+from gpu_check.engine import Engine
+from hookspecs.testing import Server
+from host.ops import select_ops
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.triton
+
+TESTS = Path(__file__).parent
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+
+
+@pytest.mark.parametrize("name", kernels.CHECKS)
+def test_a_kernel_matches_the_reference(name):
+    assert kernels.CHECKS[name](select_ops("triton", 1))
+
+
+def test_a_check_fails_on_one_nan():
+    with pytest.raises(AssertionError, match="error is nan"):
+        kernels.compare(
+            [(torch.ones(1), torch.ones(1)), (torch.tensor([torch.nan]), torch.ones(1))]
+        )
+
+
+def test_kernels_compile_once_for_all_batches_and_fit_shared_memory():
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, TESTS / "compile_kernels.py"]
+    compiled = json.loads(subprocess.check_output(command, env=environment))
+    assert all(shared <= SHARED_BYTES[target] for target, _, shared in compiled)
+    # For each of two layers, attention has one form for decodes and one for all other batches.
+    expected = {"norm": 2, "activation": 4, "rope": 2, "attention": 4, "merge": 2}
+    for target in SHARED_BYTES:
+        names = (name.removesuffix("_kernel") for own, name, _ in compiled if own == target)
+        assert Counter(names) == expected
+
+
+def test_a_server_runs_a_bare_config_through_them(tmp_path):
+    config = models.config_of("qwen3", num_hidden_layers=1, dtype="float32", vocab_size=1000)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = "--device", "cpu", "--ops", "triton", "--load-format", "dummy", "--threads", "1"
+    with Server(tmp_path, *flags) as server:
+        assert "ops triton (interpreted)" in server.log
+        reply = server.complete("Hi", max_tokens=4, temperature=0, return_token_ids=True)
+    [choice], reference = reply["choices"], Engine(config, ops="reference", kv_cache_tokens=64)
+    ticket = reference.add(choice["prompt_token_ids"], max_tokens=4, temperature=0)
+    assert choice["token_ids"] == [one.token_ids[0] for one in reference.finish([ticket])[0]]
+    assert f"<{max(choice['token_ids'])}>" in choice["text"]
+
+
+def test_gpu_check_runs_from_the_checkout():
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", "ARGS=--tiny sampling speed"]
+    printed = subprocess.check_output(command, cwd=TESTS.parent, text=True)
+    assert "times transformers' generate" in printed
+    assert "2 of 2 checks passed" in printed
