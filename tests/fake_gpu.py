@@ -38,18 +38,14 @@ class FakeGpu(TorchFunctionMode):
     def __init__(self, patch):
         super().__init__()
         self.free = self.total = 2**24
-        self.waits = self.replays = (
-            0  # An event's wait leaves the queue running: not counted.
-        )
+        self.waits = self.replays = 0  # An event's wait leaves the queue running: not counted.
         self._recording = None
         nothing = lambda *_, **__: None  # noqa: E731
         stand_ins = {
             "is_available": lambda: True,
             "device_count": lambda: 1,
             "get_device_capability": lambda _: (9, 0),
-            "get_device_properties": lambda _: SimpleNamespace(
-                name="x", multi_processor_count=1
-            ),
+            "get_device_properties": lambda _: SimpleNamespace(name="x", multi_processor_count=1),
             "mem_get_info": lambda _: (self.free, self.total),
             "is_current_stream_capturing": lambda: self._recording is not None,
             "synchronize": lambda _: self._wait("synchronize"),
@@ -143,9 +139,7 @@ class FakeGpu(TorchFunctionMode):
 
     def _launch(self, run, *args, **kwargs):
         with torch._C.DisableTorchFunction():
-            assert all(place(t) == "cuda" for t in tensors(args)), (
-                "a kernel got a host tensor"
-            )
+            assert all(place(t) == "cuda" for t in tensors(args)), "a kernel got a host tensor"
             return self._run(run, *args, **kwargs)
 
     @contextmanager

@@ -9,9 +9,11 @@ from safetensors.torch import load_file
 from gpu_check import models
 from gpu_check.engine import Engine
 from hookspecs import ConfigError, TableSpec
+from host.models.parallel import Ranks
 from host.ops import select_device
 from host.worker.offload import ProvidedRows
 from host.worker.orders import Settle
+from host.worker.runner import Runner
 
 fake_gpu = pytest.importorskip("fake_gpu", exc_type=ModuleNotFoundError)
 pytestmark = pytest.mark.triton
@@ -50,7 +52,6 @@ def test_the_stand_in_refuses_what_a_gpu_would(gpu):
 @pytest.mark.parametrize(
     ("family", "dtype", "changes", "captured"),
     [
-        ("mistral", "float32", SMALL | {"sliding_window": 4}, True),
         ("qwen2", "bfloat16", SMALL, True),
         ("qwen3_moe", "float32", SMALL, False),
         ("gemma4", "float32", GEMMA, True),
@@ -61,8 +62,21 @@ def test_the_stand_in_refuses_what_a_gpu_would(gpu):
     ],
 )
 def test_a_family_matches_the_reference(gpu, family, dtype, changes, captured):
-    models.check(CUDA, family, dtype, lengths=(9, 2), new_tokens=2, **changes)
+    limits = LIMITS | {"max_num_seqs": 2, "kv_cache_tokens": 128}
+    models.check(CUDA, family, dtype, (9, 2), 2, limits, **changes)
     assert bool(gpu.replays) == captured
+
+
+def test_a_padded_graph_matches_the_reference(gpu):
+    models.check(CUDA, "mistral", "float32", (6, 2, 1), 4, sliding_window=4, **SMALL)
+    assert gpu.replays == 6
+
+
+def test_a_split_model_stays_on_the_device_and_is_not_captured(gpu, monkeypatch):
+    mirrored = Ranks(0, 2, lambda tensor: [tensor, tensor.clone()])
+    monkeypatch.setattr("host.worker.worker.join_group", lambda *_: mirrored)
+    models.check(CUDA, "llama", "float32", [2], 2, LIMITS, num_hidden_layers=1)
+    assert not gpu.replays
 
 
 def test_decoding_replays_graphs_and_never_waits_for_the_queue(gpu):
@@ -118,8 +132,6 @@ def test_a_provider_fills_pinned_memory_of_the_host(gpu):
 
 
 def test_the_pool_takes_what_is_free_after_the_largest_step(gpu, monkeypatch):
-    from host.worker.runner import Runner
-
     def lead(self, chunks, announce):
         gpu.free -= 2**17 * sum(chunk.end for chunk in chunks)
         return list

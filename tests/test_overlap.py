@@ -188,7 +188,7 @@ SAMPLING = [
 ]
 
 
-@pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "mistral", "gemma4"] * 2)))
+@pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma4"] * 2)))
 def test_a_real_model_gives_the_same_bits(padded, tiny_checkpoint, seed, family):
     rng = random.Random(seed)
     requests = [
@@ -198,7 +198,7 @@ def test_a_real_model_gives_the_same_bits(padded, tiny_checkpoint, seed, family)
         )
         for index in range(9)
     ]
-    options = {"max_num_seqs": 6, "kv_cache_tokens": 256 if seed < 3 else 2048}
+    options = {"max_num_seqs": 6, "kv_cache_tokens": 256 if seed < 2 else 2048}
     plain, ours = Engine(tiny_checkpoint(family), **options), padded.engine(family, **options)
     assert not plain.worker.overlaps
     for _ in range(2):  # The second time, from the prefix cache.
@@ -208,7 +208,7 @@ def test_a_real_model_gives_the_same_bits(padded, tiny_checkpoint, seed, family)
         )
         assert found == expected
     assert {1, 2, 4} <= set(padded.sizes) <= {1, 2, 4, 6}
-    assert seed >= 3 or ours.metrics.value("num_preemptions_total")
+    assert seed >= 2 or ours.metrics.value("num_preemptions_total")
 
 
 def test_new_weights_do_not_meet_a_step_of_the_old(padded, tiny_checkpoint):

@@ -28,10 +28,9 @@ def test_a_kernel_matches_the_reference(name):
 
 
 def test_a_check_fails_on_one_nan():
+    one = torch.ones(1)
     with pytest.raises(AssertionError, match="error is nan"):
-        kernels.compare(
-            [(torch.ones(1), torch.ones(1)), (torch.tensor([torch.nan]), torch.ones(1))]
-        )
+        kernels.compare([(one, one), (one * torch.nan, one)])
 
 
 def test_kernels_compile_once_for_all_batches_and_fit_shared_memory():

@@ -14,7 +14,7 @@ WORST_IN_FLOAT32 = 0.002
 MEAN_IN_BFLOAT16 = 0.05
 """Rounding may change the experts or positions that a token picks, so the worst says little."""
 SAMPLING = [
-    {"temperature": 0, "min_tokens": 2, "stop_token_ids": [2]},
+    {"temperature": 0, "min_tokens": 1000, "stop_token_ids": [2]},
     {"seed": 1, "top_k": 20, "top_p": 0.9, "logit_bias": {5: 1.0}},
     {"seed": 2},
 ]
@@ -52,11 +52,11 @@ def errors(reference, generated):
     return found
 
 
-def check(device, family, dtype, lengths=None, new_tokens=None, **changes):
+def check(device, family, dtype, lengths=None, new_tokens=None, limits=LIMITS, **changes):
     lengths = lengths or ((30, 5, 3) if device == CPU else (150, 5, 60))
     new_tokens = new_tokens or (4 if device == CPU else 40)
     config = config_of(family, **changes)
-    engine = Engine(config, device=device.type, ops="triton", dtype=dtype, **LIMITS)
+    engine = Engine(config, device=device.type, ops="triton", dtype=dtype, **limits)
     reference = Engine(config, device="cpu", ops="reference", dtype=dtype, **LIMITS)
     generated = generate(engine, lengths, new_tokens, logprobs=0, prompt_logprobs=0)
     found = errors(reference, generated)

@@ -92,7 +92,7 @@ class Worker:
         blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": states}
 
         # Other ranks and providers of rows need the host within a step, and its tokens before it.
-        alone = place.world_size == 1 and not any(w.provided for w in self._weights.places.values())
+        alone = ranks.size == 1 and not any(w.provided for w in self._weights.places.values())
         captures = ops.captures and alone and model_config.capturable
         self.overlaps = ops.overlaps and alone and model_config.capturable
         caches = {  # With one more block, for a captured step's padding.

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 
+import torch
 from msgspec import msgpack
 from torch import Tensor
 
@@ -32,6 +33,7 @@ class Transport(KVTransport):
         self._reader = Reader(caches, options.nixl_num_threads) if options.peers else None
         self._timeout = options.nixl_read_timeout
         self._rank = worker.rank
+        self._device = worker.device
         self._layout = layout
 
         histogram = worker.metrics.histogram
@@ -60,6 +62,8 @@ class Transport(KVTransport):
 
     def _load(self, lease: Lease, ticket: wire.Ticket) -> None:
         assert self._reader
+        if self._device.type == "cuda":  # UCX copies in the calling thread's CUDA context.
+            torch.cuda.set_device(self._device)
         with Conversation(ticket.peer, self._timeout) as peer:
             grant: wire.Grant = peer.ask(ticket.claim)
             remote = grant.endpoints[self._rank]

@@ -50,7 +50,7 @@ class WorkerExt(Plugin):
 
         self._extensions.model_loaded(model)
         worker.expose("rpc", self._extensions.call)
-        receiver = Receiver(model, worker.rank, self.options.weight_transfer_timeout)
+        receiver = Receiver(model, worker.rank, worker.device, self.options.weight_transfer_timeout)
         for name in vars(Receiver):
             if not name.startswith("_"):
                 worker.expose(name, getattr(receiver, name))

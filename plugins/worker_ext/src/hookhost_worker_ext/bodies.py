@@ -1,6 +1,6 @@
 """What callers send."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -27,6 +27,7 @@ class InitInfo(Body, frozen=True):
     rank_offset: Annotated[int, Meta(ge=1)]
     world_size: Annotated[int, Meta(ge=2, le=65536)]
     packed: bool = False
+    backend: Literal["gloo", "nccl"] = "gloo"
 
 
 class Init(Body, frozen=True):

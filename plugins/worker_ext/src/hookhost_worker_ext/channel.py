@@ -2,12 +2,15 @@
 
 For each `/update_weights`, every worker adds 1 to a counter in the group's store. The trainer then
 broadcasts a digest of the announced names, dtypes and shapes, and then the tensors' bytes.
+With the backend nccl, those bytes go through an NCCL group of the same ranks instead.
 """
 
 import hashlib
 import math
+import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -36,9 +39,26 @@ def address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def _nccl_group(store: Any, rank: int, size: int) -> Any:
+    if rank:  # Else a trainer's death would have torch's watchdog end the worker's process.
+        os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
+    nccl: Any = distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = store.timeout
+    return nccl(distributed.PrefixStore("nccl", store), rank, size, options)
+
+
 class Channel:
-    def __init__(self, store: Any, rank: int, size: int, address: str, packed: bool) -> None:
-        """It listens on `address`, and is as patient as the store."""
+    def __init__(
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        address: str,
+        packed: bool,
+        gpu: torch.device | None = None,
+    ) -> None:
+        """It listens on `address`, and is as patient as the store. With a `gpu`, it uses NCCL."""
         self._store: distributed.Store = store
         self._packed = packed
         self._workers = size - 1
@@ -47,6 +67,8 @@ class Channel:
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname=address)], self._timeout
         self._group = gloo(store, rank, size, options)
+        self._gpu, self._device = gpu, gpu or torch.device("cpu")
+        self._carrier = _nccl_group(store, rank, size) if gpu else self._group
 
     def all_listen(self) -> bool:
         return self._store.add(LISTENING, 0) >= self._workers
@@ -55,9 +77,10 @@ class Channel:
         self._store.add(LISTENING, -self._workers)
         self._broadcast(_digest(specs))
         for packet in self._packets(specs):
-            own = (tensors[spec.name].detach().cpu().contiguous() for spec in packet)
+            own = (tensors[spec.name].detach().to(self._device).contiguous() for spec in packet)
             parts = [tensor.view(-1).view(torch.uint8) for tensor in own]
-            self._broadcast(torch.cat(parts) if parts[1:] else parts[0])
+            data = torch.cat(parts) if parts[1:] else parts[0]
+            self._carrier.broadcast(data, 0, self._timeout).wait()
 
     def receive(self, specs: Sequence[Spec]) -> Iterator[tuple[str, Tensor]]:
         """Each tensor is valid only until the next."""
@@ -65,11 +88,18 @@ class Channel:
         # gloo ends a process that is sent more bytes than it expects.
         if not torch.equal(self._broadcast(_digest(specs)), _digest(specs)):
             raise RuntimeError("the trainer sends other tensors than were announced")
-        packets = self._packets(specs)
+        # On a stream of its own, the wait for a trainer does not hold up the model's steps.
+        with torch.cuda.stream(torch.cuda.Stream(self._gpu)) if self._gpu else nullcontext():
+            yield from self._unpack(self._packets(specs))
+
+    def _unpack(self, packets: Sequence[Sequence[Spec]]) -> Iterator[tuple[str, Tensor]]:
         sizes = [[spec.nbytes for spec in packet] for packet in packets]
-        buffers = [torch.empty(max(map(sum, sizes)), dtype=torch.uint8) for _ in range(2)]
+        buffers = [
+            torch.empty(max(map(sum, sizes)), dtype=torch.uint8, device=self._device)
+            for _ in range(2)
+        ]
         places = [buffers[index % 2][: sum(own)] for index, own in enumerate(sizes)]
-        arrivals = (self._group.broadcast(place, 0, self._timeout) for place in places)
+        arrivals = (self._carrier.broadcast(place, 0, self._timeout) for place in places)
         arrival = next(arrivals)
         for packet, own, place in zip(packets, sizes, places, strict=True):
             arrival.wait()

@@ -16,9 +16,10 @@ from hookspecs import Model, RequestError, WeightUpdate
 
 
 class Receiver:
-    def __init__(self, model: Model, rank: int, timeout: float) -> None:
+    def __init__(self, model: Model, rank: int, device: torch.device, timeout: float) -> None:
         self._model = model
         self._rank = rank
+        self._device = device
         self._timeout = timedelta(seconds=timeout)
         # Each holds only the latest, so a new trainer never waits for what a dead one left.
         self._updates: dict[int, WeightUpdate] = {}
@@ -27,11 +28,16 @@ class Receiver:
         self._channel: Future[Channel] = Future()
 
     def connect(self, job: int, info: dict[str, Any]) -> None:
+        gpu = self._device if info["backend"] == "nccl" else None
+        if gpu and gpu.type != "cuda":
+            raise RequestError("backend nccl needs a server with --device cuda; use gloo")
+
         def join() -> Channel:
             host, size = info["master_address"], info["world_size"]
             address = address_towards(host)
             store = distributed.TCPStore(host, info["master_port"], timeout=self._timeout)
-            return Channel(store, info["rank_offset"] + self._rank, size, address, info["packed"])
+            rank = info["rank_offset"] + self._rank
+            return Channel(store, rank, size, address, info["packed"], gpu)
 
         self._channel = self._begin(job, join)
 

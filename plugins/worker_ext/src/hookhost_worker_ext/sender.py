@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 import httpx
+import torch
 from torch import Tensor, distributed
 
 from hookhost_worker_ext.channel import Channel, Spec, address_towards
@@ -22,6 +23,7 @@ class WeightSender:
     """Pushes weights to a server that runs with `--plugins worker_ext --admin`.
 
     The server's ranks connect back to `address`: by default, this machine's on the way to them.
+    With a `gpu`, which no rank of the server may use, tensors travel from it by NCCL.
     """
 
     def __init__(
@@ -31,6 +33,7 @@ class WeightSender:
         api_key: str | None = None,
         address: str | None = None,
         packed: bool = False,
+        gpu: torch.device | str | None = None,
         timeout: float = 120,
     ) -> None:
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -39,6 +42,7 @@ class WeightSender:
         self._http = httpx.Client(base_url=url, headers=headers, timeout=patience, trust_env=False)
         self._address = address or address_towards(self._http.base_url.host)
         self._packed = packed
+        self._gpu = torch.device(gpu) if gpu else None
         self._timeout = timedelta(seconds=timeout)
         self._caller = ThreadPoolExecutor()
         self._channel: Channel | None = None
@@ -97,11 +101,11 @@ class WeightSender:
             master_listen_fd=listener.detach(),
         )
         info = {"master_address": self._address, "master_port": port, "packed": self._packed}
-        info |= {"rank_offset": 1, "world_size": size}
+        info |= {"rank_offset": 1, "world_size": size, "backend": "nccl" if self._gpu else "gloo"}
         reply = self._caller.submit(
             self._request, "POST", "/init_weight_transfer_engine", init_info=info
         )
-        channel = Channel(store, 0, size, self._address, self._packed)
+        channel = Channel(store, 0, size, self._address, self._packed, self._gpu)
         reply.result()
         return channel
 
