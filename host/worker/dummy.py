@@ -14,6 +14,8 @@ from host.models.model import FLOATS, Weight
 PERIOD = 262_147
 """A larger tensor repeats its values, since drawing billions takes minutes. Being prime, this
 does not make rows repeat."""
+MEANS = [("bias", 0), ("A_log", -3)]
+"""Of vectors other than norms. A delta net that forgets at once would amplify rounding."""
 
 
 def declared_dtype(folder: Path) -> torch.dtype:
@@ -37,7 +39,7 @@ def _values(name: str, weight: Weight) -> Tensor:
     if len(weight.shape) > 1:
         noise *= weight.shape[-1] ** -0.5  # A matrix keeps its input's scale.
     else:
-        noise = 0.1 * noise + (0 if name.endswith("bias") else 0.5)
+        noise = 0.1 * noise + next((mean for end, mean in MEANS if name.endswith(end)), 0.5)
     return noise.to(weight.dtype).repeat(math.ceil(count / PERIOD))[:count].view(weight.shape)
 
 
