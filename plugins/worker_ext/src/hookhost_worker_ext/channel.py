@@ -75,18 +75,17 @@ class Channel:
 
     def send(self, specs: Sequence[Spec], tensors: Mapping[str, Tensor]) -> None:
         self._store.add(LISTENING, -self._workers)
-        self._broadcast(_digest(specs))
+        self._broadcast(self._group, _digest(specs))
         for packet in self._packets(specs):
             own = (tensors[spec.name].detach().to(self._device).contiguous() for spec in packet)
             parts = [tensor.view(-1).view(torch.uint8) for tensor in own]
-            data = torch.cat(parts) if parts[1:] else parts[0]
-            self._carrier.broadcast(data, 0, self._timeout).wait()
+            self._broadcast(self._carrier, torch.cat(parts) if parts[1:] else parts[0])
 
     def receive(self, specs: Sequence[Spec]) -> Iterator[tuple[str, Tensor]]:
         """Each tensor is valid only until the next."""
         self._store.add(LISTENING, 1)
         # gloo ends a process that is sent more bytes than it expects.
-        if not torch.equal(self._broadcast(_digest(specs)), _digest(specs)):
+        if not torch.equal(self._broadcast(self._group, _digest(specs)), _digest(specs)):
             raise RuntimeError("the trainer sends other tensors than were announced")
         # On a stream of its own, the wait for a trainer does not hold up the model's steps.
         with torch.cuda.stream(torch.cuda.Stream(self._gpu)) if self._gpu else nullcontext():
@@ -108,8 +107,8 @@ class Channel:
                 aligned = part.clone() if part.storage_offset() % spec.dtype.itemsize else part
                 yield spec.name, aligned.view(spec.dtype).view(spec.shape)
 
-    def _broadcast(self, data: Tensor) -> Tensor:
-        self._group.broadcast(data, 0, self._timeout).wait()
+    def _broadcast(self, group: Any, data: Tensor) -> Tensor:
+        group.broadcast(data, 0, self._timeout).wait()
         return data
 
     def _packets(self, specs: Sequence[Spec]) -> list[list[Spec]]:
