@@ -1,6 +1,33 @@
-"""Tools for a plugin's tests. pytest finds the fixtures of `fixtures.py` by itself."""
+"""Tools for a plugin's tests. pytest finds the fixtures of `fixtures.py` by itself.
+
+The conformance suites are in `hookspecs.testing.suites`, which alone needs pytest.
+"""
 
 from hookspecs.testing.clock import FakeClock
-from hookspecs.testing.server import Server, wait_until
+from hookspecs.testing.command import only_error, run_host
+from hookspecs.testing.contexts import FakeApi, FakeContext, FakeEngine, FakeModel, FakeWorker
+from hookspecs.testing.plugins import call_hook, load_plugin, plugin_flags
+from hookspecs.testing.requests import make_request, random_prompt
+from hookspecs.testing.scheduler import FakeRequest, FakeScheduler
+from hookspecs.testing.server import Server, free_port, wait_until
 
-__all__ = ["FakeClock", "Server", "wait_until"]
+__all__ = [
+    "FakeApi",
+    "FakeClock",
+    "FakeContext",
+    "FakeEngine",
+    "FakeModel",
+    "FakeRequest",
+    "FakeScheduler",
+    "FakeWorker",
+    "Server",
+    "call_hook",
+    "free_port",
+    "load_plugin",
+    "make_request",
+    "only_error",
+    "plugin_flags",
+    "random_prompt",
+    "run_host",
+    "wait_until",
+]

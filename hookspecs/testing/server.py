@@ -1,16 +1,20 @@
 """A real `host serve`, in a subprocess."""
 
 import os
+import random
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx
+import psutil
 
 from hookspecs.metrics import read_metric
 
@@ -27,6 +31,16 @@ def wait_until(condition: Callable[[], T | None], seconds: float = PATIENCE_SECO
             raise TimeoutError(f"the condition did not hold within {seconds} s")
         time.sleep(0.02)
     return result
+
+
+def free_port(run: int = 1) -> int:
+    """The first of `run` free ports in a row. They lie below those that the kernel hands out."""
+    while True:
+        first = random.SystemRandom().randrange(10_000, 30_000)
+        with suppress(OSError):
+            for port in range(first, first + run):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
 
 
 class Server:
@@ -64,6 +78,23 @@ class Server:
         """All that the server has printed."""
         file = self._log.fileno()
         return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
+
+    @property
+    def ranks(self) -> list[psutil.Process]:
+        """The processes of its ranks, in order."""
+        children = psutil.Process(self.process.pid).children()
+        return sorted(children, key=lambda child: (child.create_time(), child.pid))
+
+    @contextmanager
+    def stalled(self, rank: int = 0) -> Iterator[None]:
+        """Freeze a rank's process for the length of a `with` block."""
+        process = self.ranks[rank]
+        process.suspend()
+        try:
+            wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+            yield
+        finally:
+            process.resume()
 
     def complete(self, prompt: object, **fields: object) -> Any:
         """The reply of `/v1/completions`, which must succeed."""

@@ -12,6 +12,7 @@ COMMANDS = {
     "serve": "Serve a model over OpenAI's API",
     "chat": "Chat with a running server",
     "plugins": "List the installed plugins",
+    "new-plugin": "Write a new plugin's package",
     "bench": "Measure OpenAI-compatible servers",
 }
 
@@ -25,7 +26,7 @@ def main() -> None:
     configure_logging()
     try:
         command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
-        import_module(f"host.cli.{command}").run(sys.argv[2:])
+        import_module(f"host.cli.{command.replace('-', '_')}").run(sys.argv[2:])
     except (ConfigError, EngineError) as error:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
     except KeyboardInterrupt:

@@ -1,0 +1,173 @@
+"""Contexts for calling a plugin's hooks without a server. Each records what the plugin did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec import msgpack
+
+from hookspecs.config import Config
+from hookspecs.errors import RequestError
+from hookspecs.metrics import Registry
+from hookspecs.testing.clock import FakeClock
+
+if TYPE_CHECKING:
+    import torch
+
+    from hookspecs.weights import WeightUpdate
+
+
+class FakeContext:
+    """A `Context`. Keywords are fields of its `config`.
+
+    The end of a `with` block runs what was deferred. Unlike the host, it raises their errors.
+    """
+
+    def __init__(self, **config: Any) -> None:
+        self.config = Config(**config)
+        self.metrics = Registry(self.config.metrics_prefix)
+        self.failures: list[str] = []
+        self.exposed: dict[str, Callable[..., object]] = {}
+        self._folders, self._deferred = ExitStack(), ExitStack()
+
+    @cached_property
+    def runtime_dir(self) -> Path:
+        return Path(self._folders.enter_context(TemporaryDirectory(prefix="hookhost-")))
+
+    def defer(self, cleanup: Callable[[], object]) -> None:
+        self._deferred.callback(cleanup)
+
+    def fail(self, reason: str) -> None:
+        self.failures.append(reason)
+
+    def close(self) -> None:
+        with self._folders:
+            self._deferred.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class FakeEngine(FakeContext):
+    """An `EngineContext`. Change `weights` to give it another fingerprint."""
+
+    def __init__(self, **config: Any) -> None:
+        super().__init__(**config)
+        self.clock = FakeClock()
+        self.weights = "the first weights"
+        self.kept_requests = 0
+
+    def expose(self, name: str, function: Callable[..., object]) -> None:
+        self.exposed[name] = function
+
+    def fingerprint(self) -> str:
+        return self.weights
+
+
+class FakeWorker(FakeContext):
+    """A `WorkerContext` on the CPU, without a process group."""
+
+    tp_group: torch.distributed.ProcessGroup | None = None
+
+    def __init__(self, rank: int = 0, **config: Any) -> None:
+        super().__init__(**config)
+        self.rank = self.local_rank = rank
+        self.world_size = self.config.tensor_parallel_size
+
+    @property
+    def device(self) -> torch.device:
+        import torch
+
+        return torch.device("cpu")
+
+    def expose(self, name: str, function: Callable[..., object]) -> None:
+        self.exposed[name] = function
+
+
+class FakeApi(FakeContext):
+    """An `ApiContext`, whose calls reach what the plugin exposed to `engine` and `workers`."""
+
+    def __init__(
+        self, engine: FakeEngine | None = None, workers: Sequence[FakeWorker] = (), **config: Any
+    ) -> None:
+        super().__init__(**config)
+        self.engine = engine or FakeEngine(**config)
+        self.workers = workers
+        self.refusal_listeners: list[Callable[[Mapping[str, Any]], object]] = []
+
+    async def call_engine(self, name: str, /, **kwargs: object) -> Any:
+        return _call(self.engine, name, kwargs)
+
+    async def call_workers(
+        self,
+        name: str,
+        arguments: Mapping[str, object] | None = None,
+        *,
+        timeout: float = 300,  # noqa: ASYNC109
+        drain: bool = False,
+    ) -> list[Any]:
+        return [_call(worker, name, dict(arguments or {})) for worker in self.workers]
+
+    def on_refusal(self, listener: Callable[[Mapping[str, Any]], object]) -> None:
+        self.refusal_listeners.append(listener)
+
+
+class FakeModel:
+    """A `Model`, whose `weights` change as soon as an update is applied."""
+
+    def __init__(self, weights: Mapping[str, torch.Tensor] | None = None) -> None:
+        self.weights = dict(weights or {})
+
+    @property
+    def weight_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return {name: tuple(weight.shape) for name, weight in self.weights.items()}
+
+    def new_update(self) -> WeightUpdate:
+        return _Update(self)
+
+    def load_weights(
+        self, weights: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+    ) -> set[str]:
+        update = _Update(self)
+        for name, tensor in dict(weights).items():
+            update.add(name, tensor)
+        update.apply()
+        return set(update.staged)
+
+
+class _Update:
+    def __init__(self, model: FakeModel) -> None:
+        self.staged: dict[str, torch.Tensor] = {}
+        self._model = model
+
+    def check(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+        if self._model.weight_shapes.get(name) != tuple(shape) or not dtype.is_floating_point:
+            raise RequestError(f"the model takes no {name} of shape {tuple(shape)} and {dtype}")
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        self.check(name, tensor.shape, tensor.dtype)
+        self.staged[name] = tensor.clone()
+
+    def add_folder(self, folder: Path) -> None:
+        from safetensors.torch import load_file
+
+        for path in folder.glob("*.safetensors"):
+            for name, tensor in load_file(path).items():
+                self.add(name, tensor)
+
+    def apply(self) -> None:
+        self._model.weights |= self.staged
+
+
+def _call(context: FakeContext, name: str, arguments: Mapping[str, object]) -> Any:
+    """Through MessagePack both ways, as between processes."""
+    result = context.exposed[name](**msgpack.decode(msgpack.encode(arguments)))
+    return msgpack.decode(msgpack.encode(result))

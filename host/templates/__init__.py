@@ -1,0 +1,1 @@
+"""What `host new-plugin` writes: for each kind, a plugin and its tests, named `my_plugin`."""
