@@ -1,24 +1,12 @@
 """The real vllm-router, on loopback."""
 
-import random
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
 import httpx
 
-from hookspecs.testing import wait_until
-
-
-def free_port(run=1):
-    """The first of `run` free ports in a row. They lie below those that the kernel hands out."""
-    while True:
-        first = random.SystemRandom().randrange(10_000, 30_000)
-        with suppress(OSError):
-            for port in range(first, first + run):
-                socket.create_server(("127.0.0.1", port)).close()
-            return first
+from hookspecs.testing import free_port, wait_until
 
 
 @contextmanager

@@ -1,16 +1,14 @@
 """What several test modules share."""
 
 import json
-import random
-import subprocess
-import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
+from hookspecs.testing import make_request as request
+from hookspecs.testing import only_error, random_prompt, run_host
 from host.engine.core import Core
 from host.engine.executor import Executor
 from host.loader import load_plugins
@@ -18,38 +16,13 @@ from host.plugins import Plugins, Services
 from host.settings import build_settings
 from host.worker.orders import Place
 
+__all__ = ["REAL_MODEL", "Engine", "events", "only_error", "random_prompt", "request", "run_host"]
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def run_host(*arguments, **settings):
-    command = [sys.executable, "-m", "host", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **settings)
-
-
-def only_error(result):
-    """The one line that a failed command printed."""
-    assert result.returncode != 0
-    [line] = result.stderr.splitlines()
-    assert line.startswith("error: ")
-    return line
 
 
 def events(lines):
     return (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
-
-
-def random_prompt(length, seed=0, vocab=259):
-    return random.Random(f"{length} {seed}").choices(range(3, vocab), k=length)
-
-
-def request(prompt, name="r", **sampling):
-    own = {n: sampling.pop(n) for n in GenerateRequest.__struct_fields__ if n in sampling}
-    return GenerateRequest(
-        request_id=name,
-        prompt_token_ids=prompt,
-        sampling=SamplingParams(**sampling),
-        **own,
-    )
 
 
 class Engine:

@@ -36,6 +36,7 @@ class ServerSuite(Suite):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, model: Path, options: Mapping[str, object]) -> Iterator[Server]:
+        """Override this fixture to bring your own. A connector's needs `--admin`."""
         with Server(model, *SMALL, "--admin", *plugin_flags(cls.plugin, **options)) as server:
             yield server
 

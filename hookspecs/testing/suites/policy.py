@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -71,9 +72,9 @@ class PolicySuite(ServerSuite):
         self, server: Server, expected: list[Any]
     ) -> None:
         logged, replaced = len(server.log), _fallbacks(server)
-        server.http.post("/reset_prefix_cache").raise_for_status()
+        salt = uuid.uuid4().hex
         for _ in "cold", "cached":
-            found = answers(server.complete(PROMPTS, **ASKED))
+            found = answers(server.complete(PROMPTS, cache_salt=salt, **ASKED))
             assert found == expected, "the outputs differ from a plain server's"
         require_no_error(server.log[logged:])
         assert _fallbacks(server) == replaced, "the host replaced a plan that ran nothing"

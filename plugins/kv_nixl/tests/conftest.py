@@ -1,12 +1,6 @@
-import os
-import signal
-from contextlib import contextmanager
-
-import psutil
 import pytest
 
-from hookspecs.testing import Server, wait_until
-from router import free_port
+from hookspecs.testing import Server, free_port, wait_until
 
 EXPORT = {"do_remote_decode": True, "do_remote_prefill": False}
 EXPORT |= dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"])
@@ -16,30 +10,20 @@ ASKED = {"max_tokens": 6, "seed": 1, "logprobs": 2, "ignore_eos": True}
 class Node:
     """A server on the transport that hides no fault. It can be stopped, killed and restarted."""
 
-    def __init__(self, model, *flags, prefix=()):
-        self.model, self._prefix = model, prefix
+    def __init__(self, model, *flags):
+        self.model = model
         self._flags = "--threads=1", f"--port={free_port()}", *flags
         self.start()
 
     def start(self):
-        self.server = Server(self.model, *self._flags, env={"UCX_TLS": "tcp"}, prefix=self._prefix)
+        self.server = Server(self.model, *self._flags, env={"UCX_TLS": "tcp"})
         self.http, self.metric = self.server.http, self.server.metric
-        ranks = psutil.Process(self.server.process.pid).children()
-        self.ranks = sorted(ranks, key=lambda rank: (rank.create_time(), rank.pid))
+        self.stopped = self.server.stalled
 
     def kill(self):
-        for rank in self.ranks:
+        for rank in self.server.ranks:
             rank.kill()
         self.server.process.wait(60)
-
-    @contextmanager
-    def stopped(self, rank=0):
-        os.kill(self.ranks[rank].pid, signal.SIGSTOP)
-        try:
-            wait_until(lambda: self.ranks[rank].status() == psutil.STATUS_STOPPED)
-            yield
-        finally:
-            os.kill(self.ranks[rank].pid, signal.SIGCONT)
 
     def prefill(self, prompt, **fields):
         """What a router does first. Returns the parameters for decode."""

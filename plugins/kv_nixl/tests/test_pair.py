@@ -9,9 +9,8 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from hookspecs.testing import wait_until
-from router import free_port
-from support import random_prompt
+from hookspecs.testing import free_port, random_prompt, wait_until
+from hookspecs.testing.suites import ConnectorSuite
 
 LEASE = READ = 3
 EXPIRED, FAILED = "nixl_num_kv_expired_reqs_total", "nixl_num_failed_transfers_total"
@@ -36,15 +35,14 @@ def alone(node, tiny_checkpoint):
 
 @pytest.fixture(scope="module")
 def prefill(node, tiny_checkpoint, channel):
-    flags = "--plugins=kv_nixl,worker_ext", "--admin", f"--nixl-lease-seconds={LEASE}"
+    flags = "--plugins=kv_nixl", f"--nixl-lease-seconds={LEASE}"
     with node(tiny_checkpoint(), *flags, "--nixl-side-channel", channel) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def decode(node, tiny_checkpoint, channel):
-    flags = "--plugins=kv_nixl,worker_ext,scheduler_compute_share", "--admin"
-    flags += "--prefill-compute-share=0.5", "--max-parallel-prefills=1", "--kv-cache-tokens=4096"
+    flags = "--plugins=kv_nixl", "--admin", "--kv-cache-tokens=4096"
     flags += f"--nixl-read-timeout={READ}", f"--nixl-peers={channel}"
     with node(tiny_checkpoint(), *flags) as server:
         yield server
@@ -64,6 +62,21 @@ def both_come_to_rest(prefill, decode):
     yield
     prefill.await_rest()
     decode.await_rest()
+
+
+class TestConformance(ConnectorSuite):
+    plugin = "kv_nixl"
+
+    @pytest.fixture
+    def server(self, prefill, decode):
+        self.peer = prefill
+        return decode.server
+
+    def prime(self, server, body):
+        return {"kv_transfer_params": self.peer.prefill(**body)}
+
+    def sabotage(self, server, options):
+        return self.peer.stopped()
 
 
 @pytest.mark.parametrize("length", [1, 2, 32, 33, 34, 500])
@@ -178,16 +191,13 @@ def test_heartbeats_keep_one_lease_while_the_rest_expire(prefill, strict, alone)
         assert queued.result() == (alone(prompt), 99)
 
 
-def test_a_pending_load_holds_no_lane_and_is_not_billed(prefill, decode, alone):
+def test_a_pending_load_holds_up_no_other_request(prefill, decode, alone):
     """And vllm#25844: the load of a request that was cancelled reports later."""
     prompt, other = fresh(), fresh(600)
     params, log = prefill.prefill(prompt), len(decode.server.log)
-    billed = "scheduler_compute_seconds_total"
     with ThreadPoolExecutor() as pool, prefill.stopped():
-        before = decode.metric(billed)
         pending = pool.submit(decode.post, prompt, params, timeout=READ - 1)
         wait_until(lambda: decode.metric("kv_cache_usage_perc"))
-        assert decode.metric(billed) == before
         assert decode.answer(other) == (alone(other), 0)
         assert not pending.done()
         assert isinstance(pending.exception(), httpx.TimeoutException)
@@ -195,33 +205,6 @@ def test_a_pending_load_holds_no_lane_and_is_not_billed(prefill, decode, alone):
     decode.await_rest()
     assert decode.server.log[log:] == ""
     assert decode.answer(prompt)[0] == alone(prompt)
-
-
-def test_a_stalled_peer_costs_a_recomputation(prefill, decode, alone):
-    params = prefill.prefill(prompt := fresh())
-    with prefill.stopped():
-        assert decode.answer(prompt, params) == (alone(prompt), 0)
-
-
-@pytest.mark.parametrize("side", ["prefill", "decode"])
-def test_no_kv_crosses_an_update_of_one_side(prefill, decode, alone, tiny_checkpoint, side):
-    def update(server, seed):
-        body = {"model_path": str(tiny_checkpoint(seed=seed))}
-        server.http.post("/update_weights_from_disk", json=body).raise_for_status()
-
-    tiny_checkpoint(seed=1)
-    updated = prefill if side == "prefill" else decode
-    before, after, last = fresh(), fresh(), fresh()
-    params = prefill.prefill(before)
-    update(updated, 1)
-    try:
-        for prompt, lease in (before, params), (after, prefill.prefill(after)):
-            choices, cached = decode.answer(prompt, lease)
-            assert (choices == alone(prompt), cached) == (side == "prefill", 0)
-            assert choices == decode.answer(prompt, cache_salt="cold")[0]
-    finally:
-        update(updated, 0)
-    assert decode.answer(last, prefill.prefill(last)) == (alone(last), 99)
 
 
 def test_a_thousand_requests_through_disconnects_stops_and_restarts(prefill, decode, alone):

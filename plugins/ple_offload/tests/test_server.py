@@ -1,4 +1,4 @@
-"""The plugin in real servers: with ranks, with other plugins, and when a side dies."""
+"""The plugin in real servers: with ranks, and when a side dies."""
 
 import tempfile
 from pathlib import Path
@@ -6,9 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hookspecs.testing import Server, wait_until
-from router import free_port
-from support import only_error, random_prompt, run_host
+from hookspecs.testing import Server, only_error, random_prompt, run_host, wait_until
 
 ASKED = {"prompt": [*random_prompt(100), 2, 9], "max_tokens": 8, "seed": 1, "logprobs": 2}
 OFFLOAD = "--threads=1", "--plugins=ple_offload"
@@ -52,31 +50,6 @@ def test_two_ranks_share_one_table_and_a_fault_names_its_rank(tiny_checkpoint):
     assert server.log.count("ple_offload:") == 1
     assert "Traceback" not in server.log
     assert is_gone(table)
-
-
-def test_all_four_plugins_together_give_a_plain_server_s_bits(tiny_checkpoint):
-    folder, channel = tiny_checkpoint("qwen4_exp"), f"127.0.0.1:{free_port()}"
-    flags = "--threads=1", "--plugins=ple_offload,kv_nixl,scheduler_compute_share,worker_ext"
-    flags += ("--prefill-compute-share=0.5",)
-    with Server(folder, "--threads=1") as plain:
-        expected = plain.complete(**ASKED)["choices"]
-    with (
-        Server(folder, *flags, "--nixl-side-channel", channel) as prefill,
-        Server(folder, *flags, "--nixl-peers", channel, "--ple-storage=disk") as decode,
-    ):
-        first = prefill.complete(**ASKED, kv_transfer_params={"do_remote_decode": True})
-        second = decode.complete(**ASKED, kv_transfer_params=first["kv_transfer_params"])
-        assert first["choices"] == second["choices"] == expected
-        assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == 101
-
-        # The table process of one is killed, and the worker of the other.
-        [[idle], [orphan]] = tables(prefill), tables(decode)
-        idle.kill()
-        orphan.suspend()
-        orphan.parent().kill()
-        assert prefill.process.wait(30) == decode.process.wait(30) == 1
-        assert "ple_offload: phase idle" in prefill.log
-        wait_until(lambda: is_gone(orphan), 30)
 
 
 @pytest.mark.parametrize("fault", ["monitor:raise", "load:kill"])

@@ -1,9 +1,7 @@
 """The policy on a fake clock, through the protocol alone."""
 
-import itertools
 import math
 import random
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -11,103 +9,34 @@ import pytest
 from hookhost_scheduler_compute_share.options import ShareOptions
 from hookhost_scheduler_compute_share.policy import SharePolicy
 from hookhost_scheduler_compute_share.share import Pressure, Turns, steer
-from hookspecs import GenerateRequest, SamplingParams, StepPlan, StepReport
-from hookspecs.metrics import Registry
-from hookspecs.testing import FakeClock
+from hookspecs import StepPlan, StepReport
+from hookspecs.testing import FakeEngine, FakeRequest, FakeScheduler, make_request
 
 VIEW_FIELDS = ("token_budget", "free_sequence_slots", "decoding", "prefills", "begun")
 
 
-@dataclass(eq=False)
-class Request:
-    request: GenerateRequest
-    arrival_time: float
-    remaining_tokens: int
-    computed_tokens: int = 0
-    running: bool = False
-    blocked: bool = False
-    cached: int = 0
-
-
-class Engine:
-    """A scheduler's view, and a machine on which a token costs 4 times more at depth 3,000."""
-
-    token_budget = 512
+class Engine(FakeScheduler):
+    """A machine on which a token costs 4 times more at depth 3,000."""
 
     def __init__(self, streams=4, slots=32, **options):
-        self.clock, self.metrics, self.slots = FakeClock(), Registry("host"), slots
-        self.policy = SharePolicy(ShareOptions(**options), slots, self.clock, self.metrics)
-        self.decoding, self.prefills, self.reports = [], [], []
+        engine = FakeEngine(max_num_seqs=slots)
+        self.metrics = engine.metrics
+        policy = SharePolicy(ShareOptions(**options), slots, engine.clock, self.metrics)
+        super().__init__(policy, engine)
         self.slowdown = lambda: 1
-        self.names = map(str, itertools.count())
-        for _ in range(streams):
-            self.decoding.append(Request(self.named(), 0, 1, 128, running=True))
-        self.names = map(str, itertools.count())
-
-    @property
-    def begun(self):
-        return [r for r in self.prefills if r.running]
-
-    @property
-    def free_sequence_slots(self):
-        return self.slots - len(self.decoding) - len(self.begun)
-
-    def named(self, priority=0):
-        name, sampling = next(self.names), SamplingParams()
-        return GenerateRequest(
-            request_id=name, prompt_token_ids=[], sampling=sampling, priority=priority
-        )
+        for number in range(streams):
+            endless = make_request([], f"stream {number}", max_tokens=None)
+            self.decoding.append(FakeRequest(endless, 0, 1, 128, running=True))
 
     def add(self, *lengths, priority=0, **fields):
-        self.prefills += [Request(self.named(priority), self.clock(), n, **fields) for n in lengths]
-        self.prefills.sort(key=lambda r: r.request.priority)
+        for length in lengths:
+            vars(super().add(length, priority=priority)).update(fields)
 
-    def chunks(self, plan):
-        limit = plan.prefill_token_limit
-        budget, chunks = (
-            min(self.token_budget - len(self.decoding), 512 if limit is None else limit),
-            {},
-        )
-        order = dict.fromkeys([*(plan.prefill_order or []), *self.prefills])
-        for r in sorted(order, key=lambda r: r.request.priority):
-            if not budget or len(chunks) == plan.max_prefills:
-                break
-            if not r.blocked and (r.running or self.free_sequence_slots):
-                if not r.running:
-                    r.running, r.computed_tokens = True, r.cached
-                    r.remaining_tokens -= r.cached
-                chunks[r] = min(r.remaining_tokens, budget, plan.chunk_token_limit or budget)
-                budget -= chunks[r]
-        return chunks
-
-    def step(self):
-        plan = self.policy.plan(self)
-        assert plan.run_decodes
-        chunks = self.chunks(plan)
-        assert chunks or self.decoding
-        seconds = 0.01 + 0.001 * len(self.decoding)
+    def cost(self, decodes, chunks):
+        assert decodes == len(self.decoding)
+        seconds = 0.01 + 0.001 * decodes
         seconds += sum(n * (0.001 + 1e-6 * (r.computed_tokens + n / 2)) for r, n in chunks.items())
-        seconds *= self.slowdown()
-        self.clock.advance(seconds)
-        report = StepReport(
-            step_id=len(self.reports),
-            kind="decode" if not chunks else "mixed" if self.decoding else "prefill",
-            decode_tokens=len(self.decoding),
-            decode_context=sum(r.computed_tokens for r in self.decoding),
-            prefill_tokens={r.request.request_id: n for r, n in chunks.items()},
-            prefill_starts={r.request.request_id: r.computed_tokens for r in chunks},
-            service_seconds=seconds,
-            contended=bool(self.decoding) and not all(r.blocked for r in self.prefills),
-        )
-        for r in self.decoding:
-            r.computed_tokens += 1
-        for r, n in chunks.items():
-            r.computed_tokens += n
-            r.remaining_tokens -= n
-        self.prefills[:] = [r for r in self.prefills if r.remaining_tokens]
-        self.reports.append(report)
-        self.policy.observe(report)
-        return report
+        return seconds * self.slowdown()
 
     def run(self, steps):
         return [self.step() for _ in range(steps)]
@@ -248,7 +177,7 @@ def test_pressures():
     pressure.prefilled(100, 6)
     pressure.decoded(10, 0.5)
     assert (pressure.on_decode(10.1), pressure.on_decode(12)) == (1, 4)
-    old, nearly_done = Request(None, 0, 1000), Request(None, 10, 10)
+    old, nearly_done = FakeRequest(None, 0, 1000), FakeRequest(None, 10, 10)
     assert pressure.on_prefill(12, [old, nearly_done]) == pytest.approx(1 + 2 / (10 * 0.02))
 
 
@@ -328,7 +257,7 @@ def test_decode_aware_favours_the_nearest_prompt_only_below_the_target(streams, 
     "options", [{}, {"max_parallel_prefills": 4, "prefill_policy": "decode-aware"}]
 )
 def test_the_work_of_a_step_does_not_grow_with_the_queue(options):
-    class Counted(Request):
+    class Counted(FakeRequest):
         reads = 0
 
         def __getattribute__(self, name):
@@ -337,7 +266,9 @@ def test_the_work_of_a_step_does_not_grow_with_the_queue(options):
 
     def reads(waiting):
         engine = Engine(1, max_decode_gap_ms=100, prefill_compute_share="auto", **options)
-        engine.prefills += [Counted(engine.named(), 0, 2000) for _ in range(waiting)]
+        engine.prefills += [
+            Counted(make_request([], str(n), max_tokens=1), 0, 2000) for n in range(waiting)
+        ]
         reports = engine.run(4)
         view = SimpleNamespace(**{name: getattr(engine, name) for name in VIEW_FIELDS})
         engine.policy.set_share("auto", None)

@@ -1,27 +1,47 @@
 """The plugin in a real server."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hookspecs.testing import wait_until
+from hookspecs.testing import only_error, plugin_flags, run_host, wait_until
+from hookspecs.testing.suites import PolicySuite
 
 PLUGIN = ("--plugins", "scheduler_compute_share")
 ROUTE = "/prefill_fairness"
 SHARE, HALF_LIFE = "prefill_compute_share", "prefill_compute_half_life"
-EVERYTHING = (
-    *("--prefill-compute-share", "auto", "--prefill-compute-half-life", "responsive"),
-    *("--max-parallel-prefills", "auto", "--prefill-policy", "decode-aware"),
-    *("--decode-refill-target", "3", "--max-decode-gap-ms", "20"),
-    *("--admin", "--kv-cache-tokens", "3000"),
-)
+EVERYTHING = {
+    SHARE: "auto",
+    HALF_LIFE: "responsive",
+    "max_parallel_prefills": "auto",
+    "prefill_policy": "decode-aware",
+    "decode_refill_target": 3,
+    "max_decode_gap_ms": 20,
+}
+FLAGS = plugin_flags("scheduler_compute_share", **EVERYTHING, admin=True, kv_cache_tokens=3000)
 
 
 @pytest.fixture(scope="module")
 def server(serve):
-    return serve(*PLUGIN, *EVERYTHING)
+    return serve(*FLAGS)
+
+
+class TestDefaults(PolicySuite):
+    plugin = "scheduler_compute_share"
+
+    @pytest.fixture
+    def server(self, serve):
+        return serve(*PLUGIN)
+
+
+class TestEverything(TestDefaults):
+    @pytest.fixture
+    def options(self):
+        return EVERYTHING
+
+    @pytest.fixture
+    def server(self, serve):
+        return serve(*FLAGS)
 
 
 def mixed_load(server, meanwhile=lambda: None):
@@ -62,15 +82,13 @@ def test_outputs_are_those_of_a_plain_server_even_across_live_updates(serve, ser
         for share in 0.9, None, 0.3, "auto":
             assert server.http.post(ROUTE, json={SHARE: share}).json()["applied"]
 
-    expected = mixed_load(serve())
-    for shared, meanwhile in (serve(*PLUGIN), lambda: None), (server, update):
-        assert mixed_load(shared, meanwhile) == expected
-        for kind in "prefill", "decode":
-            assert shared.metric("scheduler_compute_seconds_total", **{"class": kind}) > 0
-            assert shared.metric("scheduler_compute_pressure", **{"class": kind}) == 1
-        assert shared.metric("scheduler_local_prefill_backlog_tokens") == 0
-        assert shared.metric("kv_cache_usage_perc") == 0
-        assert len(shared.log.splitlines()) == 1
+    assert mixed_load(server, update) == mixed_load(serve())
+    for kind in "prefill", "decode":
+        assert server.metric("scheduler_compute_seconds_total", **{"class": kind}) > 0
+        assert server.metric("scheduler_compute_pressure", **{"class": kind}) == 1
+    assert server.metric("scheduler_local_prefill_backlog_tokens") == 0
+    assert server.metric("kv_cache_usage_perc") == 0
+    assert len(server.log.splitlines()) == 1
 
 
 def test_an_urgent_prompt_preempts_whoever_s_turn_it_is(serve):
@@ -135,8 +153,7 @@ def test_a_refused_update_changes_nothing(server, body, field):
     ],
 )
 def test_a_bad_flag_is_refused_by_name(flags):
-    command = [sys.executable, "-m", "host", "serve", "/no/model", "--port", "0", *PLUGIN]
-    result = subprocess.run([*command, *flags.split()], capture_output=True, text=True, timeout=60)
-    [line] = result.stderr.splitlines()
+    result = run_host("serve", "/no/model", "--port", "0", *PLUGIN, *flags.split())
+    line = only_error(result)
     assert result.returncode == 1
     assert line.startswith(f"error: plugin scheduler_compute_share: {flags.split()[0]}")

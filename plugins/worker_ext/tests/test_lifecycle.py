@@ -4,17 +4,28 @@ import shutil
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import psutil
 import pytest
+from torch import distributed
 
 from hookhost_worker_ext.extensions import Extensions
 from hookspecs import ConfigError, RequestError
-from hookspecs.testing import wait_until
+from hookspecs.testing import FakeWorker, wait_until
+from hookspecs.testing.suites import WorkerSuite
 from host import LLM
 
 A_BEGINS = ["A prepare, group False", "A init, model None"]
+
+
+class TestConformance(WorkerSuite):
+    plugin = "worker_ext"
+
+    @pytest.fixture
+    def options(self):
+        yield {"worker_extension_cls": ["sample_extensions.A", "sample_extensions.Sampler"]}
+        if distributed.is_initialized():  # The group of one lasts as long as its process.
+            distributed.destroy_process_group()
 
 
 class Scene:
@@ -135,6 +146,5 @@ def test_sigterm_during_an_init_that_is_stuck_undoes_the_earlier_ones(scene, tin
     ],
 )
 def test_a_class_that_would_not_work_is_named(names, message):
-    worker = SimpleNamespace(rank=0, local_rank=0, world_size=1, device="cpu")
     with pytest.raises(ConfigError, match=message):
-        Extensions([f"sample_extensions.{name}" for name in names.split()], worker)
+        Extensions([f"sample_extensions.{name}" for name in names.split()], FakeWorker())

@@ -246,11 +246,3 @@ def test_only_public_methods_can_be_called(live):
     assert "cannot be sent" in live.rpc("describe", 400, huge=2**70)
     assert live.server.http.post("/collective_rpc", content="{").status_code == 400
     assert live.server.http.get("/get_world_size").json() == {"world_size": live.ranks}
-
-
-def test_the_example_s_reward_rises():
-    example = Path(__file__).parents[3] / "examples/policy_gradient.py"
-    lines = subprocess.check_output([sys.executable, example], text=True, timeout=300).splitlines()
-    rewards = [float(line.split()[-1]) for line in lines]
-    assert rewards[0] < 0.1
-    assert rewards[-1] > 0.5

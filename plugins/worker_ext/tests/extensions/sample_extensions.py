@@ -4,6 +4,7 @@ import asyncio
 import functools
 import multiprocessing
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -54,6 +55,15 @@ class A(Plain):
 class B(Plain):
     def only_in_b(self):
         return hasattr(self, "describe")
+
+
+class Sampler:
+    def init_worker_extension(self):
+        self.stopped = threading.Event()
+        threading.Thread(target=self.stopped.wait, daemon=True).start()
+
+    def destroy_worker_extension(self):
+        self.stopped.set()
 
 
 class Faulty(Plain):

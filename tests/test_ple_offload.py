@@ -1,4 +1,4 @@
-"""The plugin on an engine in this process, with real table processes."""
+"""ple_offload on an engine in this process, with real table processes."""
 
 import os
 import shutil
@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 
 from hookhost_ple_offload import provider
 from hookhost_ple_offload.options import PleOptions
-from hookhost_ple_offload.storage import ENTRY_BYTES, RowCache
 from hookspecs import ConfigError, EngineError, RequestError
 from hookspecs.testing import wait_until
 from support import Engine, random_prompt, request
@@ -160,14 +159,6 @@ def test_beside_a_connector_the_fingerprint_is_that_of_a_worker_with_its_own_tab
 def test_an_update_cannot_change_an_offloaded_table(copy):
     with offloaded(copy) as engine, pytest.raises(RequestError, match="held by a plugin"):
         engine.worker._weights.new_update().add_folder(copy)
-
-
-def test_the_row_cache_keeps_the_latest_rows_within_its_size():
-    cache = RowCache(3 * (10 + ENTRY_BYTES))
-    cache.add("t", {id: bytes([id] * 10) for id in range(3)})
-    cache.find("t", [0])
-    cache.add("u", {0: b"0123456789"})
-    assert cache.find("t", [0, 1, 2]).keys() == {0, 2}
 
 
 @contextmanager

@@ -1,0 +1,69 @@
+"""kv_nixl behind the real router, and between machines."""
+
+import runpy
+from pathlib import Path
+
+import httpx
+
+from hookspecs.testing import Server, free_port, random_prompt, wait_until
+from namespaces import two_machines
+from support import REAL_MODEL, events
+
+EXAMPLE = Path(__file__).parents[1] / "examples/disaggregated.py"
+
+
+def choices(http, path, body, stream):
+    """Whole or streamed, without the ids and times that differ."""
+    response = http.post(path, json=body | {"stream": stream}).raise_for_status()
+    replies = events(response.text.splitlines()) if stream else [response.json()]
+    return [reply["choices"] for reply in replies]
+
+
+def test_through_the_real_router_the_real_model_answers_as_one_server_does():
+    port = free_port(run=3)
+    with runpy.run_path(EXAMPLE)["disaggregated"](REAL_MODEL, port) as (_, prefill, decode):
+        router = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+        for stream in False, True:
+            text = f"{stream}: " + "one two three four five six seven eight " * 5
+            for path, fields in {
+                "/v1/completions": {"prompt": text, "logprobs": 2},
+                "/v1/chat/completions": {
+                    "messages": [{"role": "system", "content": text}],
+                    "logprobs": True,
+                },
+            }.items():
+                body = {"model": REAL_MODEL, "seed": 1, "max_tokens": 6} | fields
+                # Without parameters and with a cold cache, prefill is a server like any other.
+                expected = choices(prefill.http, path, body | {"cache_salt": path}, stream)
+                loaded = decode.metric("kv_loaded_tokens_total")
+                assert choices(router, path, body, stream) == expected
+                count = decode.http.post("/tokenize", json=fields).json()["count"]
+                assert decode.metric("kv_loaded_tokens_total") == loaded + count - 1
+        # The router puts prefill's cached tokens in its reply, so ask decode for its own.
+        body = {"prompt": text, "max_tokens": 1, "cache_salt": "new"}
+        params = prefill.complete(**body, kv_transfer_params={"do_remote_decode": True})
+        usage = decode.complete(**body, kv_transfer_params=params["kv_transfer_params"])["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] - 1
+        wait_until(lambda: prefill.metric("kv_cache_usage_perc") == 0)
+
+
+def test_a_transfer_crosses_between_two_machines(tiny_checkpoint):
+    """The model is recurrent, so its state crosses too."""
+    asked = {"prompt": random_prompt(300), "max_tokens": 6, "seed": 1, "logprobs": 2}
+
+    def start(machine, flag):
+        flags = "--threads=1", "--plugins=kv_nixl", f"{flag}={first.address}:5600"
+        model = tiny_checkpoint("qwen4_exp")
+        return Server(model, *flags, env={"UCX_TLS": "tcp"}, prefix=machine.prefix)
+
+    with (
+        two_machines() as (first, second),
+        first.inside(),
+        start(first, "--nixl-side-channel") as prefill,
+    ):
+        expected = prefill.complete(**asked)["choices"]
+        exported = prefill.complete(**asked, kv_transfer_params={"do_remote_decode": True})
+        with second.inside(), start(second, "--nixl-peers") as decode:
+            reply = decode.complete(**asked, kv_transfer_params=exported["kv_transfer_params"])
+    assert reply["choices"] == expected
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 299
