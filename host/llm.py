@@ -202,10 +202,28 @@ def _plugin_methods(frontend: Frontend) -> dict[str, Callable[..., Awaitable[obj
     methods: dict[str, Callable[..., Awaitable[object]]] = {}
     for plugin, api in frontend.contexts.items():
         offered = frontend.plugins.call(plugin, "host_llm_methods", api=api) or {}
+        if not isinstance(offered, Mapping):
+            raise ConfigError(f"plugin {plugin}: host_llm_methods must return a mapping")
         for name in offered.keys() & {*dir(LLM), *methods}:
             raise ConfigError(f"plugin {plugin}: LLM already has a method {name}")
-        methods |= offered
+        methods |= {name: _signed(plugin, method) for name, method in offered.items()}
     return methods
+
+
+def _signed(
+    plugin: str, method: Callable[..., Awaitable[object]]
+) -> Callable[..., Awaitable[object]]:
+    """A script catches errors by their type, so the plugin's name goes in a note."""
+
+    @wraps(method)
+    async def signed(*args: object, **kwargs: object) -> object:
+        try:
+            return await method(*args, **kwargs)
+        except Exception as error:
+            error.add_note(f"It was raised in a method of plugin {plugin}.")
+            raise
+
+    return signed
 
 
 async def _collect(frontend: Frontend, requests: list[GenerateRequest]) -> list[Delta]:

@@ -1,14 +1,18 @@
 """Finds plugins through their entry points, and refuses what pluggy would pass over in silence."""
 
 import inspect
+import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import Distribution, EntryPoint, EntryPoints, distributions
+from itertools import chain
 
 import msgspec
 import pluggy
 
 from hookspecs import API_VERSION, Config, ConfigError, Plugin, hooks
+from host.blame import FAULTS
 from host.options import flag, options_of
 from host.validation import describe, suggest
 
@@ -16,6 +20,8 @@ GROUP = "host.plugins"
 HOOKS = {name: spec for name, spec in vars(hooks).items() if name.startswith("host_")}
 RESERVED_OPTIONS = ("help", "config", "plugins")
 ORDERING_MARKS = ("wrapper", "hookwrapper", "tryfirst", "trylast")
+NO_SCANS = {"PYDANTIC_DISABLE_PLUGINS": "__all__", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+"""Their own search for entry points would fail on a malformed file, and stop the server."""
 
 
 @dataclass(frozen=True)
@@ -30,25 +36,52 @@ def normalize(name: str) -> str:
 
 
 def distribution(entry: EntryPoint) -> str:
-    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else "an unknown distribution"
+    return _label(entry.dist) if entry.dist else "an unknown distribution"
 
 
 def installed_plugins() -> dict[str, list[EntryPoint]]:
     """Every plugin's entry points, by name. It imports none of them."""
     found: dict[str, list[EntryPoint]] = {}
-    for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
+    for entry in sorted(scan()[0], key=lambda entry: entry.name):
         found.setdefault(normalize(entry.name), []).append(entry)
     return found
+
+
+def scan() -> tuple[list[EntryPoint], dict[str, str]]:
+    """The group's entry points, and what is wrong with each distribution that cannot list its own.
+
+    `importlib.metadata.entry_points` would raise for all of them if one's file were malformed.
+    """
+    entries: dict[tuple[str, ...], EntryPoints] = {}
+    unreadable = {}
+    for one in distributions():
+        try:
+            if own := one.entry_points.select(group=GROUP):
+                # One that is on the path twice, as an editable one may be, counts once.
+                entries.setdefault((_label(one), *sorted(own.names)), own)
+        except (OSError, TypeError, ValueError) as error:
+            unreadable[_label(one)] = f"its entry_points.txt is malformed ({describe(error)})"
+    return [*chain(*entries.values())], unreadable
+
+
+def _label(one: Distribution) -> str:
+    with suppress(OSError, KeyError, TypeError, ValueError):
+        if "Name" in one.metadata:
+            return f"{one.name} {one.version}"
+    return f"a distribution without metadata in {one.locate_file('')}"
 
 
 def require_installed(name: str, installed: Mapping[str, object]) -> None:
     if name not in installed:
         names = ", ".join(installed) or "none"
-        raise ConfigError(f"unknown plugin {name!r} (installed: {names}){suggest(name, installed)}")
+        hint = suggest(name, installed) or "".join(f"; {a}: {b}" for a, b in scan()[1].items())
+        raise ConfigError(f"unknown plugin {name!r} (installed: {names}){hint}")
 
 
 def load_plugins(names: Iterable[str]) -> list[PluginClass]:
     """Import and check the named plugins, and no others."""
+    if scan()[1]:
+        os.environ.update(NO_SCANS)
     installed = installed_plugins()
     owners = dict.fromkeys([*options_of(Config), *RESERVED_OPTIONS], "the host")
     plugins: list[PluginClass] = []
@@ -63,7 +96,7 @@ def load_plugins(names: Iterable[str]) -> list[PluginClass]:
                     raise ConfigError(f"its flag {flag(option)} is taken by {owners[option]}")
         except ConfigError as error:
             raise ConfigError(f"plugin {name}: {error}") from None
-        except (Exception, SystemExit) as error:
+        except FAULTS as error:
             raise ConfigError(f"plugin {name} cannot be loaded: {describe(error)}") from error
         plugins.append(plugin)
     return plugins
@@ -72,6 +105,8 @@ def load_plugins(names: Iterable[str]) -> list[PluginClass]:
 def _load(name: str, entries: list[EntryPoint]) -> PluginClass:
     if len(entries) > 1:
         raise ConfigError(f"{' and '.join(map(distribution, entries))} both provide it; remove one")
+    if not entries[0].pattern.match(entries[0].value):
+        raise ConfigError(f"its entry point is {entries[0].value!r}, and not module:Class")
     cls = entries[0].load()
     if not (isinstance(cls, type) and issubclass(cls, Plugin)):
         raise ConfigError(f"{entries[0].value} is not a subclass of hookspecs.Plugin")

@@ -1,8 +1,7 @@
 """One process's plugin instances, and the contexts that their hooks are given."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,24 +11,13 @@ import pluggy
 
 from hookspecs import Config, ConfigError, hooks
 from hookspecs.metrics import Registry
+from host.blame import blame
 from host.loader import load_plugins
 from host.options import options_of
 from host.settings import Settings
-from host.validation import convert, describe
+from host.validation import convert
 
 logger = logging.getLogger(__name__)
-
-
-@contextmanager
-def blame(name: str, activity: str) -> Iterator[None]:
-    """Put a plugin's name on whatever goes wrong inside."""
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"plugin {name}: {error}") from None
-    except (Exception, SystemExit) as error:
-        logger.exception("Plugin %s failed in %s", name, activity)
-        raise ConfigError(f"plugin {name} failed in {activity}: {describe(error)}") from error
 
 
 class Plugins:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from hookspecs import Config, ConfigError, Options, RequestError
+from host.blame import blame
 from host.loader import PluginClass
 from host.options import build_options, options_of
 from host.validation import suggest, to_plain
@@ -27,10 +28,11 @@ def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass])
 
     chosen = {}
     for plugin, options in zip(plugins, theirs, strict=True):
-        try:
-            chosen[plugin.name] = to_plain(build_options(plugin.cls.Options, options))
-        except (ConfigError, RequestError) as error:
-            raise ConfigError(f"plugin {plugin.name}: {error}") from None
+        with blame(plugin.name, "its options"):
+            try:
+                chosen[plugin.name] = to_plain(build_options(plugin.cls.Options, options))
+            except RequestError as error:
+                raise ConfigError(str(error)) from None
     return Settings(_fit_together(build_options(Config, own), own), chosen)
 
 

@@ -6,9 +6,11 @@ import sys
 import httpx
 import pytest
 
-from hookspecs import ConfigError
+from hookspecs import ConfigError, EngineError, Lease
 from host.loader import load_plugins
-from support import only_error, random_prompt, run_host
+from host.settings import build_settings
+from host.worker.orders import Transfer
+from support import Engine, only_error, random_prompt, request, run_host
 
 pytestmark = pytest.mark.usefixtures("samples")
 
@@ -128,7 +130,9 @@ def test_a_bug_in_an_exposed_function_harms_only_its_caller(server):
 def test_a_router_that_fails_to_start_stops_the_server(tiny_checkpoint):
     result = run_host("serve", tiny_checkpoint(), "--port=0", "--plugins=doomed", "--doom=lifespan")
     assert (result.returncode, "Serving" in result.stderr) == (1, False)
-    assert "failed in its lifespan" in result.stderr.splitlines()[-1]
+    assert (
+        "plugin doomed failed in its lifespan: ZeroDivisionError" in result.stderr.splitlines()[-1]
+    )
 
 
 def test_a_wrapper_may_answer_by_itself(server):
@@ -143,6 +147,40 @@ def test_a_wrapper_s_error_harms_only_its_request(server, mode, status, stream):
     )
     assert response.status_code == response.json()["error"]["code"] == status
     assert server.complete("abc", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.parametrize(("plugin", "token"), [("outer", 10), ("inner", 20)])
+@pytest.mark.parametrize(
+    ("mode", "problem"),
+    [
+        ("exit", "SystemExit: 3"),
+        ("stop short", "without a finish_reason"),
+        ("yield text", "'text'"),
+    ],
+)
+def test_a_wrapper_s_bug_names_that_wrapper_alone(server, plugin, token, mode, problem):
+    response = server.http.post("/v1/completions", json={"prompt": "a", "mode": f"{mode} {token}"})
+    message = response.json()["error"]["message"]
+    assert message.startswith(f"plugin {plugin} failed in its wrapper: ")
+    assert (response.status_code, problem in message, message.count("plugin")) == (500, True, 1)
+
+
+def test_a_bug_in_a_route_or_a_listener_names_its_plugin(server):
+    message = server.http.get("/bug").json()["error"]["message"]
+    assert message.startswith("plugin shortest_first failed in its route: ZeroDivisionError")
+    body = {"prompt": "a", "temperature": -1, "break_listener": True}
+    assert server.http.post("/v1/completions", json=body).status_code == 400
+    assert "Plugin shortest_first failed in on_refusal" in server.log
+
+
+def test_a_bug_in_options_a_transport_or_a_provider_names_its_plugin(tiny_checkpoint, caplog):
+    with pytest.raises(ConfigError, match="plugin hollow failed in its options: KeyError"):
+        build_settings({"key": "k"}, load_plugins(["hollow"]))
+    with Engine(tiny_checkpoint("gemma4"), plugins=["hollow"]) as engine:
+        engine.executor.transfer(Transfer("hollow", "export", Lease(0, 0, 1, {}), b""))
+        assert "plugin hollow could not export: the disk is full" in caplog.text
+        with pytest.raises(EngineError, match="plugin hollow failed in gather_into: Attribute"):
+            engine.run(request([5, 6]))
 
 
 def test_a_plugin_s_route_is_guarded_and_its_errors_have_openai_s_shape(server):

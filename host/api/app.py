@@ -1,8 +1,11 @@
 """Assembles the host's routes and the plugins'."""
 
 import re
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, Depends, FastAPI
 from fastapi.routing import iter_route_contexts
 
 from hookspecs import ConfigError
@@ -10,11 +13,12 @@ from host.api.admin import admin_routes
 from host.api.auth import RequireKey
 from host.api.chat import chat_routes
 from host.api.completions import completion_routes
-from host.api.errors import handle_errors
+from host.api.errors import MEANT, handle_errors
 from host.api.frontend import Frontend
 from host.api.info import info_routes
 from host.api.refusals import ReportRefusals
 from host.api.sessions import session_routes
+from host.blame import blame, blame_request
 
 
 def build_app(frontend: Frontend) -> FastAPI:
@@ -30,7 +34,7 @@ def build_app(frontend: Frontend) -> FastAPI:
     for name, api in frontend.contexts.items():
         router = frontend.plugins.call(name, "host_routes", api=api)
         if isinstance(router, APIRouter):
-            routers.append((f"plugin {name}", router))
+            routers.append((f"plugin {name}", _blamed(name, router)))
         elif router is not None:
             raise ConfigError(f"plugin {name}: host_routes must return a fastapi.APIRouter")
 
@@ -42,6 +46,36 @@ def build_app(frontend: Frontend) -> FastAPI:
                 if (first := owners.setdefault((method, pattern), owner)) != owner:
                     raise ConfigError(f"{first} and {owner} both claim {method} {route.path}")
         app.include_router(router)
-    if listeners := [one for api in frontend.contexts.values() for one in api.refusal_listeners]:
+    contexts = frontend.contexts.items()
+    if listeners := [(name, one) for name, api in contexts for one in api.refusal_listeners]:
         app.add_middleware(ReportRefusals, listeners=listeners)
     return app
+
+
+def _blamed(name: str, router: APIRouter) -> APIRouter:
+    """The same routes, with the plugin's name on their errors."""
+    theirs = router.lifespan_context
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[Any]:
+        stack = AsyncExitStack()
+        try:
+            with blame(name, "its lifespan"):
+                state = await stack.enter_async_context(theirs(app))
+        except ConfigError as error:
+            app.state.failure = error  # uvicorn only logs it.
+            raise
+        try:
+            yield state
+        finally:
+            with blame(name, "the end of its lifespan"):
+                await stack.aclose()
+
+    async def watch() -> AsyncIterator[None]:
+        with blame_request(name, "its route", *MEANT):
+            yield
+
+    router.lifespan_context = lifespan
+    outer = APIRouter(dependencies=[Depends(watch)])
+    outer.include_router(router)
+    return outer

@@ -10,11 +10,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from hookspecs import EngineError, RequestError
+from host.blame import PluginError
 from host.validation import describe
 
 logger = logging.getLogger(__name__)
 
 TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+MEANT = RequestError, RequestValidationError, HTTPException, ClientDisconnect, EngineError
+"""What a route raises on purpose."""
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -38,7 +41,7 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = 503, str(error)
     else:
         logger.error("A request failed", exc_info=error)
-        status, message = 500, describe(error)
+        status, message = 500, str(error) if isinstance(error, PluginError) else describe(error)
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
@@ -55,6 +58,5 @@ def handle_errors(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> Response:
         return error_response(error)
 
-    expected = RequestError, RequestValidationError, HTTPException, ClientDisconnect, EngineError
-    for kind in (*expected, Exception):
+    for kind in (*MEANT, PluginError, Exception):
         app.add_exception_handler(kind, handle)

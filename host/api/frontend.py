@@ -12,6 +12,7 @@ from host.api.admission import Admission
 from host.api.refusals import Listener
 from host.api.request_metrics import RequestMetrics
 from host.api.tokenizer import Tokenizer
+from host.blame import blamed_generate
 from host.engine.client import EngineClient
 from host.engine.foreign import ForeignEngine
 from host.engine.handle import EngineHandle
@@ -71,9 +72,10 @@ class Frontend:
         self.generate: Generate = self._submit
         for name, api in reversed(self.contexts.items()):
             wrapper = self.plugins.call(name, "host_wrap_generate", api=api, generate=self.generate)
-            if wrapper is not None and not callable(wrapper):
+            if callable(wrapper):
+                self.generate = blamed_generate(name, "its wrapper", wrapper)
+            elif wrapper is not None:
                 raise ConfigError(f"plugin {name}: host_wrap_generate must return a function")
-            self.generate = wrapper or self.generate
 
     async def _submit(self, request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
         """The one place where a request reaches the engine."""

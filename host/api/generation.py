@@ -176,8 +176,6 @@ class Generation:
                     if delta.finish_reason:
                         break
                     self._deltas.put_nowait(delta)
-                else:
-                    raise RuntimeError("a plugin's stream ended without a finish_reason")
                 if output.finish_reason:  # Let wrappers run the code that follows their loops.
                     await anext(outputs, None)
             finally:

@@ -6,6 +6,8 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from host.blame import FAULTS
+
 logger = logging.getLogger(__name__)
 
 BODY = "hookhost.body"
@@ -15,18 +17,18 @@ Listener = Callable[[Mapping[str, Any]], object]
 
 
 class ReportRefusals:
-    def __init__(self, app: ASGIApp, listeners: Sequence[Listener]) -> None:
+    def __init__(self, app: ASGIApp, listeners: Sequence[tuple[str, Listener]]) -> None:
         self._app = app
         self._listeners = listeners
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch(message: Message) -> None:
             if message.get("status", 0) >= 400 and BODY in scope:
-                for listener in self._listeners:
+                for plugin, listener in self._listeners:
                     try:
                         listener(scope[BODY])
-                    except Exception:
-                        logger.exception("A plugin's on_refusal failed")
+                    except FAULTS:
+                        logger.exception("Plugin %s failed in on_refusal", plugin)
             await send(message)
 
         await self._app(scope, receive, watch)

@@ -25,8 +25,9 @@ SHUTTING_DOWN = "the server is shutting down"
 
 class Server(uvicorn.Server):
     def __init__(self, frontend: Frontend) -> None:
+        self._app = build_app(frontend)
         config = uvicorn.Config(
-            build_app(frontend),
+            self._app,
             log_config=None,
             access_log=False,
             timeout_keep_alive=75,  # Longer than clients', so that they close an idle one first.
@@ -53,7 +54,7 @@ class Server(uvicorn.Server):
         with suppress(SystemExit):  # uvicorn's way of saying that a lifespan raised.
             await super().startup(sockets)
         if not self.started:
-            raise ConfigError("a plugin's router failed in its lifespan; the log says why")
+            raise self._app.state.failure
         plugins = ", ".join(frontend.plugins.names) or "none"
         logger.info(
             "Serving %s at %s with %s, plugins %s",

@@ -1,13 +1,16 @@
 """`host plugins`."""
 
 import inspect
+import os
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import Any
 
 import msgspec
 
 from hookspecs import ConfigError
 from host.cli.parser import Parser
-from host.loader import distribution, installed_plugins, load_plugins
+from host.loader import distribution, installed_plugins, load_plugins, scan
 from host.options import flag, options_of
 
 
@@ -20,7 +23,7 @@ def _describe(name: str) -> dict[str, Any]:
         {
             "name": option.name,
             "flag": flag(option.name),
-            "default": option.default,
+            "default": msgspec.to_builtins(option.default, enc_hook=str),
             "help": option.help,
             "changes_results": option.changes_results,
         }
@@ -35,16 +38,30 @@ def _describe(name: str) -> dict[str, Any]:
     }
 
 
+def _describe_apart(name: str) -> dict[str, Any]:
+    """In a process of its own, since an import can crash, or print into the listing."""
+    with ProcessPoolExecutor(1, get_context("fork"), os.dup2, (2, 1)) as process:
+        try:
+            return process.submit(_describe, name).result()
+        except BrokenExecutor:
+            return {"error": f"plugin {name} ended the process that imported it"}
+
+
 def run(argv: list[str]) -> None:
     parser = Parser("host plugins", "List the installed plugins, or say why one cannot load.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     as_json = parser.parse_args(argv).json
     plugins = [
-        {"name": name, "distribution": ", ".join(map(distribution, entries)), **_describe(name)}
+        {
+            "name": name,
+            "distribution": ", ".join(map(distribution, entries)),
+            **_describe_apart(name),
+        }
         for name, entries in installed_plugins().items()
     ]
+    plugins += [{"name": "?", "distribution": own, "error": why} for own, why in scan()[1].items()]
     if as_json:
-        print(msgspec.json.format(msgspec.json.encode(plugins, enc_hook=str)).decode())
+        print(msgspec.json.format(msgspec.json.encode(plugins)).decode())
         return
     if not plugins:
         print("No plugins are installed.")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from hookspecs import PauseMode, RequestError
+from host.blame import FAULTS
 from host.engine import messages
 from host.engine.core import Core
 from host.engine.executor import Executor
@@ -35,7 +36,7 @@ class Controls:
             self._send(messages.Reply(ticket, self.exposed[name](**arguments)))
         except RequestError as error:
             self._send(messages.Refusal.of(ticket, error))
-        except Exception as error:
+        except FAULTS as error:
             logger.exception("The call of %s failed", name)
             self._send(messages.Refusal(ticket, f"{name}: {describe(error)}", None, 500))
 

@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 
 from hookspecs import Backend, ConfigError, GenerateOutput, GenerateRequest, RequestError
+from host.blame import PluginError, blame, blamed_generate
 from host.engine.handle import EngineHandle, Inbox
 from host.engine.messages import Ready, ToEngine
 from host.model_files import read_json
-from host.plugins import PluginContext, Services, blame
+from host.plugins import PluginContext, Services
 
 
 class ForeignEngine(EngineHandle):
@@ -54,13 +55,14 @@ class ForeignEngine(EngineHandle):
 
     async def _pump(self, request: GenerateRequest, inbox: Inbox) -> None:
         try:
-            async for output in self._backend.generate(request):
+            generate = blamed_generate(self._owner, "its engine", self._backend.generate)
+            async for output in generate(request):
                 inbox.put_nowait(output)
             inbox.put_nowait(None)
         except Exception as error:
             inbox.put_nowait(error)
         except asyncio.CancelledError:  # If it came from inside the engine, a client still waits.
-            inbox.put_nowait(RuntimeError("the engine cancelled the request"))
+            inbox.put_nowait(PluginError(f"plugin {self._owner}: the engine cancelled the request"))
             raise
 
     def _declared(self, key: str) -> int:

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from hookspecs import Metrics, RequestView, SchedulerView, SchedulingPolicy, StepPlan, StepReport
+from host.blame import FAULTS
 from host.engine.scheduler import Batch, Scheduler
 from host.engine.sequence import Sequence
 
@@ -89,7 +90,7 @@ class Planner:
         try:
             plan = _checked(self._policy.plan(self._view))
             order = self._rank(plan.prefill_order)
-        except Exception as error:
+        except FAULTS as error:
             self._log_once("plan", error)
             reason = "error"
         else:
@@ -103,7 +104,7 @@ class Planner:
     def observe(self, report: StepReport) -> None:
         try:
             self._policy.observe(report)
-        except Exception as error:
+        except FAULTS as error:
             self._log_once("observe", error)
 
     def _rank(self, advice: abc.Iterable[RequestView] | None) -> abc.Iterable[Sequence] | None:
@@ -120,7 +121,7 @@ class Planner:
             return chain(advised, rest)
         return heapq.merge(sorted(advised, key=PRIORITY), rest, key=PRIORITY)
 
-    def _log_once(self, method: str, error: Exception) -> None:
+    def _log_once(self, method: str, error: BaseException) -> None:
         """A policy that fails once tends to fail at every step."""
         if (method, type(error)) not in self._logged:
             self._logged.add((method, type(error)))

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from hookspecs import Export, KVConnector, Lease, Load, Metrics, RequestError
+from host.blame import FAULTS
 from host.engine.cache import KVCache
 from host.engine.leases import Leases
 from host.engine.scheduler import Scheduler
@@ -177,7 +178,7 @@ class Transfers:
             if not isinstance(answer, kind):
                 raise TypeError(f"expected {kind}, got {answer!r}")
             _require_usable(answer)
-        except Exception:
+        except FAULTS:
             logger.exception("The KV connector of plugin %s failed in %s", name, method)
             return None
         return answer

@@ -13,6 +13,7 @@ from torch import distributed
 
 from hookspecs import CacheGroup, CacheLayout, Config, ConfigError, EmbeddingProvider, TableSpec
 from host import machine
+from host.blame import BlamedProvider, blame
 from host.model_files import read_json
 from host.models import parse_config
 from host.models.model import ModelConfig
@@ -20,7 +21,7 @@ from host.ops import select_device, select_ops
 from host.ops.device import CPU, synchronize
 from host.ops.interface import BLOCK_TOKENS
 from host.ops.memory import lazy_zeros
-from host.plugins import PluginContext, Services, blame
+from host.plugins import PluginContext, Services
 from host.worker import orders, sizing
 from host.worker.calls import Calls
 from host.worker.captured import CapturedDecodes
@@ -148,7 +149,7 @@ class Worker:
     def _find_provider(self, table: TableSpec) -> EmbeddingProvider | None:
         ask = partial(self._call, hook="host_embedding_provider", table=table)
         found = self._plugins.ask_one(f"the table {table.name}", ask)
-        return found[1] if found else None
+        return BlamedProvider(*found) if found else None
 
     def _require_checkpoint(self, config: Config) -> None:
         for name, hooks in self._plugins.hooks.items():

@@ -1,6 +1,8 @@
 """Small plugins that between them use every hook."""
 
 import math
+import sys
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Literal
@@ -53,6 +55,12 @@ class ShortestFirst(Plugin):
         async def chunks(least: int = 0):
             return await api.call_engine("chunks", least=least)
 
+        @router.get("/bug")
+        def bug():
+            return 1 / 0
+
+        api.on_refusal(lambda body: body.get("break_listener") and sys.exit(4))
+
         @router.post("/fail")
         async def fail():
             await api.call_engine("fail", reason="told to fail")
@@ -69,7 +77,7 @@ class ShortestFirst(Plugin):
 
     def plan(self, view):
         if any(r.request.extensions.get("break_policy") for r in view.prefills):
-            raise ZeroDivisionError("asked to")
+            sys.exit("asked to")
         order = sorted(view.prefills, key=lambda r: r.remaining_tokens)
         return StepPlan(prefill_order=order, max_prefills=1, chunk_token_limit=self.options.chunk)
 
@@ -108,6 +116,12 @@ class Outer(Plugin):
                 raise RequestError("over quota", "mode", 429)
             if mode == "crash":
                 raise KeyError("a bug")
+            if mode == f"exit {self.token}":
+                sys.exit(3)
+            if mode == f"stop short {self.token}":
+                return
+            if mode == f"yield text {self.token}":
+                yield "text"
             if mode == "canned":
                 yield GenerateOutput(token_ids=[42, 43], finish_reason="stop")
                 return
@@ -152,6 +166,37 @@ class Doomed(Plugin):
         if self.options.doom == "metric":
             api.metrics.counter("num_preemptions", "The engine has this one.")
         return APIRouter(lifespan=lifespan)
+
+
+class Hollow(Plugin):
+    """What its hooks return lacks a method, or fails."""
+
+    requires_api = (1, 0)
+
+    class Options(Options):
+        key: str | None = None
+
+        def __post_init__(self):
+            if self.key:
+                raise KeyError(self.key)
+
+    @hookimpl
+    def host_embedding_provider(self):
+        return self
+
+    @hookimpl
+    def host_kv_transport(self):
+        return self
+
+    def prefetch(self, row_ids):
+        pass
+
+    def handshake(self):
+        return b""
+
+    def export(self, lease, ticket):
+        (future := Future()).set_exception(OSError("the disk is full"))
+        return future
 
 
 class Journal(Plugin):
