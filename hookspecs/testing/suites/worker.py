@@ -4,7 +4,6 @@ import gc
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
@@ -30,8 +29,10 @@ class WorkerSuite(Suite):
     Files are looked for in the working folder and the temporary one, which are both `tmp_path`.
     """
 
-    patience_seconds: ClassVar[float] = 5
-    """How long the clean-up may take, and then its threads and processes to end."""
+    cleanup_seconds: ClassVar[float] = 5
+    """The host abandons a clean-up that takes longer."""
+    patience_seconds: ClassVar[float] = 10
+    """How long threads and processes then have to end."""
 
     @pytest.fixture
     def tables(self) -> Sequence[TableSpec]:
@@ -90,19 +91,19 @@ class WorkerSuite(Suite):
 
     def _close(self, worker: FakeWorker) -> None:
         """On another thread, as the host does."""
-        outcome: Future[BaseException | None] = Future()
+        errors: list[BaseException] = []
 
         def close() -> None:
             try:
                 worker.close()
             except BaseException as error:
-                outcome.set_result(error)
-            else:
-                outcome.set_result(None)
+                errors.append(error)
 
-        threading.Thread(target=close, daemon=True).start()
-        assert wait([outcome], self.patience_seconds).done, "its clean-up hangs"
-        if error := outcome.result():
+        thread = threading.Thread(target=close, daemon=True)
+        thread.start()
+        thread.join(self.cleanup_seconds)
+        assert not thread.is_alive(), "its clean-up hangs"
+        for error in errors:
             raise AssertionError(f"its clean-up raises {error!r}") from error
 
     def _require_gone(self, before: Mapping[object, str], folder: Path, first_life: bool) -> None:

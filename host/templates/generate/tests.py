@@ -1,6 +1,10 @@
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator
 
-from hookspecs.testing import Server, plugin_flags
+import pytest
+
+from hookspecs import GenerateOutput, GenerateRequest
+from hookspecs.testing import FakeApi, call_hook, load_plugin, make_request
 from hookspecs.testing.suites import GenerateSuite
 
 
@@ -8,9 +12,19 @@ class TestConformance(GenerateSuite):
     plugin = "my_plugin"
 
 
-def test_only_a_long_reply_is_cut(serve: Callable[..., Server]) -> None:
-    server = serve(*plugin_flags("my_plugin", my_plugin_cap=5))
-    for asked, given in (3, 3), (50, 5):
-        reply = server.complete("Hello", max_tokens=asked, ignore_eos=True)
-        assert reply["usage"]["completion_tokens"] == given
-    assert server.metric("my_plugin_cut_replies_total") == 1
+async def engine(request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
+    length = request.sampling.max_tokens or 1000
+    yield GenerateOutput(token_ids=[7] * length, finish_reason="length")
+
+
+@pytest.mark.parametrize(("asked", "given"), [(3, 3), (50, 5), (None, 5)])
+def test_only_a_long_reply_is_cut(asked: int | None, given: int) -> None:
+    api, plugin = FakeApi(), load_plugin("my_plugin", my_plugin_cap=5)
+    generate = call_hook(plugin, "host_wrap_generate", api=api, generate=engine)
+
+    async def read() -> list[GenerateOutput]:
+        return [output async for output in generate(make_request([5], max_tokens=asked))]
+
+    [output] = asyncio.run(read())
+    assert len(output.token_ids) == given
+    assert api.metrics.value("my_plugin_cut_replies_total") == (asked != given)

@@ -1,0 +1,174 @@
+"""Each conformance suite passes a sound plugin, and says what is wrong with a faulty one."""
+
+import inspect
+import random
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from hookspecs import EngineError, StepPlan
+from hookspecs.testing import FakeEngine, FakeScheduler, load_plugin, random_prompt
+from hookspecs.testing.suites import ConnectorSuite, GenerateSuite, PolicySuite, WorkerSuite
+from rig import Rig
+
+pytestmark = pytest.mark.usefixtures("samples")
+
+
+class Faults:
+    """The suite's own tests run on the plugin without a fault, and `catches` gives it one."""
+
+    @pytest.fixture
+    def options(self, fault):
+        return {"fault": fault}
+
+    @pytest.fixture
+    def fault(self):
+        return ""
+
+    @pytest.fixture
+    def catches(self, request, fault):
+        def catches(test, reason, **given):
+            method = getattr(self, f"test_{test}")
+            wanted = inspect.signature(method).parameters.keys() - given
+            arguments = {name: request.getfixturevalue(name) for name in wanted}
+            with pytest.raises(AssertionError, match=reason):
+                method(**arguments, **given)
+
+        return catches
+
+
+class ServerFaults(Faults):
+    @pytest.fixture
+    def server(self, serve, fault):
+        server = serve(f"--plugins={self.plugin}", "--admin", "--kv-cache-tokens=1536")
+        server.http.post("/fault", params={"fault": fault}).raise_for_status()
+        return server
+
+
+class TestPolicy(ServerFaults, PolicySuite):
+    plugin = "faulty_policy"
+    BURSTS = "every_plan_is_usable_through_bursts_and_aborts"
+    SERVER = "a_server_follows_its_plans_and_answers_as_a_plain_one"
+
+    @pytest.mark.parametrize(
+        ("fault", "test", "reason"),
+        [
+            ("shortest first", "short_prompts_do_not_starve_a_long_one", "long prompt .* starves"),
+            ("longest first", "long_prompts_do_not_starve_a_short_one", "short prompt .* starves"),
+            ("prompts first", "prompts_do_not_starve_a_stream", "a stream .* starves"),
+            ("streams first", "streams_do_not_starve_a_prompt", "endless streams starves"),
+            ("idles", BURSTS, "the plan runs nothing"),
+            ("remembers the aborted", BURSTS, "may hold only view.prefills"),
+            ("halves", BURSTS, "chunk_token_limit is 256.0"),
+            ("idles", SERVER, "the host replaced a plan"),
+            ("biases", SERVER, "outputs differ"),
+            ("observes badly", SERVER, "faulty_policy failed in observe"),
+        ],
+    )
+    def test_a_fault_is_caught(self, catches, test, reason):
+        catches(test, reason)
+
+
+class TestConnector(ServerFaults, ConnectorSuite):
+    plugin = "faulty_connector"
+    LOADED = "loaded_kv_gives_a_plain_server_s_outputs"
+    FAILED = "a_failed_load_is_recomputed"
+
+    @contextmanager
+    def sabotage(self, server, options):
+        server.http.post("/fault", params={"fault": "sabotage"}).raise_for_status()
+        yield
+
+    @pytest.mark.parametrize(
+        ("fault", "test", "given", "reason"),
+        [
+            ("loads nothing", LOADED, {}, "nothing was loaded"),
+            ("rounds", LOADED, {}, "outputs differ"),
+            ("ignores the start", "a_load_completes_what_the_prefix_cache_has", {}, "differ"),
+            ("ignores the salt", "another_tenant_loads_nothing", {}, "another cache_salt"),
+            ("hides a failure", FAILED, {}, "after a failed load, the outputs differ"),
+            ("hangs on a failure", FAILED, {}, "blocks have leaked"),
+            ("awaits a reader", "aborts_leak_nothing", {"moment": "decoding"}, "have leaked"),
+            ("expects a load", "aborts_leak_nothing", {"moment": "queued"}, "failed in forget"),
+        ],
+    )
+    def test_a_fault_is_caught(self, catches, test, given, reason):
+        self.patience_seconds = 2 if "leaked" in reason else self.patience_seconds
+        catches(test, reason, **given)
+
+
+class TestWorker(Faults, WorkerSuite):
+    plugin = "faulty_worker"
+
+    @pytest.mark.parametrize(
+        ("fault", "last_hook", "reason"),
+        [
+            ("thread", "host_model_loaded", "leaves .*the thread poller"),
+            ("process", "host_model_loaded", "leaves the child process"),
+            ("descriptor", "host_model_loaded", "leaves the descriptor of /dev/null"),
+            ("temporary file", "host_model_loaded", "leaves the file scratch"),
+            ("local file", "host_model_loaded", "leaves the file dump.bin"),
+            ("hangs", "host_model_loaded", "its clean-up hangs"),
+            ("starts before init", "host_worker_prepare", "leaves .*the thread poller"),
+            ("expects the model", "host_worker_init", "its clean-up raises AttributeError"),
+        ],
+    )
+    def test_a_fault_is_caught(self, catches, last_hook, reason):
+        self.patience_seconds = 0.1
+        self.cleanup_seconds = 0.1 if "hangs" in reason else self.cleanup_seconds
+        try:
+            catches("nothing_is_left_when_the_worker_stops_after", reason, last_hook=last_hook)
+        finally:
+            leaks = load_plugin(self.plugin).leaks
+            while leaks:
+                leaks.pop()()
+
+
+class TestGenerate(Faults, GenerateSuite):
+    plugin = "faulty_wrapper"
+    FINISH = "only_the_last_output_has_a_finish_reason"
+
+    @pytest.mark.parametrize(
+        ("fault", "test", "given", "reason"),
+        [
+            ("drops the finish", FINISH, {}, "ends without a finish_reason"),
+            ("finishes early", FINISH, {}, "goes on after the finish"),
+            ("swallows", "the_engine_s_errors_reach_the_client", {"error": EngineError()}, "swall"),
+            ("detaches", "a_client_that_leaves_aborts_its_request", {}, "runs on after its client"),
+        ],
+    )
+    def test_a_fault_is_caught(self, catches, test, given, reason):
+        self.patience_seconds = 1 if "runs on" in reason else self.patience_seconds
+        catches(test, reason, **given)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_fake_scheduler_runs_the_steps_of_the_real_one(seed):
+    def planner():
+        rng = random.Random(seed)
+
+        def plan(view):
+            limits = ("prefill_token_limit", "max_prefills", "chunk_token_limit")
+            return StepPlan(
+                run_decodes=not view.begun or rng.random() < 0.7,
+                prefill_order=rng.sample(list(view.prefills), len(view.prefills) // 2),
+                **{name: rng.choice([None, 1, 2, 7]) for name in limits},
+            )
+
+        return plan
+
+    def content(report):
+        counts = report.decode_tokens, report.decode_context, report.prefill_tokens
+        return report.kind, report.contended, report.prefill_starts, *counts
+
+    real = Rig(blocks=512, plan=planner(), enable_prefix_caching=False)
+    policy = SimpleNamespace(plan=planner(), observe=lambda report: None)
+    fake = FakeScheduler(policy, FakeEngine(max_num_seqs=4, max_num_batched_tokens=16))
+    for number in range(12):
+        length, fields = 1 + 7 * number % 30, {"max_tokens": number % 6}
+        real.add(random_prompt(length, number), **fields)
+        fake.add(length, **fields)
+    while real.core.num_active:
+        assert content(fake.step()) == content(real.step())
+    assert not fake.prefills + fake.decoding
