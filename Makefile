@@ -6,6 +6,8 @@ INSTALLED := .venv/.installed
 
 .PHONY: install serve test lint sanitize check-arm check-avx512
 
+.PHONY: install serve test install-check lint
+
 install: $(INSTALLED)
 
 serve: install
@@ -14,6 +16,10 @@ serve: install
 # Idle compute threads sleep, or two test processes' would spin on each other's cores.
 test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# It needs a package index, and compiles the kernels twice.
+install-check: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -v tests/install_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check
