@@ -6,10 +6,9 @@ import sys
 import httpx
 import pytest
 
-from hookspecs import ConfigError, EngineError, Lease
+from hookspecs import ConfigError, EngineError
 from host.loader import load_plugins
 from host.settings import build_settings
-from host.worker.orders import Transfer
 from support import Engine, only_error, random_prompt, request, run_host
 
 pytestmark = pytest.mark.usefixtures("samples")
@@ -173,14 +172,14 @@ def test_a_bug_in_a_route_or_a_listener_names_its_plugin(server):
     assert "Plugin shortest_first failed in on_refusal" in server.log
 
 
-def test_a_bug_in_options_a_transport_or_a_provider_names_its_plugin(tiny_checkpoint, caplog):
+def test_a_bug_in_options_or_a_provider_names_its_plugin(tiny_checkpoint):
     with pytest.raises(ConfigError, match="plugin hollow failed in its options: KeyError"):
         build_settings({"key": "k"}, load_plugins(["hollow"]))
-    with Engine(tiny_checkpoint("gemma4"), plugins=["hollow"]) as engine:
-        engine.executor.transfer(Transfer("hollow", "export", Lease(0, 0, 1, {}), b""))
-        assert "plugin hollow could not export: the disk is full" in caplog.text
-        with pytest.raises(EngineError, match="plugin hollow failed in gather_into: Attribute"):
-            engine.run(request([5, 6]))
+    with (
+        Engine(tiny_checkpoint("gemma4"), plugins=["hollow"]) as engine,
+        pytest.raises(EngineError, match="plugin hollow failed in gather_into: AttributeError"),
+    ):
+        engine.run(request([5, 6]))
 
 
 def test_a_plugin_s_route_is_guarded_and_its_errors_have_openai_s_shape(server):

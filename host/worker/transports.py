@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from concurrent.futures import CancelledError, Future
-from functools import partial
 from typing import Any
 
 from hookspecs import CacheLayout, KVTransport
@@ -42,15 +41,8 @@ def start_transfer(transports: Mapping[str, KVTransport], order: Transfer) -> Fu
         )
         if not isinstance(future, Future):
             raise TypeError(f"expected a concurrent.futures.Future, got {future!r}")
-        if order.kind == "export":  # No request waits for it, and so none reports its failure.
-            future.add_done_callback(partial(_log_failed_export, order.owner))
     except FAULTS as error:
         logger.exception("The KV transport of plugin %s failed in %s", order.owner, order.kind)
         future = Future()
         future.set_exception(error)
     return future
-
-
-def _log_failed_export(owner: str, future: Future[None]) -> None:
-    if failure := describe_failure(future):
-        logger.warning("The KV transport of plugin %s could not export: %s", owner, failure)

@@ -79,7 +79,7 @@ def test_engines_in_one_process_see_only_their_own_extensions(scene, tiny_checkp
             else:
                 assert llm.collective_rpc("only_in_b") == [False]
                 expected += ["B init", "B destroy"]
-            with pytest.raises(RequestError, match="not a public method"):
+            with pytest.raises(RequestError, match=r"(?s)not a public method.*plugin worker_ext"):
                 llm.collective_rpc("only_in_b" if name == "A" else "describe")
             llm.close()
     assert scene.journals() == [expected] * scene.ranks

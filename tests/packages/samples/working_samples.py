@@ -2,7 +2,6 @@
 
 import math
 import sys
-from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Literal
@@ -169,7 +168,7 @@ class Doomed(Plugin):
 
 
 class Hollow(Plugin):
-    """What its hooks return lacks a method, or fails."""
+    """Its provider lacks a method, and its options have a bug."""
 
     requires_api = (1, 0)
 
@@ -184,19 +183,8 @@ class Hollow(Plugin):
     def host_embedding_provider(self):
         return self
 
-    @hookimpl
-    def host_kv_transport(self):
-        return self
-
     def prefetch(self, row_ids):
         pass
-
-    def handshake(self):
-        return b""
-
-    def export(self, lease, ticket):
-        (future := Future()).set_exception(OSError("the disk is full"))
-        return future
 
 
 class Journal(Plugin):
