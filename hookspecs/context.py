@@ -90,7 +90,8 @@ class EngineContext(Context, Protocol):
     def fingerprint(self) -> str:
         """A digest of the weights' current values, and of all else that decides the KV's bits.
 
-        KV that was made under another fingerprint must not be used. Any thread may call it.
+        KV that was made under another fingerprint must not be used. It covers the host's version
+        and the number of ranks, and a restart does not change it. Any thread may call it.
         """
 
     @property

@@ -110,7 +110,8 @@ def host_kv_transport(
     """Each worker, once the cache exists. By group, `caches` has a tensor that never moves.
 
     It is contiguous, and its first index is the block. Copy a block's bytes as they are: their
-    meaning is the same wherever the fingerprint is.
+    meaning is the same on the same rank, wherever the fingerprint is. Any thread may read and
+    write the blocks of its lease.
     """
 
 

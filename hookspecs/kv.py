@@ -84,17 +84,22 @@ class KVConnector(Protocol):
         """Once, on arrival."""
 
     def export(self, request: RequestView, lease: Lease) -> Export | None:
-        """The prompt has been computed. The lease holds all of it but the last token."""
+        """The prompt has been computed. The lease holds all of it but the last token.
+
+        An export that fails is logged and counted in `kv_export_failures_total`. The connector is
+        not told, so a later load must not rely on it.
+        """
 
 
 class KVTransport(Protocol):
     """Its methods start their work and return at once. Any thread may finish their futures.
 
     A future is done, with or without an error, only when the blocks will not be touched again.
+    Every rank is called in the order in which the connector answered.
     """
 
     def handshake(self) -> bytes:
-        """What this rank's connector should know of it."""
+        """What the connector should know of this rank. It is asked once, at start-up."""
 
     def load(self, lease: Lease, ticket: bytes) -> Future[None]: ...
 

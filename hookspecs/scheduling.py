@@ -79,7 +79,7 @@ class StepReport(Struct, frozen=True, kw_only=True):
     decode_context: int = 0
     """The computed tokens of the requests that decoded, summed."""
     prefill_tokens: Mapping[str, int]
-    """Tokens computed, by request id."""
+    """Tokens computed, by request id. A request that this step preempted can be among them."""
     prefill_starts: Mapping[str, int] = {}
     """The position at which each of those chunks began."""
     service_seconds: float

@@ -219,3 +219,19 @@ def test_a_connector_s_bug_harms_no_request(method, fault):
             store.read_out()
     assert rig.outputs[0][0].token_ids == [next_token(range(9))]
     assert rig.core.cache.usage == 0
+
+
+def test_a_failed_export_is_counted_and_names_its_plugin(caplog):
+    rig = Rig()
+    store = Store(rig, "store", offer=lambda length: 0)
+    for _ in range(2):
+        rig.add(range(9), extensions={"export": True})
+    rig.drain()
+    store.read_out()
+    [(_, (first, second))] = store.exports
+    first.set_result(None)
+    second.set_exception(OSError("the disk is full"))
+    rig.step()
+    assert rig.metrics.value("kv_export_failures_total") == 1
+    assert "Plugin store could not export a prompt's KV: the disk is full" in caplog.text
+    assert rig.metrics.value("kv_cache_usage_perc") == 0

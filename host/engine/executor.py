@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from hookspecs import RequestError
@@ -71,7 +72,8 @@ class Executor:
     def settle(self, load: bool) -> None:
         self._states: list[State] = self._ask(Settle(load))
         digests = [state.digest for state in self._states]
-        self.fingerprint = hashlib.sha256(repr([digests, self._settings]).encode()).hexdigest()
+        decisive = [version("hookhost"), digests, self._settings]  # KV may outlive a release.
+        self.fingerprint = hashlib.sha256(repr(decisive).encode()).hexdigest()
 
     def handshakes(self, owner: str) -> list[bytes]:
         return [state.handshakes[owner] for state in self._states if owner in state.handshakes]

@@ -56,8 +56,10 @@ class Transfers:
         self._of: dict[Sequence, Loading] = {}  # Those that their request still waits for.
         self._queue: list[Loading] = []  # Those that wait for room, by rank.
         self._started: dict[int, Loading] = {}  # By lease.
+        self._exporters: dict[int, str] = {}  # The same.
         self._loaded = metrics.counter("kv_loaded_tokens", "Prompt tokens that connectors loaded.")
         self._failures = metrics.counter("kv_load_failures", "Loads that failed or timed out.")
+        self._lost = metrics.counter("kv_export_failures", "Exports that failed.")
 
     @property
     def only_stalled(self) -> bool:
@@ -93,13 +95,19 @@ class Transfers:
 
     def advance(self, may_start: bool = True) -> dict[Sequence, RequestError]:
         """Take in what has ended, and start what has room. Returns the requests that failed."""
-        ended = [(self._started.pop(id, None), why) for id, why in self.leases.collect().items()]
+        ended = []
+        for id, why in self.leases.collect().items():
+            if id in self._started:
+                ended.append((self._started.pop(id), why))
+            elif (owner := self._exporters.pop(id)) and why:
+                self._lost.inc()
+                logger.warning("Plugin %s could not export a prompt's KV: %s", owner, why)
         now = self._clock()
         ended += [(one, "it timed out") for one in self._started.values() if one.deadline <= now]
         failed = {}
         for loading, why in ended:
-            if not loading or loading.sequence not in self._of:
-                continue  # An export, or a load whose request has moved on.
+            if loading.sequence not in self._of:
+                continue  # Its request has moved on.
             if why is None:
                 self._succeed(loading)
             elif error := self._fail(loading, why):
@@ -118,6 +126,8 @@ class Transfers:
             futures = [] if export.until is None else [export.until]
             if export.ticket is not None:
                 futures += self._start(Transfer(name, "export", lease, export.ticket))
+            if futures:
+                self._exporters[lease.id] = name
             self.leases.close_after(lease, futures)
             extensions |= export.extensions
         return extensions
