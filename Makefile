@@ -45,6 +45,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 $(INSTALLED): setup.py requirements.txt constraints.txt pyproject.toml \
-		$(wildcard plugins/*/pyproject.toml host/ops/csrc/*) | $(BIN)/python
+		$(wildcard plugins/*/pyproject.toml examples/plugins/*/pyproject.toml host/ops/csrc/*) | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -r requirements.txt
 	touch $@
