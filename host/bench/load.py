@@ -39,6 +39,7 @@ class Load:
     def __init__(self, remote: Remote, model: str, seed: str) -> None:
         self.streams: list[Stream] = []
         self._remote = remote
+        self._server = remote.url
         self._model = model
         self._random = random.Random(seed)
         self._tasks: list[asyncio.Task[None]] = []
@@ -66,6 +67,9 @@ class Load:
         self._tasks.append(asyncio.create_task(self._run(stream, body, seen)))
         return stream
 
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
     async def finish(self, *streams: Stream) -> None:
         for stream in streams:
             while not stream.ended:
@@ -76,7 +80,7 @@ class Load:
         for stream, goal in [(stream, len(stream.arrivals) + tokens) for stream in streams]:
             while len(stream.arrivals) < goal:
                 if stream.ended:
-                    raise RemoteError(f"{self._remote.url} ended a stream that was still needed")
+                    raise RemoteError(f"{self._server} ended a stream that was still needed")
                 await self._change()
 
     async def aclose(self) -> None:

@@ -1,6 +1,5 @@
 """The standard loads, and the figures that each gives."""
 
-import asyncio
 import statistics
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -77,7 +76,7 @@ async def no_interference(load: Load) -> dict[Figure, float]:
 
 async def latecomer(load: Load) -> dict[Figure, float]:
     prompts = [load.start(LONG, 1) for _ in range(4)]
-    await asyncio.sleep(0.25)
+    await load.sleep(0.25)
     short = load.start(SHORT, 1)
     await load.finish(short, *prompts)
     waits = [stream.first_token_seconds for stream in prompts]

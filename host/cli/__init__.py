@@ -14,6 +14,7 @@ COMMANDS = {
     "plugins": "List the installed plugins",
     "new-plugin": "Write a new plugin's package",
     "bench": "Measure OpenAI-compatible servers",
+    "simulate": "Compare scheduling policies without a model",
 }
 
 

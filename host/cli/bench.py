@@ -3,17 +3,13 @@
 import argparse
 import asyncio
 import secrets
-import sys
-from importlib.util import find_spec
 from pathlib import Path
 
-import msgspec
-from rich.console import Console
-
 from hookspecs import ConfigError
-from host.bench.report import Report, table
+from host.bench.report import table
 from host.bench.rounds import measure
 from host.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
+from host.cli.outputs import check_outputs, show, write
 from host.cli.parser import Parser, positive_int
 from host.remote import DEFAULT_URL
 
@@ -48,39 +44,15 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _write(path: Path, data: bytes, mode: str = "wb") -> None:
-    try:
-        with path.open(mode) as file:
-            file.write(data)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _json(report: Report) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
-
-
 def run(argv: list[str]) -> None:
     args = _parse(argv)
-    if args.json not in (None, "-"):
-        _write(Path(args.json), b"", "ab")  # Fail now, and not after the measurements.
-    if args.plot:
-        if args.plot.suffix not in (".png", ".svg"):
-            raise ConfigError(f"--plot {args.plot} must end in .png or .svg")
-        if not find_spec("matplotlib"):
-            raise ConfigError("--plot needs matplotlib: pip install matplotlib")
-        _write(args.plot, b"", "ab")
+    check_outputs(args)
     seed = secrets.randbits(32) if args.seed is None else args.seed
     report, traces = asyncio.run(
         measure(args.urls, args.workloads, args.rounds, seed, args.model, args.api_key)
     )
-    if args.json == "-":
-        print(_json(report).decode(), end="")
-    else:
-        Console(width=None if sys.stdout.isatty() else 250).print(table(report))
-        if args.json:
-            _write(Path(args.json), _json(report))
+    show(args, report, table(report))
     if args.plot:
         from host.bench.plot import draw_arrivals
 
-        _write(args.plot, draw_arrivals(report.servers, traces, args.plot.suffix[1:]))
+        write(args.plot, draw_arrivals(report.servers, traces, args.plot.suffix[1:]))

@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 import msgspec
@@ -15,7 +15,7 @@ from host.engine import messages
 from host.engine.controls import Controls
 from host.engine.core import Core
 from host.engine.executor import Executor
-from host.plugins import PluginContext, Services
+from host.plugins import PluginContext, Plugins, Services
 
 logger = logging.getLogger(__name__)
 
@@ -79,15 +79,7 @@ class Service:
     def _start_plugins(self, services: Services) -> None:
         plugins = services.plugins
         contexts = {name: EngineContext(name, services, self) for name in plugins.names}
-        for name, context in contexts.items():
-            plugins.call(name, "host_engine_init", engine=context)
-        if found := plugins.ask_one(
-            "a scheduling policy",
-            lambda name: plugins.call(name, "host_scheduling_policy", engine=contexts[name]),
-        ):
-            name, policy = found
-            _require_methods(name, policy, SchedulingPolicy)
-            self.core.planner.use(policy, f"plugin {name}")
+        start_policy(self.core, plugins, contexts)
         for name, context in contexts.items():
             offer = {"layout": self.core.cache.layout, "handshakes": self.executor.handshakes(name)}
             connector = plugins.call(name, "host_kv_connector", engine=context, **offer)
@@ -121,6 +113,20 @@ class Service:
             case messages.Pause(ticket, mode):
                 self.controls.pause(ticket, mode)
         self.controls.gate.update()
+
+
+def start_policy(core: Core, plugins: Plugins, contexts: Mapping[str, object]) -> bool:
+    """Start the plugins' engine sides, and use their policy. Whether they have one."""
+    for name, context in contexts.items():
+        plugins.call(name, "host_engine_init", engine=context)
+    if found := plugins.ask_one(
+        "a scheduling policy",
+        lambda name: plugins.call(name, "host_scheduling_policy", engine=contexts[name]),
+    ):
+        name, policy = found
+        _require_methods(name, policy, SchedulingPolicy)
+        core.planner.use(policy, f"plugin {name}")
+    return bool(found)
 
 
 def _require_methods(plugin: str, answer: object, protocol: type) -> None:

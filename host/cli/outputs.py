@@ -1,0 +1,45 @@
+"""The table, `--json` and `--plot` of the commands that measure."""
+
+import argparse
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from hookspecs import ConfigError
+
+
+def write(path: Path, data: bytes, mode: str = "wb") -> None:
+    try:
+        with path.open(mode) as file:
+            file.write(data)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def check_outputs(args: argparse.Namespace) -> None:
+    """Fail now, and not after the measurements."""
+    if args.json not in (None, "-"):
+        write(Path(args.json), b"", "ab")
+    if args.plot:
+        if args.plot.suffix not in (".png", ".svg"):
+            raise ConfigError(f"--plot {args.plot} must end in .png or .svg")
+        if not find_spec("matplotlib"):
+            raise ConfigError("--plot needs matplotlib: pip install matplotlib")
+        write(args.plot, b"", "ab")
+
+
+def show(args: argparse.Namespace, report: object, table: Table) -> None:
+    if args.json == "-":
+        print(to_json(report).decode(), end="")
+    else:
+        Console(width=None if sys.stdout.isatty() else 250).print(table)
+        if args.json:
+            write(Path(args.json), to_json(report))
