@@ -2,11 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test lint gpu-check
-
-.PHONY: install serve test lint sanitize check-arm check-avx512
-
-.PHONY: install serve test install-check lint
+.PHONY: install serve test lint surface install-check gpu-check sanitize check-arm check-avx512
 
 install: $(INSTALLED)
 
@@ -32,14 +28,11 @@ CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/pyth
 gpu-check:
 	PYTHONPATH=.:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -u -m gpu_check $(ARGS)
 
-sanitize: install
-	OMP_WAIT_POLICY=passive $(BIN)/python tests/kernels/sanitize.py $(ARGS)
+sanitize check-arm check-avx512: install
+	OMP_WAIT_POLICY=passive $(BIN)/python tests/kernels/$(@:check-%=%).py $(ARGS)
 
-check-arm: install
-	OMP_WAIT_POLICY=passive $(BIN)/python tests/kernels/arm.py $(ARGS)
-
-check-avx512: install
-	OMP_WAIT_POLICY=passive $(BIN)/python tests/kernels/avx512.py $(ARGS)
+surface: install
+	PYTHONPATH=tests $(BIN)/python -m surface
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,1 @@
+"""What others build on: as a snapshot, and as the manual's reference page."""
