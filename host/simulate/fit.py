@@ -100,8 +100,12 @@ def fit(samples: Sequence[Sample], model: str) -> Costs:
         scale = trust / expected
         prices = _least_squares(counts * scale[:, None], measured * scale)
         expected = counts @ prices
-    repeated = [sample.seconds for sample in samples if len(sample.seconds) > 1]
-    jitter = statistics.median(statistics.variance(s) / statistics.fmean(s) for s in repeated)
+    # Round the formula, and not round each sample's mean: a machine's speed drifts between samples.
+    jitter = statistics.fmean(
+        (seconds - mean) ** 2 / mean
+        for sample, mean in zip(samples, expected, strict=True)
+        for seconds in sample.seconds
+    )
     error = np.median(abs(measured / expected - 1))
     step, sequence, context, token, pair = (float(f"{price:.4g}") for price in prices)
     source = f"fitted to {model}, with a median error of {error:.0%}"
