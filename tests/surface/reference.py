@@ -34,7 +34,7 @@ def render() -> str:
 
 def _entry(definition: Definition) -> Iterator[str]:
     yield f"### {definition.name}"
-    yield f"```python\n{definition.signature}\n```"
+    yield f"```\n{definition.signature}\n```"  # With a language named, ruff would reformat it.
     yield definition.doc
     if definition.name == "Config":
         yield "Each [option of `host serve`](serving.md#options) is a field."
