@@ -4,8 +4,6 @@ INSTALLED := .venv/.installed
 
 .PHONY: install serve test lint surface install-check gpu-check sanitize check-arm check-avx512
 
-.PHONY: install serve test lint
-
 install: $(INSTALLED)
 
 serve: install
@@ -33,8 +31,6 @@ gpu-check:
 sanitize check-arm check-avx512: install
 	OMP_WAIT_POLICY=passive $(BIN)/python tests/kernels/$(@:check-%=%).py $(ARGS)
 
-
-.PHONY: surface
 surface: install
 	PYTHONPATH=tests $(BIN)/python -m surface
 

@@ -45,14 +45,16 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def load(folder, ranks=None, ops="native"):
+def load(folder, ranks=None, ops="native", **options):
     config = parse_config(read_json(folder / "config.json"))
-    return load_model(folder, config, Config(), select_ops(ops, 1), ranks or Ranks(), Place())
+    return load_model(
+        folder, config, Config(**options), select_ops(ops, 1), ranks or Ranks(), Place()
+    )
 
 
-def new_caches(model, fill=0.0):
-    blocks = [group.block for group in model.state_groups]
-    return [torch.full((BLOCKS, *block.shape), fill, dtype=block.dtype) for block in blocks]
+def new_caches(model, fill=0.0, blocks=BLOCKS):
+    kinds = [group.block for group in model.state_groups]
+    return [torch.full((blocks, *block.shape), fill, dtype=block.dtype) for block in kinds]
 
 
 @torch.inference_mode()

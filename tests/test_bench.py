@@ -1,6 +1,8 @@
 import json
+import re
 import socket
 
+from host.bench.limits import Limits, Machine, Shape
 from host.bench.report import summarize
 from host.bench.workloads import Figure
 from support import only_error, run_host
@@ -37,13 +39,18 @@ def test_two_servers_are_measured_in_alternating_rounds(serve, tiny_checkpoint, 
     assert "had a prompt in its cache" in only_error(run_host(*again))
 
 
-def test_named_servers_are_plotted(serve, tiny_checkpoint, tmp_path):
-    server = serve(model=tiny_checkpoint(vocab_size=20_000, num_hidden_layers=2))
+def test_named_servers_are_plotted_and_reported(serve, tiny_checkpoint, tmp_path):
+    server = serve(model=(model := tiny_checkpoint(vocab_size=20_000, num_hidden_layers=2)))
     flags = ["--workloads", "D0,E", "--rounds", 1, "--plot", tmp_path / "plot.svg"]
-    result = run_host("bench", f"$[mine]$={server.url}", *flags)
-    assert "$[mine]$" in result.stdout
+    flags += ["--report", tmp_path / "report.html", "--limits", model]
+    result = run_host("bench", f"$[<mine>]$={server.url}", *flags)
+    assert "$[<mine>]$" in result.stdout
     assert "short first token" in result.stdout
-    assert "E: $[mine]$" in (tmp_path / "plot.svg").read_text()
+    assert "E: $[<mine>]$" in (tmp_path / "plot.svg").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "<th>$[&lt;mine&gt;]$</th>" in page and "<mine>" not in page
+    assert page.count("data:image/png") == 3
+    assert len(re.findall(r"<td>\d+%</td>", page)) == 1  # Only D0 has a limit.
 
 
 def test_a_server_that_is_not_there_gives_one_line():
@@ -51,3 +58,22 @@ def test_a_server_that_is_not_there_gives_one_line():
         unused.bind(("127.0.0.1", 0))
         url = f"127.0.0.1:{unused.getsockname()[1]}"
         assert f"no answer from http://{url}" in only_error(run_host("bench", url))
+
+
+def test_limits_are_the_slower_of_reading_and_arithmetic():
+    shape = Shape("llama", 100, 10, 30, 3, num_attention_heads=2, num_key_value_heads=1)
+    layer, head = 10 * (10 + 5 + 5 + 10 + 3 * 30), 10 * 100
+    slow_memory, slow_cores = Machine(1, 1, 1e9, 1e9), Machine(1, 1e9, 1, 4)
+    assert Limits(slow_memory, shape, None).decode(2, 7) == 2 * (3 * layer + head + 14 * 3 * 10)
+    attention = 4 * 32 * 2 * 10
+    assert Limits(slow_cores, shape, None).prefill(8) == 2 * (16 * layer + head) + attention
+    assert Limits(slow_cores, shape, "int8").prefill(8) == (16 * layer + head) / 2 + attention
+
+    assert summarize("A", Figure("output", "tokens/s"), [[10], [5]], 20).shares == [0.5, 0.25]
+    assert summarize("C", Figure("first token", "s"), [[10], [5]], 1).shares == [0.1, 0.2]
+
+
+def test_limits_refuse_a_model_that_they_would_get_wrong(tiny_checkpoint):
+    assert "needs a dense" in only_error(
+        run_host("bench", "--limits", tiny_checkpoint("qwen3_moe"))
+    )

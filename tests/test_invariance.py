@@ -1,5 +1,7 @@
 """Same request, same bits: tokens and logprobs are compared with ==."""
 
+from functools import partial
+
 import pytest
 
 from host.model_files import find_model
@@ -19,15 +21,19 @@ def bits(outputs):
 
 RECURRENT = ["qwen3_5", "qwen4_exp"]
 NEWER = ["qwen3_moe", "gemma4", *RECURRENT]
+INT8 = ["llama int8", "qwen4_exp int8"]
 
 
-@pytest.fixture(scope="module", params=["llama", "mistral", "qwen2", "qwen3", *NEWER, "real"])
+@pytest.fixture(
+    scope="module", params=["llama", "mistral", "qwen2", "qwen3", *NEWER, "real", *INT8]
+)
 def case(request, tiny_checkpoint):
     """A way to run the requests under any settings, and check them against runs alone."""
     return make_case(request.param, tiny_checkpoint)
 
 
-def make_case(family, tiny_checkpoint):
+def make_case(name, tiny_checkpoint):
+    family, _, quantization = name.partition(" ")
     real = family == "real"
     folder = find_model(REAL_MODEL) if real else tiny_checkpoint(family)
     dtype = {"qwen2": "float16", "qwen3": "bfloat16", "qwen4_exp": "bfloat16"}.get(family, "auto")
@@ -45,11 +51,12 @@ def make_case(family, tiny_checkpoint):
         )
         for i, n in enumerate(lengths)
     ]
-    solo = Engine(folder, dtype=dtype, enable_prefix_caching=False)
+    start = partial(Engine, folder, dtype=dtype, quantization=quantization or None)
+    solo = start(enable_prefix_caching=False)
     alone = [bits(solo.run(one)[0]) for one in requests]
 
     def check(runs=1, **options):
-        engine = Engine(folder, dtype=dtype, **options)
+        engine = start(**options)
         for _ in range(runs):
             outputs = engine.run(*requests)
             assert [bits(output) for output in outputs] == alone

@@ -128,7 +128,7 @@ def test_log_softmax(ops, vocab, spread, seed):
 
 
 @given(
-    vocab=st.integers(1, 3000),
+    vocab=st.integers(1, 3000) | st.just(20_000),
     temperature=st.sampled_from([0, 0.01, 0.7, 1, 100]),
     min_p=st.sampled_from([0, 0.05, 1]),
     top_k=st.sampled_from([-1, 0, 1, 5, 100, 5000]),

@@ -1,4 +1,4 @@
-"""Draws when each request's tokens arrived."""
+"""Draws a benchmark's figures, and when each request's tokens arrived."""
 
 import io
 from collections.abc import Sequence
@@ -7,7 +7,27 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from host.bench.load import Stream, Traces
-from host.bench.report import Server
+from host.bench.report import Report, Server
+
+
+def draw_results(report: Report) -> bytes:
+    """A png with a panel for each figure: bars for the medians, and dots for the rounds."""
+    count, places = len(report.results), range(len(report.servers))
+    figure = Figure(figsize=(8, count * (0.8 + 0.3 * len(places))), layout="constrained")
+    for [panel], result in zip(figure.subplots(count, squeeze=False), report.results, strict=True):
+        panel.barh(
+            places, [value.median for value in result.values], color=[f"C{n}" for n in places]
+        )
+        for place, value in enumerate(result.values):
+            panel.plot(value.rounds, [place] * len(value.rounds), "k.")
+        title = f"{result.workload}: {result.figure}, {result.unit}"
+        if result.limit:
+            panel.axvline(result.limit, color="black", linestyle="dashed")
+            title += " (dashed: the hardware's limit)"
+        panel.set_title(title, loc="left")
+        panel.set_yticks(places, [server.name for server in report.servers], parse_math=False)
+        panel.invert_yaxis()
+    return _encoded(figure, "png")
 
 
 def draw_arrivals(servers: Sequence[Server], traces: Traces, kind: str) -> bytes:
@@ -21,6 +41,10 @@ def draw_arrivals(servers: Sequence[Server], traces: Traces, kind: str) -> bytes
             _draw(panel, streams)
         panels[-1, column].set_xlabel("seconds")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    return _encoded(figure, kind)
+
+
+def _encoded(figure: Figure, kind: str) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format=kind)
     return image.getvalue()

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
 
+from host.bench.limits import Limits
 from host.bench.load import Load, Traces
 from host.bench.report import Report, Server, summarize
 from host.bench.workloads import WORKLOADS, Figure, warm_up
@@ -20,6 +21,7 @@ async def measure(
     seed: int,
     model: str | None,
     api_key: str | None,
+    limits: Limits | None = None,
 ) -> tuple[Report, Traces]:
     """A target is a URL, or NAME=URL. The traces are the last round's."""
     names, urls = zip(*(target.rpartition("=")[::2] for target in targets), strict=True)
@@ -49,5 +51,10 @@ async def measure(
                         samples[name, figure][index].append(value)
                     found = ", ".join(f"{f.name} {v:.3g} {f.unit}" for f, v in figures.items())
                     print(f"round {turn + 1}, {name}, {server.name}: {found}", file=sys.stderr)
-    results = [summarize(name, figure, values) for (name, figure), values in samples.items()]
-    return Report(seed, rounds, servers, results), traces
+    results = [
+        summarize(
+            name, figure, values, WORKLOADS[name].best(limits).get(figure) if limits else None
+        )
+        for (name, figure), values in samples.items()
+    ]
+    return Report(seed, rounds, servers, results, limits.machine if limits else None), traces

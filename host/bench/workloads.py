@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
+from host.bench.limits import Limits
 from host.bench.load import Load, Stream
 from host.remote import RemoteError
 
-SHORT, LONG = 128, 2048
+SHORT, LONG, LONGEST = 128, 2048, 8000
 AGENTS, TURNS, CONTEXT, TOOL_RESULT, TRAFFIC = 3, 3, 750, 40, 4096
 
 
@@ -23,6 +24,8 @@ class Figure:
         return self.unit != "s"
 
 
+OUTPUT = Figure("output", "tokens/s")
+FIRST_TOKEN = Figure("first token", "s")
 LATER_FIRST_TOKEN = Figure("later first token", "s")
 
 
@@ -30,6 +33,8 @@ LATER_FIRST_TOKEN = Figure("later first token", "s")
 class Workload:
     summary: str
     run: Callable[[Load], Awaitable[dict[Figure, float]]]
+    best: Callable[[Limits], dict[Figure, float]] = lambda _: {}
+    """The figures that the hardware bounds."""
 
 
 async def warm_up(load: Load) -> None:
@@ -40,13 +45,13 @@ async def throughput(clients: int, load: Load) -> dict[Figure, float]:
     streams = [load.start(SHORT, SHORT) for _ in range(clients)]
     await load.finish(*streams)
     seconds = max(stream.arrivals[-1] for stream in streams) - streams[0].sent
-    return {Figure("output", "tokens/s"): sum(s.output_tokens for s in streams) / seconds}
+    return {OUTPUT: sum(s.output_tokens for s in streams) / seconds}
 
 
-async def long_prompt(load: Load) -> dict[Figure, float]:
-    stream = load.start(LONG, 1)
+async def long_prompt(tokens: int, load: Load) -> dict[Figure, float]:
+    stream = load.start(tokens, 1)
     await load.finish(stream)
-    return {Figure("first token", "s"): stream.first_token_seconds}
+    return {FIRST_TOKEN: stream.first_token_seconds}
 
 
 async def _two_long_prompts(load: Load) -> list[Stream]:
@@ -115,13 +120,34 @@ async def agents(load: Load) -> dict[Figure, float]:
     }
 
 
+def _clients(summary: str, count: int) -> Workload:
+    def best(limits: Limits) -> dict[Figure, float]:
+        decodes = sum(limits.decode(count, SHORT + token) for token in range(1, SHORT))
+        return {OUTPUT: count * SHORT / (limits.prefill(SHORT, count) + decodes)}
+
+    return Workload(summary, partial(throughput, count), best)
+
+
+def _one_prompt(tokens: int) -> Workload:
+    summary, run = f"one prompt of {tokens:,} tokens", partial(long_prompt, tokens)
+    return Workload(summary, run, lambda limits: {FIRST_TOKEN: limits.prefill(tokens)})
+
+
+def _both_prefills(limits: Limits) -> dict[Figure, float]:
+    return {LATER_FIRST_TOKEN: limits.prefill(LONG, 2)}
+
+
 WORKLOADS = {
-    "A": Workload("1 client, 128 tokens in and 128 out", partial(throughput, 1)),
-    "B": Workload("16 such clients at once", partial(throughput, 16)),
-    "C": Workload("one prompt of 2,048 tokens", long_prompt),
-    "D": Workload("4 running streams, then two prompts of 2,048 tokens", interference),
-    "D0": Workload("those two prompts with no streams running", no_interference),
+    "A": _clients("1 client, 128 tokens in and 128 out", 1),
+    "B": _clients("16 such clients at once", 16),
+    "C": _one_prompt(LONG),
+    "D": Workload(
+        "4 running streams, then two prompts of 2,048 tokens", interference, _both_prefills
+    ),
+    "D0": Workload("those two prompts with no streams running", no_interference, _both_prefills),
     "E": Workload("four prompts of 2,048 tokens, and one of 128 just after", latecomer),
     "F": Workload("agents with and without session ids; needs a cache of 4,096 tokens", agents),
+    "G": _clients("128 clients like A's at once", 128),
+    "H": _one_prompt(LONGEST),
 }
 DEFAULT_WORKLOADS = "A,B,C,D"

@@ -6,11 +6,13 @@ import secrets
 from pathlib import Path
 
 from hookspecs import ConfigError
+from host.bench.limits import Limits, Machine, Shape
 from host.bench.report import table
 from host.bench.rounds import measure
 from host.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
-from host.cli.outputs import check_outputs, show, write
+from host.cli.outputs import check_drawing, check_outputs, show, write
 from host.cli.parser import Parser, positive_int
+from host.model_files import find_model
 from host.remote import DEFAULT_URL
 
 
@@ -33,6 +35,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--rounds", type=positive_int, default=3, metavar="N", help="Default: %(default)s.")
     add("--json", metavar="FILE", help="Write the results as JSON too; - prints only that.")
     add("--plot", type=Path, metavar="FILE", help="Draw the last round's tokens: .png or .svg.")
+    add("--report", type=Path, metavar="FILE", help="Write the table and plots as an HTML page.")
+    add("--limits", metavar="MODEL", help="Compare with the most that this CPU can do for a model.")
+    add("--quantization", choices=["int8"], help="For --limits. Default: weights of 16 bits.")
     add("--model", help="Default: each server's first.")
     add("--api-key", metavar="KEY", help="Sent to every server.")
     add("--seed", type=int, help="Default: a new one, so that no prompt is in a server's cache.")
@@ -41,18 +46,30 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for name in args.workloads:
         if name not in WORKLOADS:
             raise ConfigError(f"unknown workload {name!r}; there are {', '.join(WORKLOADS)}")
+    if args.quantization and not args.limits:
+        raise ConfigError("--quantization only tells --limits how the servers were started")
     return args
 
 
 def run(argv: list[str]) -> None:
     args = _parse(argv)
     check_outputs(args)
+    if args.report:
+        check_drawing("--report", args.report)
+    limits = None
+    if args.limits:
+        shape = Shape.of(find_model(args.limits, weights=False))
+        limits = Limits(Machine.measure(), shape, args.quantization)
     seed = secrets.randbits(32) if args.seed is None else args.seed
     report, traces = asyncio.run(
-        measure(args.urls, args.workloads, args.rounds, seed, args.model, args.api_key)
+        measure(args.urls, args.workloads, args.rounds, seed, args.model, args.api_key, limits)
     )
     show(args, report, table(report))
     if args.plot:
         from host.bench.plot import draw_arrivals
 
         write(args.plot, draw_arrivals(report.servers, traces, args.plot.suffix[1:]))
+    if args.report:
+        from host.bench.page import render
+
+        write(args.report, render(report, traces))

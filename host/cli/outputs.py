@@ -31,9 +31,13 @@ def check_outputs(args: argparse.Namespace) -> None:
     if args.plot:
         if args.plot.suffix not in (".png", ".svg"):
             raise ConfigError(f"--plot {args.plot} must end in .png or .svg")
-        if not find_spec("matplotlib"):
-            raise ConfigError("--plot needs matplotlib: pip install matplotlib")
-        write(args.plot, b"", "ab")
+        check_drawing("--plot", args.plot)
+
+
+def check_drawing(flag: str, path: Path) -> None:
+    if not find_spec("matplotlib"):
+        raise ConfigError(f"{flag} needs matplotlib: pip install matplotlib")
+    write(path, b"", "ab")
 
 
 def show(args: argparse.Namespace, report: object, table: Table) -> None:

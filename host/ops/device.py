@@ -19,7 +19,10 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
 
 def fill(buffer: Tensor, values: Tensor) -> None:
     """Overwrite the first rows of a buffer, once the work that is queued has read them."""
-    buffer[: len(values)].copy_(_staged(values, buffer.device), non_blocking=True)
+    if buffer.device == CPU:  # numpy has less code to fetch, after a step has emptied the caches.
+        buffer.numpy()[: values.shape[0]] = values.numpy()
+    else:
+        buffer[: len(values)].copy_(_staged(values, buffer.device), non_blocking=True)
 
 
 def download(values: Tensor) -> Callable[[], list[int]]:

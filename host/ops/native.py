@@ -2,10 +2,10 @@
 
 import importlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, partial
 from importlib.util import find_spec
-from types import SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -54,7 +54,7 @@ def _state(batch: PagedBatch) -> tuple[Tensor, Tensor, Tensor]:
     return batch.cache, batch.chunks, batch.block_ids
 
 
-def _ending(kernels: SimpleNamespace, gate: Gate | None) -> int:
+def _ending(kernels: ModuleType, gate: Gate | None) -> int:
     return int(getattr(kernels, f"{gate.upper()}_GATE" if gate else "STORE"))
 
 
@@ -63,7 +63,7 @@ class PackedLinear:
 
     def __init__(
         self,
-        kernels: SimpleNamespace,
+        kernels: ModuleType,
         matrix: Tensor,
         inputs: int,
         parts: Sequence[int],
@@ -117,7 +117,7 @@ class PackedExperts:
 
     def __init__(
         self,
-        kernels: SimpleNamespace,
+        kernels: ModuleType,
         gate_up: Tensor,
         down: Tensor,
         width: int,
@@ -143,14 +143,13 @@ class NativeOps(Ops):
 
     def __init__(self, variant: str, threads: int) -> None:
         self.name = f"native ({variant})"
-        self.kernels = SimpleNamespace(**vars(importlib.import_module(f"host.ops._{variant}")))
+        self.kernels = importlib.import_module(f"host.ops._{variant}")
         self.kernels.set_threads(threads)
         self._arena = Arena()
-        self._recorder = tape.Recorder(self.kernels)
+        self._buffers: tape.Buffers = defaultdict(list)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        recorded = cache(partial(self._recorder.record, step))  # When it is first needed.
-        return lambda: recorded()()
+        return tape.Tape(self.kernels, self._buffers, step)
 
     def _matrices(self, count: int, inputs: int, outputs: int, dtype: torch.dtype) -> Tensor:
         panel, group = self.kernels.PANEL, self.kernels.PANEL_GROUP

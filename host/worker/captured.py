@@ -60,7 +60,8 @@ class CapturedDecodes:
         size = self._sizes[bisect.bisect_left(self._sizes, rows)]
         self._lay_out(work, size)
         fill(self._token_ids, token_ids)
-        return self._steps[size]()[:rows]
+        logits = self._steps[size]()
+        return logits if size == rows else logits[:rows]
 
     def _step(self, size: int) -> Callable[[], Tensor]:
         token_ids = self._token_ids[:size]
@@ -71,15 +72,15 @@ class CapturedDecodes:
         """A kernel checks no index, and a wrong one would corrupt other requests silently."""
         padding = size - len(work.spans)
         for group, batch in enumerate(self._state):
-            spare, tables = len(batch.cache) - 1, [tables[group] for tables in work.block_ids]
+            spare, tables = batch.cache.shape[0] - 1, [tables[group] for tables in work.block_ids]
             for (position, _), table in zip(work.spans, tables, strict=True):
                 if position >= min(len(table) * BLOCK_TOKENS, self._max_length):
                     raise RuntimeError(f"position {position} is beyond its blocks or the context")
             chunks, block_ids = pages(
                 [*work.spans, *[(0, 1)] * padding], [*tables, *[[spare]] * padding]
             )
-            own = block_ids.numpy()[: len(block_ids) - padding]
-            if len(block_ids) > len(batch.block_ids) or ((own < 0) | (own >= spare)).any():
+            own = all(min(table) >= 0 and max(table) < spare for table in tables)
+            if block_ids.numel() > batch.block_ids.numel() or not own:
                 raise RuntimeError("a step's block tables do not fit the captured buffers")
             fill(batch.chunks, chunks)
             fill(batch.block_ids, block_ids)

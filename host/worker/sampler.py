@@ -44,8 +44,7 @@ def _places(tokens: Mapping[int, Sequence[int]], vocab: int) -> NDArray[np.int64
 
 def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
     """Apply biases, penalties and minimum lengths, each to all of the rows that have one."""
-    flat, vocab = logits.view(-1), logits.shape[1]
-    asked = [chunk.sampling for chunk in chunks]
+    asked, vocab = [chunk.sampling for chunk in chunks], logits.shape[1]
 
     def send(values: NDArray[Any]) -> Tensor:
         return upload(torch.from_numpy(values), logits.device)
@@ -56,14 +55,14 @@ def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
     if biases := {row: p.logit_bias for row, p in enumerate(asked) if p.logit_bias}:
         places = _places({row: list(bias) for row, bias in biases.items()}, vocab)
         amounts = [amount for bias in biases.values() for amount in bias.values()]
-        flat.index_add_(0, send(places), send(np.array(amounts, np.float32)))
+        logits.view(-1).index_add_(0, send(places), send(np.array(amounts, np.float32)))
     if seen := {
         row: chunks[row].tokens for row, p in enumerate(asked) if p.repetition_penalty != 1
     }:
         places = _places(seen, vocab)
         index, penalty = send(places), send(spread("repetition_penalty", places))
-        old = flat.index_select(0, index)
-        flat.index_copy_(0, index, torch.where(old > 0, old / penalty, old * penalty))
+        old = logits.view(-1).index_select(0, index)
+        logits.view(-1).index_copy_(0, index, torch.where(old > 0, old / penalty, old * penalty))
     if replies := {
         row: chunk.tokens[chunk.prompt_length :]
         for row, chunk in enumerate(chunks)
@@ -71,13 +70,13 @@ def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
     }:
         places, counts = np.unique(_places(replies, vocab), return_counts=True)
         costs = counts * spread("frequency_penalty", places) + spread("presence_penalty", places)
-        flat.index_add_(0, send(places), send(-costs.astype(np.float32)))
+        logits.view(-1).index_add_(0, send(places), send(-costs.astype(np.float32)))
     if barred := {
         row: chunk.sampling.stop_token_ids
         for row, chunk in enumerate(chunks)
         if chunk.end - chunk.prompt_length < chunk.sampling.min_tokens
     }:
-        flat.index_fill_(0, send(_places(barred, vocab)), -torch.inf)
+        logits.view(-1).index_fill_(0, send(_places(barred, vocab)), -torch.inf)
 
 
 def _settings(chunk: Chunk) -> Sampling:

@@ -56,7 +56,7 @@ static PyObject *py_experts(PyObject *self, PyObject *args) {
     const int rows = x.shape[0], width = x.shape[1], experts = gate_up.shape[0];
     REQUIRE(is_gate(gate) && is_shaped(out, rows, width) && inner >= 1);
     REQUIRE(is_matrix(gate_up, width, 2L * inner) && is_matrix(down, inner, width) && down.shape[0] == experts);
-    REQUIRE(routes_fit(ids, weights, rows, experts) && all_below(ids, experts));
+    REQUIRE(routes_fit(ids, weights, rows, experts) && all_below(ids.data, rows * ids.step, experts));
     const Experts work = {as_routes(ids, weights, experts), as_matrix(gate_up, width), as_matrix(down, inner),
                           gate, x.data, out.data};
     bool done;

@@ -10,16 +10,18 @@ typedef struct {
 
 // Whether the chunks cover the rows in order, and stay within `positions`, the block tables and
 // the cache. A table has a block for every `block_tokens` positions.
-static bool batch_fits(Batch batch, int rows, int positions, Tensor cache, int block_tokens) {
+static bool batch_fits(Batch batch, int rows, int positions, int blocks, int block_tokens) {
     if (batch.chunks.shape[1] * sizeof(int32_t) != sizeof(Chunk)) return false;
     const Chunk *chunks = batch.chunks.data;
     int64_t row = 0;
-    for (const Chunk *c = chunks; c < chunks + batch.chunks.shape[0]; row += c++->rows)
-        if (c->first_row != row || c->rows < 1 || c->start < 0 || c->start > positions - c->rows ||
-            c->first_block < 0 ||
-            c->first_block >= batch.block_ids.shape[0] - (c->start + c->rows - 1) / block_tokens)
+    for (const Chunk *c = chunks; c < chunks + batch.chunks.shape[0]; row += c++->rows) {
+        if (c->first_row != row || c->rows < 1 || c->start < 0 || c->start > positions - c->rows) return false;
+        const int used = (c->start + c->rows - 1) / block_tokens + 1;
+        if (c->first_block < 0 || c->first_block > batch.block_ids.shape[0] - used ||
+            !all_below((const int32_t *)batch.block_ids.data + c->first_block, used, blocks))
             return false;
-    return row == rows && all_below(batch.block_ids, cache.shape[0]);
+    }
+    return row == rows;
 }
 
 // The positions that a RoPE table and a mask of `visible` positions both cover. Either may be None.
@@ -29,6 +31,20 @@ static int covered(Tensor rope, Tensor visible) {
 }
 
 static Rope as_rope(Tensor t) { return (Rope){t.data, t.shape[1]}; }
+
+typedef struct {
+    Attention attention;
+    Batch batch;
+    int positions, blocks;
+} CheckedAttention;
+
+static Outcome run_attention(const void *argument) {
+    const CheckedAttention *work = argument;
+    if (!batch_fits(work->batch, work->attention.rows, work->positions, work->blocks, BLOCK_TOKENS))
+        return OUT_OF_BOUNDS;
+    rotate_and_cache(&work->attention);
+    return attend(&work->attention) ? DONE : OUT_OF_MEMORY;
+}
 
 static PyObject *py_attention(PyObject *self, PyObject *args) {
     Tensor out = {2, F32}, qkv = {2, F32 | SLICE}, cache = {4, F32 | I16}, rope = {2, F32 | NONE};
@@ -48,10 +64,10 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     REQUIRE(cache.shape[3] == head_bytes(dim, cache.type) / type_size(cache.type));
     REQUIRE(layer >= 0 && layer < cache.shape[1]);
     REQUIRE(is_none_or(q_norm, dim) && is_none_or(k_norm, dim) && is_none_or(v_norm, dim));
-    REQUIRE(is_none_or(visible, rows) && batch_fits(batch, rows, covered(rope, visible), cache, BLOCK_TOKENS));
+    REQUIRE(is_none_or(visible, rows));
 
     const size_t layer_bytes = (size_t)kv_heads * cache.shape[3] * type_size(cache.type);
-    const Attention work = {
+    const Attention attention = {
         .qkv = as_slice(qkv), .out = out.data, .cache = (char *)cache.data + layer * layer_bytes,
         .cache_type = cache.type, .block_bytes = cache.shape[1] * layer_bytes, .chunks = batch.chunks.data,
         .block_ids = batch.block_ids.data, .rope = as_rope(rope), .q_norm = q_norm.data, .k_norm = k_norm.data,
@@ -59,9 +75,8 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
         .words = visible.shape[1], .rows = rows, .num_chunks = batch.chunks.shape[0], .heads = heads,
         .kv_heads = kv_heads, .head_dim = dim, .window = window,
     };
-    bool done;
-    WITHOUT_GIL(rotate_and_cache(&work); done = attend(&work));
-    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    const CheckedAttention work = {attention, batch, covered(rope, visible), cache.shape[0]};
+    RETURN_LAUNCH(run_attention, work);
 }
 
 static PyObject *py_head_bytes(PyObject *self, PyObject *args) {
@@ -84,7 +99,7 @@ static PyObject *py_pick_positions(PyObject *self, PyObject *args) {
     REQUIRE(heads >= 1 && qk.shape[1] % dim == 0 && group >= 1 && budget >= 1);
     REQUIRE(rope.shape[1] % 2 == 0 && rope.shape[1] <= dim && q_norm.shape[0] == dim && k_norm.shape[0] == dim);
     REQUIRE(cache.shape[2] == BLOCK_TOKENS && layer >= 0 && layer < cache.shape[1]);
-    REQUIRE(visible.shape[0] == rows && batch_fits(batch, rows, covered(rope, visible), cache, BLOCK_TOKENS));
+    REQUIRE(visible.shape[0] == rows && batch_fits(batch, rows, covered(rope, visible), cache.shape[0], BLOCK_TOKENS));
 
     const Indexer work = {
         .qk = as_slice(qk), .visible = visible.data,
@@ -101,7 +116,8 @@ static PyObject *py_pick_positions(PyObject *self, PyObject *args) {
 
 // Whether the batch fits, and `size` floats from `offset` on lie within a recurrent block.
 static bool state_fits(Batch batch, int rows, Tensor cache, int offset, double size) {
-    return offset >= 0 && offset + size <= cache.shape[1] && batch_fits(batch, rows, INT32_MAX, cache, INT32_MAX);
+    return offset >= 0 && offset + size <= cache.shape[1] &&
+           batch_fits(batch, rows, INT32_MAX, cache.shape[0], INT32_MAX);
 }
 
 static Recurrent as_recurrent(Batch batch, Tensor cache, int offset) {

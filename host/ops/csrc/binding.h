@@ -9,6 +9,7 @@
     if (!(condition)) return PyErr_Format(PyExc_ValueError, "kernel arguments need %s", #condition)
 #define ARG(tensor) to_tensor, &tensor
 #define WITHOUT_GIL(...)                                                                           \
+    if (recording) return PyErr_Format(PyExc_NotImplementedError, "it cannot be recorded");        \
     Py_BEGIN_ALLOW_THREADS                                                                         \
     kernel_seconds -= omp_get_wtime();                                                             \
     __VA_ARGS__;                                                                                   \
@@ -16,7 +17,17 @@
     Py_END_ALLOW_THREADS
 
 extern _Thread_local double kernel_seconds;  // For benchmarks, which compare it with a step's time.
-extern PyMethodDef row_methods[], state_methods[];
+extern _Thread_local PyObject *recording;
+extern PyMethodDef row_methods[], state_methods[], tape_methods[];
+
+// tape.c: a call that may be recorded. It checks its own indices, which change between replays.
+typedef enum { DONE, OUT_OF_MEMORY, OUT_OF_BOUNDS } Outcome;
+typedef Outcome (*Kernel)(const void *work);
+enum { MOST_WORK_BYTES = 368 };
+PyObject *launch(Kernel kernel, const void *work, size_t size);
+#define RETURN_LAUNCH(kernel, work)                                                                \
+    _Static_assert(sizeof work <= MOST_WORK_BYTES, "a tape has no room for it");                   \
+    return launch(kernel, &work, sizeof work)
 
 static inline Slice as_slice(Tensor t) { return (Slice){t.data, t.step}; }
 static inline bool is_shaped(Tensor t, int64_t rows, int64_t width) {
@@ -33,9 +44,8 @@ static inline bool is_matrix(Tensor t, int inputs, int64_t outputs) {
 }
 static inline Matrix as_matrix(Tensor t, int inputs) { return (Matrix){t.data, t.type, t.shape[t.dims - 2], inputs}; }
 
-static inline bool all_below(Tensor indices, int limit) {
-    const uint32_t *values = indices.data;
+static inline bool all_below(const int32_t *indices, size_t count, int limit) {
     uint32_t highest = 0;
-    for (size_t i = 0; i < indices.shape[0] * indices.step; i++) highest = values[i] > highest ? values[i] : highest;
+    for (size_t i = 0; i < count; i++) highest = (uint32_t)indices[i] > highest ? (uint32_t)indices[i] : highest;
     return highest < (uint32_t)limit;
 }

@@ -28,6 +28,7 @@ static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 enum { MAX_THREADS = 1024 };
 int thread_count(void);
 void for_each_task(int count, void (*task)(const void *work, int index), const void *work);
+void with_team(void (*lead)(void *argument), void *argument);  // Keeps the threads at hand meanwhile.
 void *scratch(size_t bytes);  // It lasts until this thread's next call. NULL if out of memory.
 
 // Where element `i` of a row of panels is stored. In bfloat16 and int16, elements j and j + 8 of a
@@ -266,6 +267,10 @@ typedef struct {
     int heads, key_heads, key_dim, value_dim;
 } Delta;
 void delta_rule(const Delta *work);
+
+// probe.c: they return how many bytes they read, or how many operations they did.
+double probe_reads(const void *memory, size_t bytes);
+double probe_products(int steps, bool int8);
 
 // sample.c
 typedef struct {

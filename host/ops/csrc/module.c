@@ -5,18 +5,41 @@
 
 #include "binding.h"
 
-_Thread_local double kernel_seconds;
+typedef struct {
+    Matrix matrix;
+    void *rows;
+    const int32_t *outputs;
+    int count;
+    bool packing;
+} Move;
+
+typedef struct {
+    Inputs inputs;
+    Linear linear;
+} Product;
+
+static Outcome run_move(const void *work) {
+    const Move *m = work;
+    if (!all_below(m->outputs, m->count, m->matrix.panels * PANEL)) return OUT_OF_BOUNDS;
+    if (m->packing) pack_rows(m->matrix, m->rows, m->outputs, m->count);
+    else unpack_rows(m->matrix, m->rows, m->outputs, m->count);
+    return DONE;
+}
+
+static Outcome run_product(const void *work) {
+    Product p = *(const Product *)work;
+    if (!(p.linear.x = prepare_inputs(&p.inputs))) return OUT_OF_MEMORY;
+    linear(&p.linear, 1);
+    return DONE;
+}
 
 static PyObject *move_rows(PyObject *args, bool packing) {
     Tensor packed = {2, WEIGHTS}, rows = {2, FLOATS}, outputs = {1, I32};
     if (!PyArg_ParseTuple(args, "O&O&O&", ARG(packed), ARG(rows), ARG(outputs))) return NULL;
-    REQUIRE(is_matrix(packed, rows.shape[1], 0) && all_below(outputs, packed.shape[0] * PANEL));
-    REQUIRE(rows.shape[0] == outputs.shape[0]);
+    REQUIRE(is_matrix(packed, rows.shape[1], 0) && rows.shape[0] == outputs.shape[0]);
     REQUIRE(rows.type == (packing && packed.type != INT8 ? packed.type : FLOAT32));
-    const Matrix matrix = as_matrix(packed, rows.shape[1]);
-    WITHOUT_GIL(if (packing) pack_rows(matrix, rows.data, outputs.data, rows.shape[0]);
-                else unpack_rows(matrix, rows.data, outputs.data, rows.shape[0]));
-    Py_RETURN_NONE;
+    const Move work = {as_matrix(packed, rows.shape[1]), rows.data, outputs.data, rows.shape[0], packing};
+    RETURN_LAUNCH(run_move, work);
 }
 
 static PyObject *py_pack(PyObject *self, PyObject *args) { return move_rows(args, true); }
@@ -35,10 +58,10 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
     REQUIRE(out.shape[0] == rows && is_matrix(matrix, inputs, is_gate(ending) ? 2L * width : width));
     REQUIRE(is_none_or(bias, matrix.shape[0] * PANEL) && is_none_or(norm, inputs));
 
-    Linear work = {as_matrix(matrix, inputs), NULL, bias.data, out.data, rows, width, ending};
-    const Inputs before = {work.matrix, x.data, norm.data, eps, rows};
-    WITHOUT_GIL(if ((work.x = prepare_inputs(&before))) linear(&work, 1));
-    return work.x ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    const Matrix weights = as_matrix(matrix, inputs);
+    const Product work = {{weights, x.data, norm.data, eps, rows},
+                          {weights, NULL, bias.data, out.data, rows, width, ending}};
+    RETURN_LAUNCH(run_product, work);
 }
 
 static PyObject *py_int8_panel_bytes(PyObject *self, PyObject *args) {
@@ -63,7 +86,7 @@ static PyObject *py_sample(PyObject *self, PyObject *args) {
     REQUIRE(tokens.shape[0] == rows && settings.shape[0] == rows);
     REQUIRE(settings.shape[1] * sizeof(float) == sizeof(Sampling));
     WITHOUT_GIL(sample(tokens.data, logits.data, settings.data, rows, vocab));
-    return all_below(tokens, vocab) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    return all_below(tokens.data, rows, vocab) ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 static PyObject *py_set_threads(PyObject *self, PyObject *args) {
@@ -74,7 +97,21 @@ static PyObject *py_set_threads(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *py_seconds(PyObject *self, PyObject *unused) { return PyFloat_FromDouble(kernel_seconds); }
+static PyObject *py_probe_reads(PyObject *self, PyObject *args) {
+    Tensor memory = {1, F32};
+    double bytes;
+    if (!PyArg_ParseTuple(args, "O&", ARG(memory))) return NULL;
+    WITHOUT_GIL(bytes = probe_reads(memory.data, memory.shape[0] * sizeof(float)));
+    return PyFloat_FromDouble(bytes);
+}
+
+static PyObject *py_probe_products(PyObject *self, PyObject *args) {
+    int steps, int8;
+    double operations;
+    if (!PyArg_ParseTuple(args, "ip", &steps, &int8)) return NULL;
+    WITHOUT_GIL(operations = probe_products(steps, int8));
+    return PyFloat_FromDouble(operations);
+}
 
 static PyObject *py_variants(PyObject *self, PyObject *unused) {
 #if defined(__x86_64__)
@@ -98,7 +135,8 @@ static PyMethodDef methods[] = {
     {"log_softmax", py_log_softmax, METH_VARARGS, "log_softmax(out, logits)"},
     {"sample", py_sample, METH_VARARGS, "sample(tokens, logits, settings)"},
     {"set_threads", py_set_threads, METH_VARARGS, "set_threads(count), for calls from this thread"},
-    {"seconds", py_seconds, METH_NOARGS, "seconds(): how long this thread's calls have been in kernels"},
+    {"probe_reads", py_probe_reads, METH_VARARGS, "probe_reads(memory): the bytes read"},
+    {"probe_products", py_probe_products, METH_VARARGS, "probe_products(steps, int8): the operations done"},
     {"variants", py_variants, METH_NOARGS, "variants(): the builds that this processor runs, best first"},
     {NULL},
 };
@@ -112,8 +150,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernels", NULL, 
 PyMODINIT_FUNC INIT_FUNCTION(MODULE)(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, row_methods) || PyModule_AddFunctions(module, state_methods) ||
+                   PyModule_AddFunctions(module, tape_methods) || EXPORT(MAX_INT8_INPUTS) ||
                    EXPORT(PANEL) || EXPORT(PANEL_GROUP) || EXPORT(MAX_HEAD_DIM) || EXPORT(MAX_EXPERTS) ||
-                   EXPORT(MAX_INT8_INPUTS) ||
                    EXPORT(STORE) || EXPORT(ADD) || EXPORT(SILU_GATE) || EXPORT(GELU_GATE) ||
                    EXPORT(SILU) || EXPORT(GELU) || EXPORT(SIGMOID) || EXPORT(TANH)))
         Py_CLEAR(module);

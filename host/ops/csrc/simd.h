@@ -28,6 +28,24 @@ typedef uint16_t hvec __attribute__((vector_size(LANES * 2)));
 // Adding this rounds a float to a whole number, and leaves that number in the sum's lowest bits.
 #define ROUNDER 0x1.8p23f
 
+// Keeps a vector in a register, and its value from the compiler.
+#if defined(__x86_64__)
+#define HIDE(v) __asm__ volatile("" : "+x"(v))
+#elif defined(__aarch64__)
+#define HIDE(v) __asm__ volatile("" : "+w"(v))
+#else
+#define HIDE(v) __asm__ volatile("" : "+m"(v))
+#endif
+
+// A moment's rest in a loop that waits for another thread.
+INLINE void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 INLINE vec splat(float value) { return value - (vec){0}; }
 
 INLINE vec load(const void *from) {
