@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from importlib import metadata
 
 import pytest
 import torch
@@ -27,6 +28,13 @@ def test_every_family_runs_from_its_config_alike_each_time(family):
     assert len(odds) == 8
     assert all(map(math.isfinite, odds))
     assert engine.worker.config.dtype == "bfloat16"
+
+
+def test_gpu_checks_engine_runs_where_the_package_is_not_installed(monkeypatch):
+    monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(()))
+    engine = DummyEngine(config_of("llama"), ops="reference", kv_cache_tokens=32, threads=1)
+    [[output]] = engine.finish([engine.add([1], max_tokens=1)])
+    assert output.finish_reason == "length"
 
 
 def test_it_keeps_the_configs_type_and_has_another_fingerprint(tiny_checkpoint, tmp_path):

@@ -1,4 +1,5 @@
 import argparse
+import gc
 import os
 import sys
 import time
@@ -39,6 +40,7 @@ def main():
 
 def passes(name, check):
     """One failure must not hide the others, since a run on a GPU may be hard to come by."""
+    gc.collect()  # Freeing an earlier engine's graphs within a capture would break that capture.
     began = time.monotonic()
     try:
         found = check()

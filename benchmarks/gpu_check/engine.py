@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,11 +11,21 @@ from tempfile import TemporaryDirectory
 from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from host.engine.core import Core
-from host.engine.executor import Executor
 from host.plugins import Plugins, Services
 from host.settings import build_settings
 from host.worker.orders import Place
 from host.worker.worker import Worker
+
+
+class Executor:
+    """Of one rank with no plugin. The server's needs the version of the installed package."""
+
+    def __init__(self, worker):
+        self.launch = partial(worker.runner.lead, announce=lambda _: None)
+        self.copy, self.transfer = worker.obey, None
+
+    def run(self, chunks):
+        return self.launch(chunks)()
 
 
 class Engine:
@@ -29,10 +40,10 @@ class Engine:
             (folder / "config.json").write_text(json.dumps(config))
             services = Services(settings.config, Plugins(settings), metrics, folder, print, print)
             self.worker = worker = Worker(services, folder, Place())
-        self.executor = Executor(worker)
-        self.core = Core(worker.config, worker.layout, self.executor, time.monotonic, metrics)
+        executor = Executor(worker)
+        self.core = Core(worker.config, worker.layout, executor, time.monotonic, metrics)
         if worker.overlaps:
-            self.core.overlap(self.executor.launch)
+            self.core.overlap(executor.launch)
         self._tickets = count()
 
     def prompt(self, length, seed=0):

@@ -55,7 +55,9 @@ class Load(NamedTuple):
     @property
     def prefill_operations(self):
         """Of the matmuls, and of the causal half of attention."""
-        return 2 * self.prefill * (self.layer_weights + self.layers * self.prefill * self.width)
+        skipped = self.width * (self.width + 3 * self.inner)  # Of the last layer, after attention.
+        weights = self.layer_weights - skipped
+        return 2 * self.prefill * (weights + self.layers * self.prefill * self.width)
 
 
 FULL = Load(32, 4096, 14336, 32, 8, 128_256, 64, 128, 128, 4096, 8192, 3)  # Llama-3-8B's shape.
