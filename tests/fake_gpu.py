@@ -49,6 +49,7 @@ class FakeGpu(TorchFunctionMode):
             "mem_get_info": lambda _: (self.free, self.total),
             "is_current_stream_capturing": lambda: self._recording is not None,
             "synchronize": lambda _: self._wait("synchronize"),
+            "current_stream": lambda _: SimpleNamespace(synchronize=partial(self._wait, "stream")),
             "Event": lambda: SimpleNamespace(record=nothing, synchronize=nothing),
             "CUDAGraph": SimpleNamespace,
             "graph": self._capture,

@@ -115,7 +115,8 @@ def test_captured_steps_see_new_weights_from_either_device(gpu, tiny_checkpoint)
     assert gpu.replays == 3
 
 
-def test_a_provider_fills_pinned_memory_of_the_host(gpu):
+def test_a_provider_fills_pinned_memory_of_the_host(gpu, monkeypatch):
+    monkeypatch.delattr(torch.cuda, "synchronize")  # It would wait for plugins' streams too.
     places = []
 
     def gather_into(out):

@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 def test_tensors_go_through_nccl_and_only_the_digest_does_not(monkeypatch):
-    carried = []
+    carried, devices = [], []
 
     class Nccl:
         Options = SimpleNamespace
@@ -29,6 +29,7 @@ def test_tensors_go_through_nccl_and_only_the_digest_does_not(monkeypatch):
 
     monkeypatch.setattr(distributed, "ProcessGroupNCCL", Nccl, raising=False)
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "set_device", devices.append)
     monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
     tensors = {"a": torch.arange(3).half(), "b": torch.randn(2, 5)}
     specs = [Spec(name, tuple(t.shape), t.dtype) for name, t in tensors.items()]
@@ -43,6 +44,7 @@ def test_tensors_go_through_nccl_and_only_the_digest_does_not(monkeypatch):
         sent.result()
     torch.testing.assert_close(received, tensors, rtol=0, atol=0)
     assert sorted(carried) == [6, 6, 40, 40]
+    assert devices == [CPU], "only the worker's thread moves to its GPU"
 
 
 def test_a_server_on_the_cpu_refuses_it():

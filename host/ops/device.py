@@ -42,5 +42,6 @@ def download(values: Tensor) -> Callable[[], list[int]]:
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait for the model's work only: a plugin's stream may be waiting for another machine."""
     if device != CPU:
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()

@@ -87,6 +87,8 @@ class Channel:
         # gloo ends a process that is sent more bytes than it expects.
         if not torch.equal(self._broadcast(self._group, _digest(specs)), _digest(specs)):
             raise RuntimeError("the trainer sends other tensors than were announced")
+        if self._gpu:  # A new thread is on GPU 0, and would make a context there for every rank.
+            torch.cuda.set_device(self._gpu)
         # On a stream of its own, the wait for a trainer does not hold up the model's steps.
         with torch.cuda.stream(torch.cuda.Stream(self._gpu)) if self._gpu else nullcontext():
             yield from self._unpack(self._packets(specs))
