@@ -1,3 +1,4 @@
+import html
 import json
 import re
 import socket
@@ -46,7 +47,7 @@ def test_named_servers_are_plotted_and_reported(serve, tiny_checkpoint, tmp_path
     result = run_host("bench", f"$[<mine>]$={server.url}", *flags)
     assert "$[<mine>]$" in result.stdout
     assert "short first token" in result.stdout
-    assert "E: $[<mine>]$" in (tmp_path / "plot.svg").read_text()
+    assert "E: $[<mine>]$" in html.unescape((tmp_path / "plot.svg").read_text())
     page = (tmp_path / "report.html").read_text()
     assert "<th>$[&lt;mine&gt;]$</th>" in page and "<mine>" not in page
     assert page.count("data:image/png") == 3

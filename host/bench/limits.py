@@ -34,9 +34,10 @@ class Machine(msgspec.Struct, frozen=True):
         return msgspec.json.decode(probe.stdout, type=cls)
 
     def __str__(self) -> str:
+        read, floats, whole = (rate / 1e9 for rate in msgspec.structs.astuple(self)[1:])
         return (
-            f"{self.threads} threads read {self.bytes_per_second / 1e9:.1f} GB/s, and do "
-            f"{self.float_operations / 1e9:.0f} GFLOP/s, or {self.int8_operations / 1e9:.0f} GOP/s in int8."
+            f"{self.threads} threads read {read:.1f} GB/s, "
+            f"and do {floats:.0f} GFLOP/s, or {whole:.0f} GOP/s in int8."
         )
 
 

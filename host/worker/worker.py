@@ -79,7 +79,7 @@ class Worker:
         model_config, dtype, model, self._weights = load_model(
             folder, model_config, config, ops, ranks, place, self._find_provider, compared
         )
-        self._kind = f"{model_config} {dtype}"
+        self._kind = f"{model_config} {dtype} {config.quantization}"
         self._require_one_model()
         self._announce_model()
 
