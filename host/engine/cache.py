@@ -20,6 +20,7 @@ class KVCache:
             for index, pool in enumerate(self.pools)
             if layout.groups[index].kind == "attention"
         }
+        self._any_paged = min(self._paged)  # A sequence's paged tables are all equally long.
         self._block_size = layout.tokens_per_block
 
     @property
@@ -52,15 +53,13 @@ class KVCache:
 
     def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
         """Make room for its newest token, or for one `ahead` of that, if there is any."""
-        short = [
-            (pool, sequence.block_ids[group])
-            for group, pool in self._paged.items()
-            if len(sequence.block_ids[group]) * self._block_size < len(sequence.tokens) + ahead
-        ]
-        if not all(pool.can_take(1) for pool, _ in short):
+        room = len(sequence.block_ids[self._any_paged]) * self._block_size
+        if room >= len(sequence.tokens) + ahead:
+            return True
+        if not all(pool.can_take(1) for pool in self._paged.values()):
             return False
-        for pool, table in short:
-            table += pool.take(1)
+        for group, pool in self._paged.items():
+            sequence.block_ids[group] += pool.take(1)
         return True
 
     def stride(self, sequence: Sequence, count: int) -> int:
@@ -77,7 +76,7 @@ class KVCache:
     def publish(self, sequence: Sequence, count: int, loaded: bool = False) -> None:
         """Offer the blocks that its last `count` computed or `loaded` tokens have filled."""
         size = self._block_size
-        if self.reuses_prefixes:
+        if self.reuses_prefixes and count > sequence.computed % size:
             for index in range((sequence.computed - count) // size, sequence.computed // size):
                 for group, pool in self._paged.items():
                     pool.publish(

@@ -3,11 +3,10 @@
 import math
 from collections import abc
 from concurrent.futures import Future
-from functools import partial
 from itertools import chain
 from typing import NamedTuple, Protocol
 
-import msgspec
+from msgspec.structs import replace
 
 from hookspecs import (
     CacheLayout,
@@ -45,7 +44,7 @@ class Flight(NamedTuple):
 
     counts: dict[Sequence, int]
     pending: Pending
-    report: abc.Callable[..., StepReport]
+    report: StepReport
     dispatched: float
 
 
@@ -166,19 +165,26 @@ class Core:
         if not (self.scheduler.decoding or self.scheduler.prefills):
             return Batch()
         restores = self.scheduler.schedule_restores
-        first = Batch() if self._restored_last else restores()
+        first = restores() if self.scheduler.prefills and not self._restored_last else None
         batch = first or self.planner.next_batch() or restores()  # A plan may have made room.
         self._restored_last = bool(batch.restores)
         return batch
 
     def _run(self, batch: Batch) -> None:
         report, dispatched = self._describe(batch), self.clock()
-        if self._launch and batch.kind == "decode":
-            pending = self._launch([sequence.chunk(1) for sequence in batch.decodes])
-            self._land(Flight(batch.decodes, pending, report, dispatched))
-            return
-        left = batch.decodes | batch.prefills | batch.restores
-        while left:  # A step takes several passes if checkpoints lie within its chunks.
+        if report.kind == "decode":
+            chunks = [sequence.chunk(1) for sequence in batch.decodes]
+            if self._launch:
+                self._land(Flight(batch.decodes, self._launch(chunks), report, dispatched))
+                return
+            self._take_in(batch.decodes, self._executor.run(chunks))
+        else:
+            self._run_passes(batch.decodes | batch.prefills | batch.restores)
+        self._observe(report, dispatched)
+
+    def _run_passes(self, left: dict[Sequence, int]) -> None:
+        """A step takes several if checkpoints lie within its chunks."""
+        while left:
             counts = {sequence: self.cache.stride(sequence, n) for sequence, n in left.items()}
             self._take_in(counts, self._executor.run([s.chunk(n) for s, n in counts.items()]))
             left = {
@@ -186,7 +192,6 @@ class Core:
                 for sequence, n in left.items()
                 if n > counts[sequence]
             }
-        self._observe(report, dispatched)
 
     def _land(self, flight: Flight) -> None:
         """Launch the step after it, if that is possible, and only then wait for this one."""
@@ -199,11 +204,12 @@ class Core:
         self._take_in(flight.counts, flight.pending())
         self._observe(flight.report, flight.dispatched)
 
-    def _describe(self, batch: Batch, ahead: int = 0) -> abc.Callable[..., StepReport]:
-        """All that is known of a step before it runs, `ahead` steps from now."""
+    def _describe(self, batch: Batch, ahead: int = 0) -> StepReport:
+        """A step `ahead` steps from now, before it runs. `_observe` adds its number and time."""
         could_prefill = bool(batch.prefills) or self.scheduler.can_prefill()
-        return partial(
-            StepReport,
+        return StepReport(
+            step_id=0,
+            service_seconds=0,
             kind=batch.kind,
             decode_tokens=len(batch.decodes),
             decode_context=sum(sequence.computed + ahead for sequence in batch.decodes),
@@ -212,10 +218,11 @@ class Core:
             contended=could_prefill and bool(self.scheduler.decoding) and not batch.restores,
         )
 
-    def _observe(self, report: abc.Callable[..., StepReport], dispatched: float) -> None:
+    def _observe(self, report: StepReport, dispatched: float) -> None:
         began, self._completed = max(dispatched, self._completed), self.clock()
         self._steps += 1
-        self.planner.observe(report(step_id=self._steps, service_seconds=self._completed - began))
+        seconds = self._completed - began
+        self.planner.observe(replace(report, step_id=self._steps, service_seconds=seconds))
 
     def _take_in(self, counts: dict[Sequence, int], results: abc.Sequence[ChunkResult]) -> None:
         for (sequence, count), result in zip(counts.items(), results, strict=True):
@@ -224,7 +231,7 @@ class Core:
             if output := self.scheduler.advance(sequence, count, result):
                 if sequence.exporters:
                     extensions, sequence.exporters = self.transfers.export(sequence), []
-                    output = msgspec.structs.replace(output, extensions=extensions)
+                    output = replace(output, extensions=extensions)
                 self._outputs[sequence.ticket] = output
                 if output.finish_reason:
                     self.abort(sequence.ticket)

@@ -50,6 +50,9 @@ class LiveView:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
+        self._decoding, self._prefills, self._begun = map(
+            QueueView, (scheduler.decoding, scheduler.prefills, scheduler.begun)
+        )
 
     @property
     def token_budget(self) -> int:
@@ -61,15 +64,15 @@ class LiveView:
 
     @property
     def decoding(self) -> QueueView:
-        return QueueView(self._scheduler.decoding)
+        return self._decoding
 
     @property
     def prefills(self) -> QueueView:
-        return QueueView(self._scheduler.prefills)
+        return self._prefills
 
     @property
     def begun(self) -> QueueView:
-        return QueueView(self._scheduler.begun)
+        return self._begun
 
 
 class Planner:
@@ -79,6 +82,7 @@ class Planner:
         self._fallbacks = metrics.counter(
             "scheduler_plan_fallbacks", "Plans that the default plan replaced.", ["reason"]
         )
+        self._plan = DEFAULT_PLAN
         self.use(DefaultPolicy(), "the host")
 
     def use(self, policy: SchedulingPolicy, owner: str) -> None:
@@ -88,7 +92,8 @@ class Planner:
 
     def next_batch(self) -> Batch:
         try:
-            plan = _checked(self._policy.plan(self._view))
+            if (plan := self._policy.plan(self._view)) is not self._plan:  # Plans are frozen.
+                self._plan = _checked(plan)
             order = self._rank(plan.prefill_order)
         except FAULTS as error:
             self._log_once("plan", error)

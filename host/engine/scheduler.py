@@ -121,14 +121,15 @@ class Scheduler:
         batch = Batch()
         if plan.run_decodes:
             self._add_decodes(batch)
-        self._add_prefills(batch, plan, list(self.prefills) if order is None else order)
+        if self.prefills:
+            self._add_prefills(batch, plan, list(self.prefills) if order is None else order)
         return batch
 
     def advance(self, sequence: Sequence, count: int, result: ChunkResult) -> GenerateOutput | None:
         """One that has finished keeps its blocks until `remove`."""
         output = sequence.advance(count, result)
         self._cache.publish(sequence, count)
-        if output and self._end_prefill(sequence):
+        if output and self.prefills and self._end_prefill(sequence):
             bisect.insort(self.decoding, sequence, key=RANK)
         return output
 

@@ -49,6 +49,8 @@ class Sequence:
         self._prompt_digest = b""
         self._stop_ids = frozenset(request.sampling.stop_token_ids)
         self._prompt_logprobs: list[TokenLogprobs] = []
+        scored = request.sampling.prompt_logprobs is not None
+        self._unscored = range(self.prompt_length - 1 if scored else 0)
         seed = request.sampling.seed
         self._seed = secrets.randbits(63) if seed is None else seed
         self.may_overlap = not _needs_the_host(request.sampling)
@@ -67,11 +69,6 @@ class Sequence:
     def reusable_tokens(self) -> int:
         """How far a cache hit may reach: up to the first position whose logits are needed."""
         return self._unscored.start if self._unscored else len(self.tokens) - 1
-
-    @property
-    def _unscored(self) -> range:
-        wanted = self.request.sampling.prompt_logprobs is not None
-        return range(len(self._prompt_logprobs), self.prompt_length - 1 if wanted else 0)
 
     def block_hashes(self, size: int) -> list[bytes]:
         """For each full block, a digest of the salt and of all tokens up to its end."""
@@ -103,7 +100,7 @@ class Sequence:
             self.prompt_length,
             sampling,
             self._seed,
-            score=range(unscored.start, min(unscored.stop, end)),
+            score=unscored and range(unscored.start, min(unscored.stop, end)),
             sample=end == len(self.tokens) and sampling.max_tokens != 0,
         )
 
@@ -115,7 +112,9 @@ class Sequence:
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
         """Take in a computed chunk. There is an output once the sequence has caught up."""
         self.computed += count
-        self._prompt_logprobs += result.prompt_logprobs
+        if result.prompt_logprobs:
+            self._prompt_logprobs += result.prompt_logprobs
+            self._unscored = self._unscored[len(result.prompt_logprobs) :]
         if self.remaining:
             return None
         sampling = self.request.sampling

@@ -95,6 +95,9 @@ class Transfers:
 
     def advance(self, may_start: bool = True) -> dict[Sequence, RequestError]:
         """Take in what has ended, and start what has room. Returns the requests that failed."""
+        if not (self._queue or self._started or self._exporters):
+            self._scheduler.barrier = None
+            return {}
         ended = []
         for id, why in self.leases.collect().items():
             if id in self._started:

@@ -8,7 +8,9 @@ follows the machine's speed from step to step.
 """
 
 import math
-from operator import add, mul
+from operator import mul
+
+import numpy as np
 
 from hookspecs import StepReport
 
@@ -32,14 +34,11 @@ class Evidence:
     """The normal equations of recent steps: a row for each term, with its target at the end."""
 
     def __init__(self) -> None:
-        self.rows = [[0.0] * (TERMS + 1) for _ in range(TERMS)]
+        self.rows = np.zeros((TERMS, TERMS + 1))
 
     def add(self, terms: list[float], seconds: float) -> None:
-        scaled = [*(term / seconds for term in terms), 1.0]
-        self.rows = [
-            [MEMORY * old + own * other for old, other in zip(row, scaled, strict=True)]
-            for row, own in zip(self.rows, scaled, strict=False)
-        ]
+        scaled = np.array([*terms, seconds], dtype=float) / seconds
+        self.rows = MEMORY * self.rows + scaled[:TERMS, None] * scaled
 
 
 class CostModel:
@@ -83,10 +82,12 @@ class CostModel:
     def _fit(self) -> None:
         """Coordinate descent from the last answer, so what the evidence leaves open stays put."""
         weights = self._weights
-        pairs = zip(self._decodes.rows, self._prefills.rows, strict=True)
-        rows = [list(map(add, *pair)) for pair in pairs]
-        for _ in range(SWEEPS):
-            for term, row in enumerate(rows):
-                if row[term] > 1e-12:
-                    error = row[TERMS] - sum(map(mul, row, weights))
-                    weights[term] = max(weights[term] + error / row[term], 0)
+        rows = (self._decodes.rows + self._prefills.rows).tolist()
+        for term, row in SWEEPS * list(enumerate(rows)):
+            if row[term] > 1e-12:
+                # Written out, because every step pays for it and `sum` takes twice as long.
+                fixed, a, b, c, d = weights
+                u, v, w, x, y, target = row
+                error = target - (fixed * u + a * v + b * w + c * x + d * y)
+                weight = weights[term] + error / row[term]
+                weights[term] = weight if weight > 0 else 0.0
