@@ -168,7 +168,8 @@ def padded(monkeypatch, tiny_checkpoint):
 
     def make(family="llama", **options):
         with monkeypatch.context() as patch:
-            for name, value in {"captures": True, "overlaps": True, "capture": capture}.items():
+            like_a_gpu = {"captures_each_size_to": 0, "overlaps": True, "capture": capture}
+            for name, value in like_a_gpu.items():
                 patch.setattr(NativeOps, name, value)
             engine = Engine(tiny_checkpoint(family), **options)
         engine.core.overlap(engine.executor.launch)
