@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hookspecs.testing import Server, only_error, run_host
+from host.cli import plugins
 
 GOOD = "import hookspecs\nclass P(hookspecs.Plugin):\n    requires_api = (1, 0)\n"
 BROKEN = {
@@ -16,23 +17,23 @@ BROKEN = {
 }
 
 
+def install(folder, name, source, entry=None, metadata=None):
+    (folder / f"plugin_{name}.py").write_text(source)
+    (info := folder / f"{name}-1.0.dist-info").mkdir()
+    (info / "METADATA").write_bytes(metadata or f"Name: {name}\nVersion: 1.0\n".encode())
+    entry = entry or f"{name} = plugin_{name}:P"
+    (info / "entry_points.txt").write_text(f"[host.plugins]\n{entry}\n")
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-
-    def install(name, source, entry=None, metadata=None):
-        (folder / f"plugin_{name}.py").write_text(source)
-        (info := folder / f"{name}-1.0.dist-info").mkdir()
-        (info / "METADATA").write_bytes(metadata or f"Name: {name}\nVersion: 1.0\n".encode())
-        entry = entry or f"{name} = plugin_{name}:P"
-        (info / "entry_points.txt").write_text(f"[host.plugins]\n{entry}\n")
-
     for name, (source, _) in BROKEN.items():
-        install(name, source)
-    install("chatty", GOOD + "print('hello')")
-    install("nameless", GOOD, metadata=b"Summary: none")
-    install("pointless", GOOD, entry="pointless = not a reference")
-    install("garbled", GOOD, entry="a line without its sign")
+        install(folder, name, source)
+    install(folder, "chatty", GOOD + "print('hello')")
+    install(folder, "nameless", GOOD, metadata=b"Summary: none")
+    install(folder, "pointless", GOOD, entry="pointless = not a reference")
+    install(folder, "garbled", GOOD, entry="a line without its sign")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder))
         yield folder
@@ -48,6 +49,14 @@ def test_host_plugins_says_what_is_wrong_with_each(site):
     assert errors["chatty"] is errors["nameless"] is None
     assert listing[-1]["distribution"] == "garbled 1.0"
     assert "entry_points.txt is malformed" in listing[-1]["error"]
+
+
+def test_host_plugins_gives_up_on_an_import_that_hangs(tmp_path, monkeypatch, capsys):
+    install(tmp_path, "hangs", "import time; time.sleep(60)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(plugins, "IMPORT_SECONDS", 0.05)
+    plugins.run([])
+    assert "plugin hangs was still being imported after 0.05 s" in capsys.readouterr().out
 
 
 def test_they_stop_no_server_that_does_not_name_them(site, tiny_checkpoint):

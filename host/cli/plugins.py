@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import Any
 
@@ -12,6 +11,8 @@ from hookspecs import ConfigError
 from host.cli.parser import Parser
 from host.loader import distribution, installed_plugins, load_plugins, scan
 from host.options import flag, options_of
+
+IMPORT_SECONDS = 60
 
 
 def _describe(name: str) -> dict[str, Any]:
@@ -39,12 +40,27 @@ def _describe(name: str) -> dict[str, Any]:
 
 
 def _describe_apart(name: str) -> dict[str, Any]:
-    """In a process of its own, since an import can crash, or print into the listing."""
-    with ProcessPoolExecutor(1, get_context("fork"), os.dup2, (2, 1)) as process:
-        try:
-            return process.submit(_describe, name).result()
-        except BrokenExecutor:
-            return {"error": f"plugin {name} ended the process that imported it"}
+    """In a process of its own, since an import can crash, hang, or print into the listing."""
+    context = get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+
+    def describe() -> None:
+        os.dup2(2, 1)
+        writer.send(_describe(name))
+
+    process = context.Process(target=describe)
+    process.start()
+    writer.close()
+    try:
+        if not reader.poll(IMPORT_SECONDS):
+            return {"error": f"plugin {name} was still being imported after {IMPORT_SECONDS} s"}
+        return dict(reader.recv())
+    except EOFError:
+        return {"error": f"plugin {name} ended the process that imported it"}
+    finally:
+        process.kill()
+        process.join()
+        reader.close()
 
 
 def run(argv: list[str]) -> None:
