@@ -151,6 +151,8 @@ def test_a_bad_line_is_reported_with_its_number(simulate, bad, problem):
         (["--dtype", "float32"], {}, "--dtype has no effect"),
         (["--workloads", "Z"], {}, "unknown workload 'Z'"),
         (["--rate", "0"], {}, "--rate 0.0 must be"),
+        (["--workloads", "D", "--rate", "9"], {}, "shape only the mix"),
+        (["--api-key", "k"], {}, "only for --fit"),
         (["--policy", ""], {}, "must be a name"),
         (["--policy", "fair_shar"], {}, "did you mean fair_share"),
         (["--policy", "kv_disk --kv-disk-path x"], {}, "kv_disk gives no scheduling policy"),

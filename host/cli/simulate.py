@@ -21,6 +21,7 @@ from host.simulate.fit import fit_server
 from host.simulate.loads import Driver, run_trace, run_workload
 from host.simulate.trace import mixed_trace, read_trace
 
+REQUESTS, RATE = 1000, 0.5
 SIMULATED = (
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -49,8 +50,8 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--trace", type=Path, metavar="FILE", help="Replay this JSONL file.")
     names = ", ".join(WORKLOADS)
     add("--workloads", metavar="A,B", help=f"mix (the default), or host bench's {names}.")
-    add("--requests", type=positive_int, default=1000, metavar="N", help="In the mix: 1000.")
-    add("--rate", type=float, default=0.5, metavar="R", help="The mix's requests a second: 0.5.")
+    add("--requests", type=positive_int, default=REQUESTS, metavar="N", help="In the mix: 1000.")
+    add("--rate", type=float, default=RATE, metavar="R", help="The mix's requests a second: 0.5.")
     add("--seed", type=int, default=0, help="Of the mix and of the steps' jitter: 0.")
     add("--costs", type=Path, metavar="FILE", help="Step costs. Default: an example.")
     add("--fit", metavar="URL", help="Only time this idle server, and write --costs.")
@@ -96,6 +97,8 @@ def _loads(args: argparse.Namespace, most_tokens: int) -> dict[str, Driver]:
             loads[name.upper()] = partial(run_workload, WORKLOADS[name.upper()])
         else:
             raise ConfigError(f"unknown workload {name!r}; there are mix, {', '.join(WORKLOADS)}")
+    if "mix" not in loads and (args.requests, args.rate) != (REQUESTS, RATE):
+        raise ConfigError("--requests and --rate shape only the mix; add mix to --workloads")
     if args.trace:
         loads["trace"] = partial(run_trace, read_trace(args.trace, most_tokens))
     return loads
@@ -115,6 +118,8 @@ def run(argv: list[str]) -> None:
     if args.fit:
         _fit(args, _settings(common).config)
         return
+    if args.api_key:
+        raise ConfigError("--api-key is only for --fit")
     policies = _policies(args.policy, common)
     costs = read_costs(args.costs) if args.costs else EXAMPLE
     loads = _loads(args, min(cache_tokens(settings.config) for settings in policies.values()))
