@@ -79,9 +79,8 @@ class Store:
             part.unlink(missing_ok=True)
 
     def mark_used(self, key: str) -> None:
-        now = (
-            time.time_ns()
-        )  # The file system's own clock is too coarse to order a prompt's blocks.
+        # The file system's own clock is too coarse to order a prompt's blocks.
+        now = time.time_ns()
         os.utime(self._path(key), ns=(now, now))
 
     def remove(self, key: str) -> None:
