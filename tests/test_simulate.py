@@ -153,6 +153,7 @@ def test_a_bad_line_is_reported_with_its_number(simulate, bad, problem):
         (["--rate", "0"], {}, "--rate 0.0 must be"),
         (["--workloads", "D", "--rate", "9"], {}, "shape only the mix"),
         (["--api-key", "k"], {}, "only for --fit"),
+        (["--plugins", "fair_share", "--policy", "default"], {}, "default takes no plugins"),
         (["--policy", ""], {}, "must be a name"),
         (["--policy", "fair_shar"], {}, "did you mean fair_share"),
         (["--policy", "kv_disk --kv-disk-path x"], {}, "kv_disk gives no scheduling policy"),
@@ -182,6 +183,18 @@ def fit_to(costs, **options):
     server = engine.Simulation(config, costs, seed=0)
     probing = take_samples(lambda: VirtualLoad(server), config.max_num_batched_tokens)
     return msgspec.structs.astuple(fit(asyncio.run(probing), "a simulation"))[:-1]
+
+
+def test_the_results_do_not_overwrite_the_trace(tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text(LINE)
+    with pytest.raises(ConfigError, match="would overwrite an input"):
+        run(["--trace", str(trace), "--json", str(trace)])
+    assert trace.read_text() == LINE
+
+
+def test_time_passes_under_any_jitter():
+    costs = msgspec.structs.replace(EXAMPLE, jitter=3600)
+    assert costs.draw_seconds([(0, 1)], random.Random(0)) > 0
 
 
 @pytest.mark.parametrize("budget", [512, 128])

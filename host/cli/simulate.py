@@ -83,6 +83,8 @@ def _policies(specs: list[str] | None, common: list[str]) -> dict[str, Settings]
             raise ConfigError(f"--policy {spec!r} must be a name, and then its flags") from None
         plugin = [] if name == "default" else ["--plugins", name]
         policies[spec] = _settings([*common, *plugin, *flags])
+        if name == "default" and policies[spec].plugins:
+            raise ConfigError("--policy default takes no plugins; give each a --policy of its own")
     return policies
 
 
@@ -123,6 +125,9 @@ def run(argv: list[str]) -> None:
     policies = _policies(args.policy, common)
     costs = read_costs(args.costs) if args.costs else EXAMPLE
     loads = _loads(args, min(cache_tokens(settings.config) for settings in policies.values()))
+    inputs = {path.resolve() for path in (args.trace, args.costs) if path}
+    if args.json and Path(args.json).resolve() in inputs:
+        raise ConfigError(f"--json {args.json} would overwrite an input; choose another name")
     check_outputs(args)
     comparison, traces = compare(loads, policies, costs, args.seed)
     show(args, comparison, table(comparison))

@@ -56,7 +56,8 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
         mean = self.mean_seconds(spans)
         if self.jitter <= mean * sys.float_info.epsilon:
             return mean
-        return chance.gammavariate(mean / self.jitter, self.jitter)
+        # Under a jitter far above the mean, a draw can round to 0, and time would stand still.
+        return chance.gammavariate(mean / self.jitter, self.jitter) or mean
 
 
 EXAMPLE = Costs(
