@@ -22,7 +22,7 @@ INLINE uvec add_products(uvec sums, uvec weights, uvec inputs) {
     return (uvec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
 #elif defined(__AVX2__)
     sums = (uvec)((usvec)sums + (usvec)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
-    __asm__("" : "+x"(sums));  // Or the compiler multiplies everything first, and spills it.
+    HIDE(sums);  // Or the compiler multiplies everything first, and spills it.
     return sums;
 #elif defined(__ARM_FEATURE_DOTPROD)
     return (uvec)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);

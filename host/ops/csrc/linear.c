@@ -1,11 +1,13 @@
 // Matmul against a packed matrix, with its bias and ending.
 //
-// A task is one band of rows times one group of panels. The band stays in the L2 cache while the
-// weights stream past it, and each tile prefetches its share of the panels that come next.
+// A task is one band of rows times a few panels. The band stays in the L2 cache while the weights
+// stream past it, and each tile prefetches its share of the next panel. A band of one tile waits
+// for memory alone, and does best by fetching only a little ahead of itself.
 #include "activate.h"
 #include "tile.h"
 
 enum { BAND_BYTES = 192 << 10, MIN_BAND_ROWS = 8 * TILE_ROWS };
+enum { TASK_PANELS = PANEL_GROUP / 2, AHEAD_BYTES = 1280 };
 
 typedef struct {
     const Linear *linears;
@@ -17,46 +19,42 @@ static int bands_of(const Linear *l) {
     return ceil_div(l->rows, max(BAND_BYTES / input_bytes(l->matrix), MIN_BAND_ROWS));
 }
 
-static void finish(const Linear *l, Sums sums, int row, int rows, int panel, int panels) {
+static void finish(const Linear *l, Sums sums, int row, int rows, int panel) {
     const int width = l->width;
     const Ending ending = l->ending;
-    for (int r = 0; r < rows; r++)
-        for (int p = 0; p < panels; p++) {
-            float *out = l->out + (size_t)(row + r) * width;
-            const vec *sum = sums[r][p];
-            if (is_gate(ending))
-                UNROLL for (int v = 0; v < PANEL_VECS / 2; v++) {
-                    const int at = (panel + p) * PANEL / 2 + v * LANES;
-                    const vec gate = activate(sum[v], ending == GELU_GATE ? GELU : SILU);
-                    if (at < width) store_some(out + at, gate * sum[v + PANEL_VECS / 2], width - at);
-                }
-            else
-                UNROLL for (int v = 0; v < PANEL_VECS; v++) {
-                    const int at = (panel + p) * PANEL + v * LANES, count = width - at;
-                    if (at < width)
-                        store_some(out + at, ending == ADD ? load_some(out + at, count, 0) + sum[v] : sum[v], count);
-                }
-        }
+    for (int r = 0; r < rows; r++) {
+        float *out = l->out + (size_t)(row + r) * width;
+        const vec *sum = sums[r][0];
+        if (is_gate(ending))
+            UNROLL for (int v = 0; v < PANEL_VECS / 2; v++) {
+                const int at = panel * PANEL / 2 + v * LANES;
+                const vec gate = activate(sum[v], ending == GELU_GATE ? GELU : SILU);
+                if (at < width) store_some(out + at, gate * sum[v + PANEL_VECS / 2], width - at);
+            }
+        else
+            UNROLL for (int v = 0; v < PANEL_VECS; v++) {
+                const int at = panel * PANEL + v * LANES, count = width - at;
+                if (at < width)
+                    store_some(out + at, ending == ADD ? load_some(out + at, count, 0) + sum[v] : sum[v], count);
+            }
+    }
 }
 
-// Rows from `row` on, times panels from `panel` on. It is tile `index` of `tiles` for those panels.
-INLINE void tile(const Linear *l, int rows, int panels, Type type, int row, int panel, int index,
-                 int tiles) {
+// Rows from `row` on, times a panel. It is tile `index` of `tiles` for that panel.
+INLINE void tile(const Linear *l, int rows, Type type, int row, int panel, int index, int tiles) {
     const int depth = type == INT8 ? ceil_div(l->matrix.inputs, GROUP) : l->matrix.inputs;
-    const size_t step = panel_bytes(1, type), panel_step = depth * step;
-    const char *at = (char *)l->matrix.data + panel * panel_step;
-    const size_t share = ceil_div(panels * step, tiles);
-    const Operand w = {at, step, panel_step, at + panels * panel_step + index * share * depth, share};
+    const size_t step = panel_bytes(1, type), share = ceil_div(step, tiles);
+    const char *at = (char *)l->matrix.data + panel * step * depth;
+    const Operand w = {at, step, 0, at + (tiles == 1 ? AHEAD_BYTES : (step + index * share) * depth), share};
 
     Sums sums;
-    FOR_SUMS(rows, panels)
-        sums[r][p][v] = l->bias ? load(l->bias + (panel + p) * PANEL + v * LANES) : splat(0);
-    if (type == INT8) accumulate_groups(sums, rows, panels, (const Group *)l->x + (size_t)row * depth, w, depth);
-    else accumulate(sums, rows, panels, type, (const float *)l->x + (size_t)row * depth, depth, w, depth);
+    FOR_SUMS(rows, 1) sums[r][p][v] = l->bias ? load(l->bias + panel * PANEL + v * LANES) : splat(0);
+    if (type == INT8) accumulate_groups(sums, rows, (const Group *)l->x + (size_t)row * depth, w, depth);
+    else accumulate(sums, rows, 1, type, (const float *)l->x + (size_t)row * depth, depth, w, depth);
 
     Sums done;  // A copy, so that `sums` never needs an address.
-    FOR_SUMS(rows, panels) done[r][p][v] = sums[r][p][v];
-    finish(l, done, row, rows, panel, panels);
+    FOR_SUMS(rows, 1) done[r][p][v] = sums[r][p][v];
+    finish(l, done, row, rows, panel);
 }
 
 INLINE void run_task(const Work *work, int index, Type type) {
@@ -68,22 +66,17 @@ INLINE void run_task(const Work *work, int index, Type type) {
     }
     index -= work->first_tasks[which];
     const Linear *l = &work->linears[which];
-    const int bands = bands_of(l), groups = l->matrix.panels / PANEL_GROUP;
+    const int bands = bands_of(l), groups = l->matrix.panels / TASK_PANELS;
     const int all_tiles = ceil_div(l->rows, TILE_ROWS), band = index / groups;
     const int first_row = tile_start(all_tiles, bands, band) * TILE_ROWS;
     const int rows = min(tile_start(all_tiles, bands, band + 1) * TILE_ROWS, l->rows) - first_row;
-    const int first = index % groups * PANEL_GROUP, tiles = ceil_div(rows, TILE_ROWS);
+    const int first = index % groups * TASK_PANELS, tiles = ceil_div(rows, TILE_ROWS);
 
-    if (tiles == 1) {
-        WITH_ROWS(rows, for (int panel = first; panel < first + PANEL_GROUP; panel += panels_for(ROWS))
-                            tile(l, ROWS, panels_for(ROWS), type, first_row, panel, 0, 1));
-        return;
-    }
-    for (int panel = first; panel < first + PANEL_GROUP; panel++)
+    for (int panel = first; panel < first + TASK_PANELS; panel++)
         for (int t = 0; t < tiles; t++) {
             const int row = tile_start(rows, tiles, t);
             WITH_ROWS(tile_start(rows, tiles, t + 1) - row,
-                      tile(l, ROWS, 1, type, first_row + row, panel, t, tiles));
+                      tile(l, ROWS, type, first_row + row, panel, t, tiles));
         }
 }
 
@@ -98,7 +91,7 @@ void linear(const Linear *linears, int count) {
     int first_tasks[count], tasks = 0;
     for (int i = 0; i < count; i++) {
         first_tasks[i] = tasks;
-        tasks += bands_of(&linears[i]) * (linears[i].matrix.panels / PANEL_GROUP);
+        tasks += bands_of(&linears[i]) * (linears[i].matrix.panels / TASK_PANELS);
     }
     for_each_task(tasks, TASKS[linears->matrix.type], &(Work){linears, first_tasks, count});
 }

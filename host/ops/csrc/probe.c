@@ -9,8 +9,6 @@ typedef struct {
     size_t each;  // Bytes for a thread.
 } Reading;
 
-static volatile float sink;
-
 static void read_task(const void *argument, int index) {
     const Reading *work = argument;
     const char *own = work->memory + index * work->each;
@@ -18,7 +16,7 @@ static void read_task(const void *argument, int index) {
     uvec seen = {0};
     for (size_t at = 0; at + sizeof(vec) <= stream; at += sizeof(vec))
         UNROLL for (int s = 0; s < STREAMS; s++) seen ^= (uvec)load(own + s * stream + at);
-    sink = lane_sum((vec)seen);
+    HIDE(seen);
 }
 
 double probe_reads(const void *memory, size_t bytes) {
@@ -26,19 +24,25 @@ double probe_reads(const void *memory, size_t bytes) {
     return bytes;
 }
 
-INLINE void multiply(int steps, bool whole) {
-    vec sums[CHAINS], a = splat(0.5f), b = a;
-    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat(i);
-    for (int step = 0; step < steps; step++)
+static void float_task(const void *steps, int index) {
+    vec sums[CHAINS] = {0}, a = splat(0.5f);
+    for (int left = *(const int *)steps; left; left--)
         UNROLL for (int i = 0; i < CHAINS; i++) {
             HIDE(a);
-            sums[i] = whole ? (vec)add_products((uvec)sums[i], (uvec)a, (uvec)b) : fused(a, b, sums[i]);
+            sums[i] = fused(a, a, sums[i]);
         }
-    UNROLL for (int i = 0; i < CHAINS; i++) sink = lane_sum(sums[i]);
+    UNROLL for (int i = 0; i < CHAINS; i++) HIDE(sums[i]);
 }
 
-static void float_task(const void *steps, int index) { multiply(*(const int *)steps, false); }
-static void int8_task(const void *steps, int index) { multiply(*(const int *)steps, true); }
+static void int8_task(const void *steps, int index) {
+    uvec sums[CHAINS] = {0}, a = {0};
+    for (int left = *(const int *)steps; left; left--)
+        UNROLL for (int i = 0; i < CHAINS; i++) {
+            HIDE(a);
+            sums[i] = add_products(sums[i], a, a);
+        }
+    UNROLL for (int i = 0; i < CHAINS; i++) HIDE(sums[i]);
+}
 
 double probe_products(int steps, bool int8) {
     for_each_task(thread_count(), int8 ? int8_task : float_task, &steps);

@@ -72,26 +72,23 @@ INLINE void accumulate(Sums sums, int rows, int panels, Type type, const float *
     }
 }
 
-// The same in int8, for `groups` groups. Within a group the sums are whole numbers, and so exact.
-INLINE void accumulate_groups(Sums sums, int rows, int panels, const Group *x, Operand w, int groups) {
-    for (int g = 0; g < groups; g++) {
-        UNROLL for (int p = 0; p < panels; p++) {
-            const GroupPanel *panel = (const GroupPanel *)(w.at + p * w.panel_step);
-            uvec whole[TILE_ROWS][1][PANEL_VECS];
-            FOR_SUMS(rows, 1) whole[r][p][v] = (WEIGHT_FLIP ? x[r * groups + g].start : 0) + (uvec){0};
-            UNROLL for (int q = 0; q < QUADS; q++) {
-                __builtin_prefetch(w.ahead + (p * QUADS + q) * w.ahead_step / (panels * QUADS), 0, 2);
-                uvec weights[PANEL_VECS];
-                UNROLL for (int v = 0; v < PANEL_VECS; v++) weights[v] = (uvec)load(&panel->quads[q][v * LANES]);
-                FOR_SUMS(rows, 1)
-                    whole[r][p][v] = add_products(whole[r][p][v], weights[v], x[r * groups + g].quads[q] + (uvec){0});
-            }
-            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECS; v++) {
-                const vec scale = load_panel((const char *)panel->scales, v, BFLOAT16) * x[r * groups + g].scale;
-                sums[r][p][v] = fused(total_of(whole[r][0][v]), scale, sums[r][p][v]);
-            }
+// The same in int8, for one panel. Within a group the sums are whole numbers, and so exact.
+INLINE void accumulate_groups(Sums sums, int rows, const Group *x, Operand w, int groups) {
+    const GroupPanel *panel = (const GroupPanel *)w.at;
+    for (int g = 0; g < groups; g++, panel++, w.ahead += w.ahead_step) {
+        uvec whole[TILE_ROWS][1][PANEL_VECS];
+        FOR_SUMS(rows, 1) whole[r][p][v] = (WEIGHT_FLIP ? x[r * groups + g].start : 0) + (uvec){0};
+        UNROLL for (int line = 0; line < ceil_div(sizeof *panel, CACHE_LINE); line++)
+            __builtin_prefetch(w.ahead + line * CACHE_LINE, 0, 2);
+        UNROLL for (int q = 0; q < QUADS; q++) {
+            uvec weights[PANEL_VECS];
+            UNROLL for (int v = 0; v < PANEL_VECS; v++) weights[v] = (uvec)load(&panel->quads[q][v * LANES]);
+            FOR_SUMS(rows, 1)
+                whole[r][p][v] = add_products(whole[r][p][v], weights[v], x[r * groups + g].quads[q] + (uvec){0});
         }
-        w.at += w.step;
-        w.ahead += w.ahead_step;
+        FOR_SUMS(rows, 1) {
+            const vec scale = load_panel((const char *)panel->scales, v, BFLOAT16) * x[r * groups + g].scale;
+            sums[r][p][v] = fused(total_of(whole[r][p][v]), scale, sums[r][p][v]);
+        }
     }
 }

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 import zmq
@@ -129,6 +129,9 @@ class Provider:
                 reply = self._receive(rank.options.ple_startup_timeout, "--ple-startup-timeout")
                 if reply != wire.Passed(phase):
                     raise ValueError(f"the table process sent {reply} out of turn")
+                if phase == "load":
+                    with suppress(zmq.Again):  # It has died, which the next wait will tell.
+                        self._link.send(b"", zmq.NOBLOCK)
 
     def _check_and_send(self, row_ids: torch.Tensor) -> None:
         if self._pending:

@@ -89,6 +89,8 @@ class TableServer:
                     if self._loads_on_demand and attach.source.name not in self._tables:
                         self.load(attach.source)
                 link.send(msgpack.encode(wire.Passed(phase)))
+                if gone not in zmq.select([link, gone], [], [])[0]:
+                    link.recv()  # The rank has heard, and so names the right phase if we die.
                 phase = "attach"
                 table = inject(self._setup.fault, phase, attach.rank, self._find)(attach.source)
                 fetch = inject(
