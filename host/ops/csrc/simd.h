@@ -57,7 +57,7 @@ INLINE vec load(const void *from) {
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
 
 // The ends of rows are rare, and inlined they would be most of the code.
-#define RARE static __attribute__((noinline, cold, unused))
+#define RARE static __attribute__((noinline, unused))
 RARE vec load_few(const float *from, int count, float fill) {
     vec v = splat(fill);
     for (int i = 0; i < count; i++) v[i] = from[i];
