@@ -84,9 +84,8 @@ class Limits:
         body = layers * shape.hidden_size * (2 * queries + 2 * keys + 3 * shape.intermediate_size)
         head = shape.hidden_size * shape.vocab_size
 
-        read = (body + head) * WEIGHT_BYTES[
-            self.quantization
-        ] + cached * layers * 2 * keys * KV_BYTES
+        weights = (body + head) * WEIGHT_BYTES[self.quantization]
+        read = weights + cached * layers * 2 * keys * KV_BYTES
         rate = machine.int8_operations if self.quantization else machine.float_operations
         matmuls = 2 * (rows * body + sampled * head) / rate
         attention = 4 * pairs * layers * queries / machine.float_operations

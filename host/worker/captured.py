@@ -69,7 +69,7 @@ class CapturedDecodes:
         return lambda: self._model.logits(self._model.forward(token_ids, state))
 
     def _lay_out(self, work: Pass, size: int) -> None:
-        """A kernel checks no index, and a wrong one would corrupt other requests silently."""
+        """A GPU kernel checks no index, and a wrong one would corrupt other requests silently."""
         padding = size - len(work.spans)
         for group, batch in enumerate(self._state):
             spare, tables = batch.cache.shape[0] - 1, [tables[group] for tables in work.block_ids]
