@@ -11,6 +11,7 @@ from hookspecs.generate import (
     GenerateOutput,
     GenerateRequest,
     SamplingParams,
+    StructuredOutputs,
     TokenLogprobs,
 )
 from hookspecs.kv import CacheGroup, CacheLayout, Export, KVConnector, KVTransport, Lease, Load
@@ -62,6 +63,7 @@ __all__ = [
     "StepKind",
     "StepPlan",
     "StepReport",
+    "StructuredOutputs",
     "TableSpec",
     "TokenLogprobs",
     "WeightUpdate",

@@ -27,5 +27,6 @@ class Backend(Protocol):
         """A `Generate`. The request has been checked, and has a `max_tokens`.
 
         Its `stop_token_ids` include the model's end tokens, unless `ignore_eos` is set. The host
-        applies stop strings, by closing the stream.
+        applies stop strings, by closing the stream. Raise `RequestError` for what the engine cannot
+        honour, such as `structured_outputs`.
         """

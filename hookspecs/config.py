@@ -25,6 +25,10 @@ class EngineConfig(Options, frozen=True):
         Literal["int8"] | None,
         option("Round the matrices to 8 bits as they load, for the CPU.", changes_results=True),
     ] = None
+    generation_config: Annotated[
+        Literal["auto", "none"],
+        option("auto takes requests' defaults from the model's generation_config.json."),
+    ] = "auto"
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
         option("Where the model runs; auto takes a GPU if it can.", changes_results=True),
@@ -97,6 +101,17 @@ class Config(EngineConfig, frozen=True):
         Text | None, option("Require this bearer token on every route but /health.")
     ] = None
     admin: Annotated[bool, option("Serve the routes that inspect or change the server.")] = False
+    allowed_origins: Annotated[
+        tuple[Text, ...], option("Origins whose web pages may call the server, or * for all.")
+    ] = ()
+    max_body_mb: Annotated[Count, option("Most MiB in a request's body.")] = 16
+    max_queued_requests: Annotated[
+        Annotated[int, Meta(ge=0, lt=2**31)],
+        option("Most open requests beyond --max-num-seqs; further ones get a 429."),
+    ] = 4096
+    response_store_mb: Annotated[
+        Count, option("MiB of responses kept for previous_response_id; the oldest go first.")
+    ] = 64
     metrics_prefix: Annotated[
         Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")],
         option("What stands before the colon in every metric's name."),

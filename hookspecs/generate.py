@@ -13,14 +13,32 @@ Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 SessionId = Annotated[str, Meta(max_length=256)]
+StopString = Annotated[str, Meta(max_length=1024)]
 FinishReason = Literal["stop", "length", "abort"]
+
+
+class StructuredOutputs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a reply's text must be. Exactly one field is set."""
+
+    json: Mapping[str, Any] | str | None = None
+    """A JSON Schema, or its text."""
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[Sequence[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+    """In llguidance's Lark, or in GBNF."""
+
+    def __post_init__(self) -> None:
+        given = self.json, self.json_object or None, self.regex, self.choice, self.grammar
+        if sum(value is not None for value in given) != 1:
+            raise ValueError("set exactly one of json, json_object, regex, choice and grammar")
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """How to continue a prompt.
 
-    Bias and penalties apply first, then temperature, min-p, top-k and top-p. Logprobs are the
-    model's own, from before all of these.
+    Bias, penalties and the constraint apply first, then temperature, min-p, top-k and top-p.
+    Logprobs are the model's own, from before all of these.
     """
 
     n: Annotated[int, Meta(ge=1, le=128)] = 1
@@ -39,7 +57,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     logit_bias: Mapping[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: Integer | None = None
     """Choice i draws with `seed + i`."""
-    stop: str | Sequence[str] = ()
+    stop: StopString | Annotated[Sequence[StopString], Meta(max_length=256)] = ()
     stop_token_ids: Sequence[TokenId] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -47,6 +65,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """Report each new token's logprob, and this many of the likeliest tokens."""
     prompt_logprobs: NumLogprobs | None = None
     """The same for the prompt's tokens."""
+    structured_outputs: StructuredOutputs | None = None
+    """The reply ends once it is complete, and a stop token cannot end it before."""
 
 
 class GenerateRequest(Struct, frozen=True, kw_only=True):

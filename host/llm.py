@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, Self, TypeVar
 
+from msgspec.structs import replace
+
 from hookspecs import (
     Config,
     ConfigError,
@@ -21,10 +23,12 @@ from hookspecs import (
     SamplingParams,
 )
 from hookspecs.config import DEFAULT_MODEL, EngineConfig
-from host.api.bodies import Chat, new_id
+from host.api.bodies import new_id
+from host.api.conversation import Chat
 from host.api.frontend import Frontend, open_frontend
 from host.api.generation import Delta, Generation
 from host.api.logprobs import Logprob, LogprobWriter
+from host.api.markup import Markup
 from host.engine.launcher import Launcher
 from host.loader import load_plugins
 from host.settings import build_settings
@@ -48,6 +52,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    reasoning: str = ""
+    """In a chat, what the model thought before `text`."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,10 @@ class LLM:
         many = convert(to_plain(prompts), Prompts)
         if isinstance(many, str) or (many and isinstance(many[0], int)):
             many = [many]
-        encode = self._frontend.tokenizer.encode
+        encode = self._frontend.encode_prompt
         tokens = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in many]
-        return self._run(tokens, sampling_params or SamplingParams(), changes)
+        each = self._sampling(len(tokens), sampling_params, changes, SamplingParams().max_tokens)
+        return self._run(tokens, each, changes)
 
     def chat(
         self,
@@ -118,8 +125,16 @@ class LLM:
         chats = [
             convert({"messages": one, "chat_template_kwargs": variables}, Chat) for one in many
         ]
-        tokens = [chat.encode(self._frontend.tokenizer) for chat in chats]
-        return self._run(tokens, sampling_params or SamplingParams(max_tokens=None), changes)
+        each = self._sampling(len(chats), sampling_params, changes, None)
+        prompts = [
+            chat.prompt(self._frontend, params.structured_outputs)
+            for chat, params in zip(chats, each, strict=True)
+        ]
+        each = [
+            replace(params, structured_outputs=prompt.constraint)
+            for params, prompt in zip(each, prompts, strict=True)
+        ]
+        return self._run([p.token_ids for p in prompts], each, changes, [p.markup for p in prompts])
 
     def end_session(self, session_id: str) -> bool:
         """Stop favouring a session's KV. Returns whether there was such a session."""
@@ -155,29 +170,33 @@ class LLM:
             raise EngineError("this LLM is closed")
         return _wait(self._loop, function(*args, **kwargs))
 
+    def _sampling(
+        self, count: int, given: Sampling, changes: dict[str, Any], max_tokens: int | None
+    ) -> list[SamplingParams]:
+        """One for each prompt. Without any, the model's defaults apply."""
+        if given is None:
+            given = SamplingParams(max_tokens=max_tokens, **self._frontend.defaults.sampling)
+        each = given if isinstance(given, Sequence) else [given] * count
+        if len(each) != count:
+            raise RequestError(f"{len(each)} sampling_params for {count} prompts")
+        own = to_plain({name: one for name, one in changes.items() if name not in REQUEST_FIELDS})
+        return [convert(to_plain(params) | own, SamplingParams) for params in each]
+
     def _run(
         self,
         prompts: list[list[int]],
-        sampling: SamplingParams | Sequence[SamplingParams],
+        each: list[SamplingParams],
         changes: dict[str, Any],
+        markups: Sequence[Markup] = (),
     ) -> list[RequestOutput]:
-        each = [sampling] * len(prompts) if not isinstance(sampling, Sequence) else sampling
-        if len(each) != len(prompts):
-            raise RequestError(f"{len(each)} sampling_params for {len(prompts)} prompts")
-        extras = {name: changes.pop(name) for name in REQUEST_FIELDS if name in changes}
-        if extras.get("session_id") == "":
-            del extras["session_id"]
+        extras = {name: changes[name] for name in REQUEST_FIELDS if name in changes}
         requests = [
             GenerateRequest(
-                request_id=new_id("llm"),
-                prompt_token_ids=prompt,
-                sampling=convert(to_plain(params) | to_plain(changes), SamplingParams),
-                **extras,
+                request_id=new_id("llm-"), prompt_token_ids=prompt, sampling=params, **extras
             )
             for prompt, params in zip(prompts, each, strict=True)
         ]
-
-        choices = iter(self._await(_collect, self._frontend, requests))
+        choices = iter(self._await(_collect, Generation(self._frontend, requests, markups)))
         return [self._result(r, [next(choices) for _ in range(r.sampling.n)]) for r in requests]
 
     def _result(self, request: GenerateRequest, choices: list[Delta]) -> RequestOutput:
@@ -191,6 +210,7 @@ class LLM:
                 writer.by_id(choice.token_ids, choice.logprobs) if wanted else None,
                 choice.finish_reason,
                 choice.stop_reason,
+                choice.joined("reasoning"),
             )
             for index, choice in enumerate(choices)
         ]
@@ -226,9 +246,9 @@ def _signed(
     return signed
 
 
-async def _collect(frontend: Frontend, requests: list[GenerateRequest]) -> list[Delta]:
+async def _collect(generation: Generation) -> list[Delta]:
     """It holds no `LLM`, whose finalizer would wait for ever if it ran on the loop's thread."""
-    async with Generation(frontend, requests) as generation:
+    async with generation:
         return await generation.collect()
 
 

@@ -76,8 +76,6 @@ BAD_CHATS = [
     ("messages", [{"role": "user", "content": "a" * 3000}]),
     ("top_logprobs", 2),
     ("max_completion_tokens", 2046),
-    ("tools", [{"type": "function", "function": {"name": "f"}}]),
-    ("response_format", {"type": "json_object"}),
     ("chat_template_kwargs", {"chat_template": "x"}),
 ]
 
@@ -274,7 +272,8 @@ def test_the_key_guards_all_but_health(server):
 
 
 def test_nothing_above_made_the_server_complain(server):
-    assert len(server.log.splitlines()) == 1, server.log
+    usual = "INFO Serving", "INFO Request ", "WARNING Requests have the field"
+    assert [line for line in server.log.splitlines() if not line[9:].startswith(usual)] == []
 
 
 @pytest.mark.parametrize("mode", ["abort", "wait", "keep"])

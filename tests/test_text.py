@@ -7,7 +7,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from hookspecs import RequestError
-from host.api.detokenizer import Detokenizer
+from host.api.detokenizer import Detokenizer, StopStrings
+from host.api.template import ChatTemplate
 from host.api.tokenizer import Tokenizer
 from host.model_files import find_model
 from support import REAL_MODEL
@@ -19,12 +20,13 @@ def tokenizer():
 
 
 def stream(tokenizer, tokens, stops=(), skip=False):
-    reader, pieces = Detokenizer(tokenizer, skip, stops), []
+    text = Detokenizer(tokenizer, tokenizer.special_ids if skip else set())
+    stopper, pieces = StopStrings(stops), []
     for token in tokens:
-        pieces.append(reader.push(token))
-        if reader.stopped_by:
-            break
-    return [*pieces, reader.finish()]
+        pieces.append(stopper.push(text.push(token)))
+        if stopper.found:
+            return pieces
+    return [*pieces, stopper.release() + text.finish()]
 
 
 @given(st.lists(st.integers(0, 300) | st.integers(0, 49151), max_size=30))
@@ -70,4 +72,4 @@ def test_a_sentencepiece_vocabulary_keeps_spaces_and_joins_bytes(tmp_path):
     assert "".join(stream(tokenizer, tokens)) == " ab 你 a"
     assert tokenizer.token_text(tokens[3]) == "bytes:\\xe4"
     with pytest.raises(RequestError, match="no chat template"):
-        tokenizer.render_chat([{"role": "user", "content": "a"}], {})
+        ChatTemplate(tokenizer).render([{"role": "user", "content": "a"}], [], {})

@@ -19,6 +19,8 @@ class Admission:
         """The request as the engine needs it: with `max_tokens`, and all of its stop tokens."""
         for name, value in request.extensions.items():
             require_sendable(name, value)
+        if len(request.prompt_token_ids) > self.max_model_len:  # Checking it would take long.
+            raise self.too_long(len(request.prompt_token_ids))
         request = check(request)
         sampling = request.sampling
         if not request.prompt_token_ids:
@@ -30,6 +32,9 @@ class Admission:
         max_tokens = self._max_tokens(len(request.prompt_token_ids), sampling.max_tokens)
         if sampling.min_tokens > max_tokens:
             problem = f"min_tokens {sampling.min_tokens} exceeds max_tokens {max_tokens}"
+            raise RequestError(problem, "min_tokens")
+        if sampling.min_tokens and sampling.structured_outputs:
+            problem = "min_tokens cannot be met under a constraint, which decides the reply's end"
             raise RequestError(problem, "min_tokens")
         eos = [] if sampling.ignore_eos else [id for id in self.eos_ids if id < self.vocab_size]
         stop_ids = sorted({*sampling.stop_token_ids, *eos})
@@ -45,13 +50,19 @@ class Admission:
             problem = f"{field}: token {largest} is outside the vocabulary of {self.vocab_size}"
             raise RequestError(problem, field)
 
+    def too_long(self, prompt_length: int | str) -> RequestError:
+        problem = f"the prompt has {prompt_length} and leaves no room for a reply"
+        return self._exceeded(problem, "prompt")
+
+    def _exceeded(self, problem: str, field: str) -> RequestError:
+        limit = f"this server's maximum context length is {self.max_model_len} tokens"
+        return RequestError(f"{limit}, but {problem}", field)
+
     def _max_tokens(self, prompt_length: int, asked: int | None) -> int:
         room = self.max_model_len - prompt_length
-        limit = f"this server's maximum context length is {self.max_model_len} tokens"
         if room < (0 if asked == 0 else 1):
-            problem = f"{limit}, but the prompt has {prompt_length} and leaves no room for a reply"
-            raise RequestError(problem, "prompt")
+            raise self.too_long(prompt_length)
         if asked is not None and asked > room:
-            problem = f"{limit}, but the prompt has {prompt_length} and max_tokens is {asked}"
-            raise RequestError(problem, "max_tokens")
+            problem = f"the prompt has {prompt_length} and max_tokens is {asked}"
+            raise self._exceeded(problem, "max_tokens")
         return room if asked is None else asked

@@ -3,34 +3,65 @@
 import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import iter_route_contexts
+from starlette.types import ASGIApp
 
-from hookspecs import ConfigError
+from hookspecs import Config, ConfigError
 from host.api.admin import admin_routes
 from host.api.auth import RequireKey
+from host.api.body_limit import LimitBody
 from host.api.chat import chat_routes
 from host.api.completions import completion_routes
 from host.api.errors import MEANT, handle_errors
+from host.api.fields import BodyReader
 from host.api.frontend import Frontend
 from host.api.info import info_routes
 from host.api.refusals import ReportRefusals
+from host.api.responses import response_routes
 from host.api.sessions import session_routes
+from host.api.tokens import token_routes
+from host.api.trace import TraceRequests
 from host.blame import blame, blame_request
 
 
+class App(FastAPI):
+    def __init__(self, config: Config) -> None:
+        super().__init__(
+            title="hookhost", version=version("hookhost"), docs_url=None, redoc_url=None
+        )
+        self._origins = [origin.rstrip("/") for origin in config.allowed_origins]
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """These stand outside of the handler of bugs, so that a 500 has their headers too."""
+        stack = super().build_middleware_stack()
+        if self._origins:
+            shown = ["X-Request-ID", "Retry-After"]
+            stack = CORSMiddleware(stack, self._origins, ["*"], ["*"], expose_headers=shown)
+        return TraceRequests(stack)
+
+
 def build_app(frontend: Frontend) -> FastAPI:
-    app = FastAPI(title="hookhost", openapi_url=None)
+    app = App(frontend.config)
     handle_errors(app)
+    app.add_middleware(LimitBody, mebibytes=frontend.config.max_body_mb)
     if frontend.config.api_key:
         app.add_middleware(RequireKey, key=frontend.config.api_key)
 
-    own = [completion_routes, chat_routes, session_routes, info_routes]
+    bodies = BodyReader(frontend)
+    posts = completion_routes, chat_routes, response_routes, token_routes
+    own = [
+        *(routes(frontend, bodies) for routes in posts),
+        session_routes(frontend),
+        info_routes(frontend),
+    ]
     if frontend.config.admin:
-        own.append(admin_routes)
-    routers = [("the host", routes(frontend)) for routes in own]
+        own.append(admin_routes(frontend))
+    routers = [("the host", router) for router in own]
     for name, api in frontend.contexts.items():
         router = frontend.plugins.call(name, "host_routes", api=api)
         if isinstance(router, APIRouter):

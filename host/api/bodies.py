@@ -1,46 +1,18 @@
-"""The bodies of requests."""
+"""What the bodies of all requests that generate have in common."""
 
 import uuid
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-import msgspec
-from fastapi import Request
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from hookspecs import GenerateRequest, RequestError, SamplingParams
-from hookspecs.generate import Integer, Length, NumLogprobs, SessionId, TokenId
-from host.api.refusals import BODY
-from host.api.sessions import session_fields
-from host.api.tokenizer import Tokenizer
+from hookspecs import GenerateRequest, RequestError, SamplingParams, StructuredOutputs
+from hookspecs.generate import Integer, Length, SessionId
+from host.api.frontend import Frontend
 from host.validation import convert
 
-T = TypeVar("T", bound=Struct)
-
-UNSUPPORTED: dict[str, Sequence[object]] = {
-    # Fields that would change the answer, with the values that ask for nothing.
-    "allowed_token_ids": [],
-    "audio": [],
-    "bad_words": [[]],
-    "best_of": [1],
-    "chat_template": [],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "include_stop_str_in_output": [False],
-    "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
-    "structured_outputs": [],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "truncate_prompt_tokens": [],
-    "use_beam_search": [False],
-    "web_search_options": [],
-}
+GUIDED = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
 
 
 class StreamOptions(Struct, frozen=True):
@@ -48,10 +20,41 @@ class StreamOptions(Struct, frozen=True):
     continuous_usage_stats: bool | None = None
 
 
+class AnyText(Struct, frozen=True, tag="text"):
+    def constraint(self) -> StructuredOutputs | None:
+        return None
+
+
+class AnyObject(Struct, frozen=True, tag="json_object"):
+    def constraint(self) -> StructuredOutputs | None:
+        return StructuredOutputs(json_object=True)
+
+
+class NamedSchema(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """It is enforced whether or not it is strict."""
+
+    schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class BySchema(Struct, frozen=True, tag="json_schema"):
+    json_schema: NamedSchema
+
+    def constraint(self) -> StructuredOutputs | None:
+        return StructuredOutputs(json=self.json_schema.schema)
+
+
 class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_fields=False):
     model: str | None = None
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
+    response_format: AnyText | AnyObject | BySchema = AnyText()
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     priority: Integer = 0
@@ -61,118 +64,74 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
-    @property
-    def token_limit(self) -> int | None:
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+    def limits(self) -> dict[str, int | None]:
+        """The fields that can limit the reply's length. The first that is set counts."""
+        return {"max_completion_tokens": self.max_completion_tokens, "max_tokens": self.max_tokens}
+
+    def formats(self) -> dict[str, StructuredOutputs | None]:
+        """The fields that can constrain the reply."""
+        return {
+            "response_format": self.response_format.constraint(),
+            "structured_outputs": self.structured_outputs,
+        } | {name: _guided(name, getattr(self, name)) for name in GUIDED}
+
+    def constraint(self) -> StructuredOutputs | None:
+        given = {name: one for name, one in self.formats().items() if one}
+        if len(given) > 1:
+            raise RequestError(f"{' and '.join(given)} cannot be combined", next(iter(given)))
+        return next(iter(given.values()), None)
 
     def to_request(
-        self, request_id: str, prompt: Sequence[int], extensions: dict[str, Any], **changes: Any
+        self,
+        frontend: Frontend,
+        request_id: str,
+        prompt: Sequence[int],
+        extensions: dict[str, Any],
+        usual_limit: int | None = None,
+        **changes: Any,
     ) -> GenerateRequest:
         fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__}
-        fields["max_tokens"] = self.token_limit
+        limit = next((value for value in self.limits().values() if value is not None), None)
+        if limit is None and (default := frontend.defaults.max_tokens or usual_limit):
+            room = frontend.admission.max_model_len - len(prompt)
+            limit = max(min(max(default, self.min_tokens), room), 1)
+        fields["max_tokens"] = limit
         return GenerateRequest(
             request_id=request_id,
             prompt_token_ids=prompt,
             sampling=SamplingParams(**fields | changes),
-            session_id=self.session_id or None,
+            session_id=self.session_id,
             session_final=self.session_final,
             priority=self.priority,
             cache_salt=self.cache_salt,
             extensions=extensions,
         )
 
+    @contextmanager
+    def naming_fields(self, prompt_field: str) -> Iterator[None]:
+        """Makes a refusal name the client's field, and not the engine's or the chat's."""
+        try:
+            yield
+        except RequestError as error:
+            is_prompt = error.field in ("prompt", "messages")
+            error.field = prompt_field if is_prompt else self.sent_as(error.field)
+            raise
 
-class CompletionBody(GenerationBody, frozen=True, kw_only=True):
-    prompt: str | list[str | TokenId | list[TokenId]]
-    echo: bool = False
-    add_special_tokens: bool = True
-
-
-class TextPart(Struct, frozen=True):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Struct, frozen=True, omit_defaults=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
-    name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    tool_call_id: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.content is None and self.role != "assistant":
-            raise ValueError("content is required")
-
-    def for_template(self) -> dict[str, Any]:
-        content = self.content or ""
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        role = "system" if self.role == "developer" else self.role
-        return {**msgspec.to_builtins(self), "role": role, "content": text}
+    def sent_as(self, field: str | None) -> str | None:
+        if field == "max_tokens":
+            return next((name for name, one in self.limits().items() if one is not None), field)
+        if field == "structured_outputs":
+            return next((name for name, one in self.formats().items() if one), "tools")
+        return field
 
 
-class Chat(Struct, frozen=True, kw_only=True):
-    """The fields that make a chat's prompt."""
-
-    messages: Annotated[list[Message], Meta(min_length=1)]
-    chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
-        text = tokenizer.render_chat(
-            [message.for_template() for message in self.messages],
-            self.chat_template_kwargs,
-            self.add_generation_prompt,
-            self.continue_final_message,
-        )
-        return tokenizer.encode(text, self.add_special_tokens)
-
-
-class ChatBody(GenerationBody, frozen=True, kw_only=True):
-    """It comes with the fields of `Chat`."""
-
-    logprobs: bool = False
-    top_logprobs: NumLogprobs = 0
-    echo: bool = False
-
-
-class TokenizeBody(Struct, frozen=True):
-    prompt: str
-    add_special_tokens: bool = True
-
-
-class DetokenizeBody(Struct, frozen=True):
-    tokens: list[TokenId]
-
-
-def require_model(asked: str, served: str) -> None:
-    if asked != served:
-        raise RequestError(f"the model {asked!r} is not served here; {served!r} is", "model", 404)
-
-
-async def read_fields(request: Request, model_name: str) -> dict[str, Any]:
-    """A body's fields. A null one counts as left out, and headers may give the session's."""
-    data = (await request.body()).removeprefix(b"\xef\xbb\xbf")
+def _guided(name: str, value: object) -> StructuredOutputs | None:
+    """vLLM's older names."""
     try:
-        body = msgspec.json.decode(data, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"the body is not a JSON object: {error}") from None
-    request.scope[BODY] = body
-    fields = {name: value for name, value in body.items() if value is not None}
-    if isinstance(fields.get("model"), str):
-        require_model(fields["model"] or model_name, model_name)
-    for name in fields.keys() & UNSUPPORTED.keys():
-        if fields[name] not in UNSUPPORTED[name]:
-            raise RequestError(f"{name} is not supported", name)
-    return fields | session_fields(request.headers, fields.get("session_id"))
-
-
-def take(fields: dict[str, Any], kind: type[T]) -> T:
-    """Move the fields that `kind` has out of `fields`. What is left at the end is for plugins."""
-    return convert({n: fields.pop(n) for n in kind.__struct_fields__ if n in fields}, kind)
+        return None if value is None else convert({name[7:]: value}, StructuredOutputs)
+    except RequestError as error:
+        raise RequestError(f"guided_{error}", name) from None
 
 
 def new_id(prefix: str) -> str:
-    return f"{prefix}-{uuid.uuid4().hex}"
+    return prefix + uuid.uuid4().hex

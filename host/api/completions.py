@@ -1,22 +1,30 @@
 """`POST /v1/completions`."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from hookspecs import GenerateRequest, RequestError, TokenLogprobs
-from host.api.bodies import CompletionBody, new_id, read_fields, take
+from hookspecs.generate import TokenId
+from host.api.bodies import GenerationBody, new_id
+from host.api.choices import ChoicesReply
 from host.api.detokenizer import Detokenizer
+from host.api.fields import BodyReader, Fields
 from host.api.frontend import Frontend
 from host.api.generation import Delta
-from host.api.reply import Reply
+from host.api.openapi import takes
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 4096
 
 Prompt = str | list[int]
+
+
+class CompletionBody(GenerationBody, frozen=True, kw_only=True):
+    prompt: str | list[str | TokenId | list[TokenId]]
+    echo: bool = False
+    add_special_tokens: bool = True
 
 
 def _prompts(body: CompletionBody) -> list[Prompt]:
@@ -32,15 +40,20 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
     return prompts or [tokens]
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self, frontend: Frontend, body: CompletionBody, requests: Sequence[GenerateRequest]
+        self,
+        frontend: Frontend,
+        body: CompletionBody,
+        prompts: list[Prompt],
+        requests: Sequence[GenerateRequest],
     ) -> None:
         super().__init__(frontend, body, requests)
         self._tokenizer = frontend.tokenizer
-        self._echoed = _prompts(body) if body.echo else None
+        self._echoes = body.echo
+        self._prompts = prompts
         self._sent = requests
         self._echo_lengths: dict[int, int] = {}
 
@@ -48,17 +61,9 @@ class CompletionReply(Reply):
         text, tokens = delta.text, delta.token_ids
         odds: list[TokenLogprobs | None] = list(delta.logprobs)
         offsets = []
-        if self._echoed and delta.first:
-            number, prompt_ids = delta.index // self.asked.n, self.prompt_of(delta)
-            prompt, unchanged = (
-                self._echoed[number],
-                prompt_ids == self._sent[number].prompt_token_ids,
-            )
-            echo = (
-                prompt
-                if isinstance(prompt, str) and unchanged
-                else self._tokenizer.decode(prompt_ids)
-            )
+        if self._echoes and delta.first:
+            prompt_ids = self.prompt_of(delta)
+            echo = self._echo(delta.index // self.asked.n, prompt_ids)
             self._echo_lengths[delta.index] = len(echo)
             text, tokens = echo + text, [*prompt_ids, *tokens]
             odds = [None, *(delta.prompt_logprobs or []), *odds]
@@ -68,9 +73,16 @@ class CompletionReply(Reply):
         offsets += [self._echo_lengths.get(delta.index, 0) + offset for offset in delta.offsets]
         return {"text": text, "logprobs": self.logprobs.for_completion(tokens, odds, offsets)}
 
+    def _echo(self, number: int, tokens: Sequence[int]) -> str:
+        """The prompt as it was written, unless a wrapper has changed it."""
+        prompt = self._prompts[number]
+        if isinstance(prompt, str) and tokens == self._sent[number].prompt_token_ids:
+            return prompt
+        return self._tokenizer.decode(tokens)
+
     def _offsets(self, tokens: Sequence[int], text: str) -> list[int]:
         """A tokenizer may have added a first token or a space, so align the two at their ends."""
-        reader = Detokenizer(self._tokenizer, skip_special_tokens=False)
+        reader = Detokenizer(self._tokenizer)
         starts = []
         for token in tokens:
             starts.append(reader.length)
@@ -79,29 +91,27 @@ class CompletionReply(Reply):
         return [max(start - added, 0) for start in starts]
 
 
-def completion_routes(frontend: Frontend) -> APIRouter:
+def completion_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
     router = APIRouter()
 
-    def prepare(body: CompletionBody, extensions: dict[str, Any]) -> list[GenerateRequest]:
-        request_id, requests = new_id("cmpl"), []
-        for prompt in _prompts(body):
+    def prepare(fields: Fields) -> CompletionReply:
+        body = fields.take(CompletionBody, frontend.defaults.sampling)
+        request_id, extensions, prompts = new_id("cmpl-"), fields.rest(), _prompts(body)
+        changes: dict[str, Any] = {"structured_outputs": body.constraint()}
+        if body.echo and body.logprobs is not None:
+            changes["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+        usual_limit = None if changes["structured_outputs"] else DEFAULT_MAX_TOKENS
+        requests = []
+        for prompt in prompts:
             if isinstance(prompt, str):
-                prompt = (
-                    frontend.tokenizer.encode(prompt, body.add_special_tokens) if prompt else []
-                )
-            changes = {}
-            if body.token_limit is None:
-                room = frontend.admission.max_model_len - len(prompt)
-                changes["max_tokens"] = max(min(max(DEFAULT_MAX_TOKENS, body.min_tokens), room), 1)
-            if body.echo and body.logprobs is not None:
-                changes["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
-            requests.append(body.to_request(request_id, prompt, extensions, **changes))
-        return requests
+                prompt = frontend.encode_prompt(prompt, body.add_special_tokens)
+            requests.append(
+                body.to_request(frontend, request_id, prompt, extensions, usual_limit, **changes)
+            )
+        return CompletionReply(frontend, body, prompts, requests)
 
-    @router.post("/v1/completions")
+    @router.post("/v1/completions", openapi_extra=takes(CompletionBody))
     async def completions(request: Request) -> Response:
-        fields = await read_fields(request, frontend.model_name)
-        body = take(fields, CompletionBody)
-        return CompletionReply(frontend, body, await asyncio.to_thread(prepare, body, fields))
+        return await bodies.read(request, prepare)
 
     return router

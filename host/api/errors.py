@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from hookspecs import EngineError, RequestError
+from host.api.trace import current_trace
 from host.blame import PluginError
 from host.validation import describe
 
@@ -26,7 +27,7 @@ def json_response(content: object, status: int = 200) -> Response:
 
 def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     """An error's status and body."""
-    field = None
+    field, trace = None, current_trace.get()
     if isinstance(error, RequestError):
         status, message, field = error.status, str(error), error.field
     elif isinstance(error, RequestValidationError):  # From a plugin's route.
@@ -40,8 +41,10 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, EngineError):
         status, message = 503, str(error)
     else:
-        logger.error("A request failed", exc_info=error)
+        logger.error("Request %s failed", trace.id, exc_info=error)
         status, message = 500, str(error) if isinstance(error, PluginError) else describe(error)
+    if trace.status:  # It has begun as a success.
+        trace.notes.append(f"ended by error {status}")
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
@@ -51,6 +54,8 @@ def error_response(error: Exception) -> Response:
     response = json_response(body, status)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
+    if status == 429:
+        response.headers.setdefault("Retry-After", "1")
     return response
 
 

@@ -4,13 +4,17 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hookspecs import ConfigError, Generate, GenerateOutput, GenerateRequest
 from hookspecs.metrics import Registry
 from host.api.admission import Admission
+from host.api.defaults import Defaults, read_defaults
 from host.api.refusals import Listener
 from host.api.request_metrics import RequestMetrics
+from host.api.seats import Seats
+from host.api.template import ChatTemplate
 from host.api.tokenizer import Tokenizer
 from host.blame import blamed_generate
 from host.engine.client import EngineClient
@@ -54,10 +58,17 @@ class ApiContext(PluginContext):
 
 class Frontend:
     def __init__(
-        self, engine: EngineHandle, ready: Ready, tokenizer: Tokenizer, services: Services
+        self,
+        engine: EngineHandle,
+        ready: Ready,
+        tokenizer: Tokenizer,
+        defaults: Defaults,
+        services: Services,
     ) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer)
+        self.defaults = defaults
         self.config = config = ready.config
         self.backend = ready.backend
         self.summary = ready.summary
@@ -65,6 +76,7 @@ class Frontend:
         self.plugins = services.plugins
         self.metrics = services.metrics
         self.request_metrics = RequestMetrics(services.metrics)
+        self.seats = Seats(config)
         assert config.max_model_len
         self.admission = Admission(ready.vocab_size, config.max_model_len, tokenizer.eos_ids)
         self.contexts = {name: ApiContext(name, services, engine) for name in self.plugins.names}
@@ -77,13 +89,19 @@ class Frontend:
             elif wrapper is not None:
                 raise ConfigError(f"plugin {name}: host_wrap_generate must return a function")
 
+    def encode_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text that cannot fit is not tokenized: that takes a hundred times its size."""
+        limit = self.admission.max_model_len
+        if len(text) > 8 * limit and (least := len(text) // self.tokenizer.longest_token) > limit:
+            raise self.admission.too_long(f"at least {least}")
+        return self.tokenizer.encode(text, add_special_tokens) if text else []
+
     async def _submit(self, request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
         """The one place where a request reaches the engine."""
         self.engine.require_alive()
         complete = self.admission.admit(request)
-        if notify := on_admission.get(None):
-            notify(request)
-        async with aclosing(self.engine.generate(complete)) as outputs:
+        accepted = partial(on_admission.get(lambda _: None), request)
+        async with aclosing(self.engine.generate(complete, accepted)) as outputs:
             async for output in outputs:
                 yield output
 
@@ -91,9 +109,12 @@ class Frontend:
 @asynccontextmanager
 async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
     config, tokenizer = launcher.config, Tokenizer(launcher.model_dir)
+    defaults = (
+        read_defaults(launcher.model_dir) if config.generation_config == "auto" else Defaults()
+    )
     with ExitStack() as teardown:
         engine = (
-            EngineClient(launcher.engine)
+            EngineClient(launcher.engine, tokenizer.vocabulary)
             if isinstance(launcher.engine, RankProcesses)
             else ForeignEngine(*launcher.engine, launcher.model_dir)
         )
@@ -108,4 +129,4 @@ async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
             lambda _, cleanup: teardown.callback(cleanup),
         )
         ready = await engine.ready(services)
-        yield Frontend(engine, ready, tokenizer, replace(services, config=ready.config))
+        yield Frontend(engine, ready, tokenizer, defaults, replace(services, config=ready.config))

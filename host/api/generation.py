@@ -15,12 +15,14 @@ from hookspecs import (
     RequestError,
     TokenLogprobs,
 )
-from host.api.detokenizer import Detokenizer
+from host.api.detokenizer import Detokenizer, StopStrings
 from host.api.frontend import Frontend, on_admission
+from host.api.markup import PLAIN, Markup, Part, Reader
 from host.api.request_metrics import Stopwatch
 from host.api.tokenizer import Tokenizer
 
 SUBMITTED_AT_ONCE = 32
+UNSENT_DELTAS = 256
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Delta:
 
     index: int
     first: bool = True
-    text: str = ""
+    parts: list[Part] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     """Where each token begins in the choice's whole text."""
@@ -41,8 +43,15 @@ class Delta:
     stop_reason: str | int | None = None
     """The stop string or the caller's stop token, if one ended the choice."""
 
+    @property
+    def text(self) -> str:
+        return self.joined("content")
+
+    def joined(self, kind: str) -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
+
     def extend(self, later: "Delta") -> None:
-        self.text += later.text
+        self.parts += later.parts
         self.token_ids += later.token_ids
         self.offsets += later.offsets
         self.logprobs += later.logprobs
@@ -53,11 +62,15 @@ class Delta:
 class Choice:
     """Reads one request's outputs."""
 
-    def __init__(self, index: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, request: GenerateRequest, tokenizer: Tokenizer, markup: Markup
+    ) -> None:
         self.index = index
-        self.generated = self.cached_tokens = 0
+        self.generated = self.reasoning_tokens = self.cached_tokens = 0
         self.accepted = asyncio.Event()
         self._tokenizer = tokenizer
+        self._markup = markup
+        self._reader = Reader(markup)
         self._first = True
         self._follow(request)
 
@@ -73,7 +86,9 @@ class Choice:
         stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
         if "" in stops:
             raise RequestError("a stop string is empty", "stop")
-        self._text = Detokenizer(self._tokenizer, sampling.skip_special_tokens, stops)
+        self._stops = StopStrings(stops)
+        skipped = self._tokenizer.special_ids if sampling.skip_special_tokens else frozenset()
+        self._text = Detokenizer(self._tokenizer, skipped - self._markup.token_ids)
         eos_ids = () if sampling.ignore_eos else self._tokenizer.eos_ids
         self._stop_ids = {*sampling.stop_token_ids, *eos_ids}
 
@@ -90,34 +105,62 @@ class Choice:
             if output.finish_reason == "stop" and token in self._stop_ids:
                 delta.stop_reason = token if token in self._sampling.stop_token_ids else None
                 break
-            delta.text += self._text.push(token, self.generated > self._sampling.min_tokens)
-            if self._text.stopped_by:
-                delta.finish_reason, delta.stop_reason = "stop", self._text.stopped_by
+            was_reasoning = self._reader.reasoning
+            self._pass_on(self._reader.push(self._text.push(token)), delta)
+            self.reasoning_tokens += was_reasoning or self._reader.reasoning
+            if self._stops.found:
                 break
         delta.logprobs += (output.logprobs or [])[: len(delta.token_ids)]
-        if delta.finish_reason:
-            delta.text += self._text.finish()
+        if delta.finish_reason and not self._stops.found:
+            self._pass_on(self._reader.push(self._text.finish(), last=True), delta)
+            self._release(delta)
         return delta
+
+    def _pass_on(self, parts: list[Part], delta: Delta) -> None:
+        """Stop strings are for content alone: they would cut a thought or a call short."""
+        for part in parts:
+            if part.kind != "content":
+                self._release(delta)
+                delta.parts.append(part)
+                continue
+            if text := self._stops.push(part.text, self.generated > self._sampling.min_tokens):
+                delta.parts.append(Part("content", text))
+            if self._stops.found:
+                delta.finish_reason, delta.stop_reason = "stop", self._stops.found
+                return
+
+    def _release(self, delta: Delta) -> None:
+        if text := self._stops.release():
+            delta.parts.append(Part("content", text))
 
 
 class Generation:
     """`n` choices for each request, numbered in order.
 
     Entering it submits them all, and raises if any is refused. Leaving it aborts what still runs.
+    While the reader of a `streamed` one is behind, its choices wait.
     """
 
-    def __init__(self, frontend: Frontend, requests: Sequence[GenerateRequest]) -> None:
+    def __init__(
+        self,
+        frontend: Frontend,
+        requests: Sequence[GenerateRequest],
+        markups: Sequence[Markup] = (),
+        streamed: bool = False,
+    ) -> None:
         self.choices: list[Choice] = []
         self.leaders: list[Choice] = []  # Each request's first choice.
-        for request in requests:
+        for request, markup in zip(requests, markups or [PLAIN] * len(requests), strict=True):
             for number in range(request.sampling.n):
                 index = len(self.choices)
                 self.choices.append(
-                    Choice(index, _single(request, index, number), frontend.tokenizer)
+                    Choice(index, _single(request, index, number), frontend.tokenizer, markup)
                 )
             self.leaders.append(self.choices[-request.sampling.n])
         self._frontend = frontend
-        self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+        self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue(
+            UNSENT_DELTAS if streamed else 0
+        )
         self._error: Exception | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -175,20 +218,21 @@ class Generation:
                     watch.output(len(delta.token_ids), delta.finish_reason)
                     if delta.finish_reason:
                         break
-                    self._deltas.put_nowait(delta)
+                    await self._deltas.put(delta)
                 if output.finish_reason:  # Let wrappers run the code that follows their loops.
                     await anext(outputs, None)
             finally:
                 if isinstance(outputs, AsyncGenerator):
                     await outputs.aclose()
-            self._deltas.put_nowait(delta)
         except asyncio.CancelledError:
             watch.aborted()
             raise
         except Exception as error:
             self._error = self._error or error
-            self._deltas.put_nowait(error)
             choice.accepted.set()
+            await self._deltas.put(error)
+        else:
+            await self._deltas.put(delta)
 
 
 def _single(request: GenerateRequest, index: int, number: int) -> GenerateRequest:
@@ -200,5 +244,6 @@ def _single(request: GenerateRequest, index: int, number: int) -> GenerateReques
         request,
         request_id=f"{request.request_id}-{index}",
         call_id=request.request_id,
+        session_id=None if request.session_id == "" else request.session_id,
         sampling=sampling,
     )

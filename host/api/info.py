@@ -1,25 +1,23 @@
-"""The routes that generate nothing."""
+"""The routes that describe the server."""
 
-import asyncio
 import time
 from importlib.metadata import version
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
-from host.api.bodies import Chat, DetokenizeBody, TokenizeBody, read_fields, require_model, take
 from host.api.errors import json_response
+from host.api.fields import require_model
 from host.api.frontend import Frontend
 
 
 def info_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
-    tokenizer, max_model_len = frontend.tokenizer, frontend.config.max_model_len
     model = {
         "id": frontend.model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "hookhost",
-        "max_model_len": max_model_len,
+        "max_model_len": frontend.config.max_model_len,
     }
 
     @router.get("/v1/models")
@@ -30,24 +28,6 @@ def info_routes(frontend: Frontend) -> APIRouter:
     async def one_model(name: str) -> Response:
         require_model(name, frontend.model_name)
         return json_response(model)
-
-    @router.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        fields = await read_fields(request, frontend.model_name)
-        if "messages" in fields:
-            tokens = await asyncio.to_thread(take(fields, Chat).encode, tokenizer)
-        else:
-            body = take(fields, TokenizeBody)
-            tokens = await asyncio.to_thread(tokenizer.encode, body.prompt, body.add_special_tokens)
-        return json_response(
-            {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens}
-        )
-
-    @router.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        tokens = take(await read_fields(request, frontend.model_name), DetokenizeBody).tokens
-        frontend.admission.require_tokens("tokens", tokens)
-        return json_response({"prompt": tokenizer.decode(tokens)})
 
     @router.get("/health")
     async def health() -> Response:

@@ -1,9 +1,8 @@
-"""Text to tokens, chats to text, and tokens to bytes."""
+"""Text to tokens, and tokens to bytes."""
 
-import inspect
 import re
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import transformers
 
 from hookspecs import ConfigError, RequestError
 from host.api.stand_in import stand_in_tokenizer
+from host.engine.messages import Vocabulary
 from host.model_files import has_tokenizer, read_json
 from host.validation import describe
 
@@ -41,19 +41,29 @@ def _declared_eos(folder: Path) -> set[int]:
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         try:
-            self._library = _load(folder)
-            self._backend = self._library.backend_tokenizer
+            self.library = _load(folder)
+            self._backend = self.library.backend_tokenizer
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ConfigError(f"cannot load the tokenizer in {folder}: {describe(error)}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        self.eos_ids = frozenset({*_declared_eos(folder), self._library.eos_token_id} - {None})
+        self.eos_ids = frozenset({*_declared_eos(folder), self.library.eos_token_id} - {None})
         self.token_bytes = cache(self._token_bytes)
         # Decoders trim a space from the start of a text, so a token is decoded after another.
         self._anchor = self.encode("a", add_special_tokens=False)
-        self._reserved = set(inspect.signature(self._library.apply_chat_template).parameters)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def vocabulary(self, model_size: int) -> Vocabulary:
+        size = self._backend.get_vocab_size()
+        end_token = min((id for id in self.eos_ids if id < size), default=size - 1)
+        return Vocabulary(self._backend.to_str(), max(size, model_size), end_token)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if re.search("[\ud800-\udfff]", text):
@@ -63,31 +73,8 @@ class Tokenizer:
         return list(encoding.ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._backend.decode(token_ids, skip_special_tokens=False))
-
-    def render_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        variables: Mapping[str, Any],
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> str:
-        if not self._library.chat_template:
-            raise RequestError("this model has no chat template; use /v1/completions", "messages")
-        for name in variables.keys() & {*self._reserved, "messages", "self"}:
-            raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
-        try:
-            text: str = self._library.apply_chat_template(
-                list(messages),
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt and not continue_final_message,
-                continue_final_message=continue_final_message,
-                **variables,
-            )
-        except Exception as error:  # A template is a program, and can fail in any way.
-            problem = f"the chat template refused the messages: {describe(error)}"
-            raise RequestError(problem, "messages") from None
-        return text
+        [text] = self._backend.decode_batch([token_ids], skip_special_tokens=False)
+        return str(text)
 
     def token_text(self, token_id: int) -> str:
         """A token as logprobs spell it. A part of a character is written as escaped bytes."""

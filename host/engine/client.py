@@ -7,20 +7,36 @@ from typing import Any
 import msgspec
 import zmq
 import zmq.asyncio
+from msgspec.structs import replace
 
-from hookspecs import ConfigError, EngineError, GenerateOutput, GenerateRequest, RequestError
+from hookspecs import (
+    ConfigError,
+    EngineError,
+    GenerateOutput,
+    GenerateRequest,
+    RequestError,
+    StructuredOutputs,
+)
 from host.engine import messages
 from host.engine.handle import EngineHandle
 from host.engine.ranks import RankProcesses
+from host.grammar import to_lark
 from host.plugins import Services
 from host.validation import simplify
 
 READY_TICKET = 0
+MAX_BACKLOG = 64
+"""Outputs of a request that may wait unread before the engine parks it."""
+
+Describe = Callable[[int], messages.Vocabulary]
+"""Takes the model's number of tokens. It is called once a constraint needs it."""
 
 
 class EngineClient(EngineHandle):
-    def __init__(self, process: RankProcesses) -> None:
+    def __init__(self, process: RankProcesses, vocabulary: Describe) -> None:
         super().__init__()
+        self._vocabulary: Describe | None = vocabulary
+        self._vocab_size = 0
         self._process = process
         self._encode = msgspec.msgpack.Encoder(enc_hook=simplify).encode
         self._context = zmq.asyncio.Context()
@@ -36,14 +52,29 @@ class EngineClient(EngineHandle):
                 ready: messages.Ready = await inbox.receive()
         except EngineError:
             raise ConfigError(self.failure) from None
+        self._vocab_size = ready.vocab_size
         return ready
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
+    async def generate(
+        self, request: GenerateRequest, accepted: Callable[[], None]
+    ) -> AsyncGenerator[GenerateOutput]:
+        if constraint := request.sampling.structured_outputs:
+            in_lark = StructuredOutputs(grammar=await asyncio.to_thread(to_lark, constraint))
+            request = replace(
+                request, sampling=replace(request.sampling, structured_outputs=in_lark)
+            )
+            self._send_vocabulary()
         with self._inbox() as (ticket, inbox):
             self._send(messages.Add(ticket, request))
             finished = False
             try:
+                if constraint:
+                    await inbox.receive()
+                accepted()
                 while not finished:
+                    if inbox.parked and inbox.empty():
+                        inbox.parked = False
+                        self._send(messages.Unpark(ticket))
                     output: GenerateOutput = await inbox.receive()
                     finished = output.finish_reason is not None
                     yield output
@@ -76,9 +107,17 @@ class EngineClient(EngineHandle):
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise RequestError(f"a value cannot be sent to the engine: {error}") from None
 
+    def _send_vocabulary(self) -> None:
+        if self._vocabulary:
+            self._send(self._vocabulary(self._vocab_size))
+            self._vocabulary = None
+
     def _deliver(self, ticket: int, item: object) -> None:
         if inbox := self._inboxes.get(ticket):  # An aborted request's last outputs have none.
             inbox.put_nowait(item)
+            if inbox.qsize() > MAX_BACKLOG and not (inbox.awaited or inbox.parked):
+                inbox.parked = True
+                self._send(messages.Park(ticket))
 
     async def _read(self) -> None:
         decode = msgspec.msgpack.Decoder(messages.FromEngine).decode

@@ -22,7 +22,7 @@ from host.engine.overlap import decodes_after
 from host.engine.policy import Planner
 from host.engine.recurrent import RecurrentCache
 from host.engine.scheduler import RANK, Batch, Scheduler
-from host.engine.sequence import Sequence
+from host.engine.sequence import Constraint, Sequence
 from host.engine.sessions import Sessions
 from host.engine.transfers import Transfers
 from host.worker.orders import Copy, Transfer
@@ -69,6 +69,7 @@ class Core:
         self.transfers = Transfers(self.scheduler, self.cache, executor.transfer, clock, metrics)
         self._executor = executor
         self._sequences: dict[int, Sequence] = {}
+        self._parked: set[int] = set()
         self._held: dict[int, Sequence] | None = None
         self._outputs: dict[int, GenerateOutput | RequestError] = {}
         self._launch: Launch | None = None
@@ -94,9 +95,11 @@ class Core:
         # Recurrent state could not be rewound after a step that was launched in vain.
         self._launch = None if isinstance(self.cache, RecurrentCache) else launch
 
-    def add(self, ticket: int, request: GenerateRequest) -> None:
-        """Queue a request that has a `max_tokens` and fits the cache. Tickets must rise."""
-        sequence = Sequence(ticket, request, self.clock())
+    def add(
+        self, ticket: int, request: GenerateRequest, constraint: Constraint | None = None
+    ) -> None:
+        """Queue a request that has a `max_tokens` and fits the cache. Lower tickets go first."""
+        sequence = Sequence(ticket, request, self.clock(), constraint)
         self.sessions.renew(sequence)
         self.transfers.offer(sequence)
         if self._held is None:
@@ -104,7 +107,19 @@ class Core:
         else:
             self._held[ticket] = sequence
 
+    def park(self, ticket: int) -> None:
+        """Set a request aside while its client is behind. As in a preemption, its blocks go."""
+        if sequence := self._sequences.get(ticket):
+            self.transfers.remove(sequence)
+            self._parked.add(ticket)
+
+    def unpark(self, ticket: int) -> None:
+        if ticket in self._parked:
+            self._parked.remove(ticket)
+            self.scheduler.add(self._sequences[ticket])
+
     def abort(self, ticket: int) -> None:
+        self._parked.discard(ticket)
         if sequence := self._sequences.pop(ticket, None):  # It may have just finished.
             self.transfers.remove(sequence)
             self.sessions.record(sequence)
@@ -228,7 +243,12 @@ class Core:
         for (sequence, count), result in zip(counts.items(), results, strict=True):
             if not sequence.block_ids:
                 continue  # It ended after its step was launched.
-            if output := self.scheduler.advance(sequence, count, result):
+            try:
+                output = self.scheduler.advance(sequence, count, result)
+            except RequestError as error:  # From its constraint.
+                self._end(sequence, error)
+                continue
+            if output:
                 if sequence.exporters:
                     extensions, sequence.exporters = self.transfers.export(sequence), []
                     output = replace(output, extensions=extensions)

@@ -34,12 +34,17 @@ class ForeignEngine(EngineHandle):
         config = msgspec.structs.replace(config, max_model_len=length)
         return Ready(config, vocab_size, info.name, f"engine {info.name}, a context of {length}")
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
+    async def generate(
+        self, request: GenerateRequest, accepted: Callable[[], None]
+    ) -> AsyncGenerator[GenerateOutput]:
+        if not request.sampling.structured_outputs:  # Else only an output shows that it is taken.
+            accepted()
         # Through an inbox, so that a failure or a shutdown ends a request that the engine sits on.
         with self._inbox() as (_, inbox):
             pump = asyncio.create_task(self._pump(request, inbox))
             try:
                 while (output := await inbox.receive()) is not None:
+                    accepted()
                     yield output
             finally:
                 pump.cancel()

@@ -14,8 +14,14 @@ from host.plugins import Services
 
 
 class Inbox(asyncio.Queue[Any]):
+    awaited = False
+    """If so, a backlog is the event loop's, and not the receiver's."""
+    parked = False
+
     async def receive(self) -> Any:
+        self.awaited = True
         item = await self.get()
+        self.awaited = False
         if isinstance(item, Exception):
             raise item
         return item
@@ -35,7 +41,10 @@ class EngineHandle(ABC):
         """Wait for the model to load. This comes before any other call."""
 
     @abstractmethod
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]: ...
+    def generate(
+        self, request: GenerateRequest, accepted: Callable[[], None]
+    ) -> AsyncGenerator[GenerateOutput]:
+        """`accepted` is called before any output, and only once a constraint has been taken."""
 
     @abstractmethod
     async def ask(self, question: Callable[[int], ToEngine]) -> Any:

@@ -34,6 +34,24 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 class Add(Message, frozen=True):
     ticket: int
     request: GenerateRequest
+    """A constraint is a Lark `grammar`, and a `Reply` says that it has compiled."""
+
+
+class Vocabulary(Message, frozen=True):
+    """It comes before the first constraint."""
+
+    tokenizer_json: str
+    size: int
+    """It covers the tokens of both the tokenizer and the model."""
+    end_token: int
+
+
+class Park(Message, frozen=True):
+    ticket: int
+
+
+class Unpark(Message, frozen=True):
+    ticket: int
 
 
 class Abort(Message, frozen=True):
@@ -90,5 +108,5 @@ class Refusal(Message, frozen=True):
         return cls(ticket, str(error), error.field, error.status)
 
 
-ToEngine = Add | Abort | Call | CallWorkers | Pause
+ToEngine = Add | Vocabulary | Park | Unpark | Abort | Call | CallWorkers | Pause
 FromEngine = Ready | Outputs | Reply | Refusal

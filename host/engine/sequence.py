@@ -3,12 +3,12 @@
 import hashlib
 import secrets
 from array import array
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
-from host.worker.step import Chunk, ChunkResult
+from host.worker.step import Chunk, ChunkResult, Mask
 
 
 class SessionKey(NamedTuple):
@@ -18,20 +18,34 @@ class SessionKey(NamedTuple):
     salt: str
 
 
+class Constraint(Protocol):
+    mask: Mask
+
+    def take(self, token: int, is_stop: bool) -> bool:
+        """Whether the reply ends with this token. It raises `RequestError` if it cannot go on."""
+
+
 def _needs_the_host(sampling: SamplingParams) -> bool:
-    """Penalties count the tokens so far, and logprobs are read after the token."""
+    """Penalties and masks depend on the latest token, and logprobs are read after it."""
     return bool(
         sampling.presence_penalty
         or sampling.frequency_penalty
         or sampling.repetition_penalty != 1
         or sampling.logprobs is not None
+        or sampling.structured_outputs
     )
 
 
 class Sequence:
     """Its progress is `computed`. Prefill, decode, cache hits and preemption only move that."""
 
-    def __init__(self, ticket: int, request: GenerateRequest, arrival_time: float) -> None:
+    def __init__(
+        self,
+        ticket: int,
+        request: GenerateRequest,
+        arrival_time: float,
+        constraint: Constraint | None = None,
+    ) -> None:
         self.ticket = ticket
         self.request = request
         self.arrival_time = arrival_time
@@ -45,6 +59,7 @@ class Sequence:
         self.block_ids: list[list[int]] = []  # A table for each cache group, while it runs.
         self.cached_tokens: int | None = None  # The cache hit at its first admission.
         self.exporters: list[str] = []  # The plugins that want its prompt's KV.
+        self._constraint = constraint
         self._hashes: list[bytes] = []
         self._prompt_digest = b""
         self._stop_ids = frozenset(request.sampling.stop_token_ids)
@@ -102,6 +117,7 @@ class Sequence:
             self._seed,
             score=unscored and range(unscored.start, min(unscored.stop, end)),
             sample=end == len(self.tokens) and sampling.max_tokens != 0,
+            mask=self._constraint.mask if self._constraint else None,
         )
 
     def chunk_after(self, row: int) -> Chunk:
@@ -122,7 +138,7 @@ class Sequence:
         new = [] if result.token is None else [result.token]
         self.tokens += new
         reason: FinishReason | None = None
-        if result.token in self._stop_ids:
+        if result.token is not None and self._ends_with(result.token):
             reason = "stop"
         elif len(self.tokens) - self.prompt_length == sampling.max_tokens:
             reason = "length"
@@ -134,6 +150,10 @@ class Sequence:
             prompt_logprobs=self._prompt_logprobs if scored else None,
             cached_tokens=(self.cached_tokens or 0) if first else 0,
         )
+
+    def _ends_with(self, token: int) -> bool:
+        is_stop = token in self._stop_ids
+        return self._constraint.take(token, is_stop) if self._constraint else is_stop
 
 
 class SequenceView:

@@ -79,6 +79,19 @@ def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
         logits.view(-1).index_fill_(0, send(_places(barred, vocab)), -torch.inf)
 
 
+def constrain(logits: Tensor, chunks: Sequence[Chunk]) -> None:
+    """Rule out the tokens that each row's mask does not allow."""
+    masks = {row: chunk.mask for row, chunk in enumerate(chunks) if chunk.mask}
+    if not masks:
+        return
+    bits = np.stack([np.frombuffer(mask.bits, np.uint8) for mask in masks.values()])
+    barred = np.unpackbits(~bits, axis=1, count=logits.shape[1], bitorder="little").view(bool)
+    for tokens, (row, mask) in zip(barred, masks.items(), strict=True):
+        tokens[list(chunks[row].sampling.stop_token_ids)] = not mask.complete
+    for row, where in zip(masks, upload(torch.from_numpy(barred), logits.device), strict=True):
+        logits[row].masked_fill_(where, -torch.inf)
+
+
 def _settings(chunk: Chunk) -> Sampling:
     p = chunk.sampling
     if p.temperature < GREEDY_BELOW:
@@ -91,6 +104,7 @@ def sample(ops: Ops, logits: Tensor, chunks: Sequence[Chunk]) -> tuple[Tensor, P
     wanted = any(chunk.sampling.logprobs is not None for chunk in chunks)
     logprobs = ops.log_softmax(logits) if wanted else None
     _adjust(logits, chunks)
+    constrain(logits, chunks)
     picked = ops.sample(logits, [_settings(chunk) for chunk in chunks])
     tokens = download(picked)
 

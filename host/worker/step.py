@@ -7,6 +7,15 @@ from msgspec import Struct
 from hookspecs import SamplingParams, TokenLogprobs
 
 
+class Mask(Struct, frozen=True):
+    """What a constraint allows next."""
+
+    bits: bytes
+    """One for each token, lowest first."""
+    complete: bool
+    """Whether the reply may end here. This alone decides about the request's stop tokens."""
+
+
 class Chunk(Struct, frozen=True):
     """Compute `tokens[start:end]`. It says all there is to know: workers remember no request."""
 
@@ -22,6 +31,7 @@ class Chunk(Struct, frozen=True):
     """The positions whose logits give the logprob of the prompt's next token."""
     sample: bool
     """Whether to pick the token after `end`."""
+    mask: Mask | None = None
     follows: int | None = None
     """If its one token is not in `tokens` yet: which of the previous step's picks it is.
 

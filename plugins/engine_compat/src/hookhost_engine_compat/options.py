@@ -6,11 +6,13 @@ from typing import Annotated, Any
 import msgspec
 
 from hookspecs import Config, ConfigError, Options, option
+from hookspecs.config import EngineConfig
 
 KEYWORDS = ("session_id", "priority")
 """What a request may add to the call of `generate`."""
 
-SERVER_SETTINGS = {"host", "port", "served_model_name", "api_key", "admin", "metrics_prefix"}
+SERVER_SETTINGS = {*Config.__struct_fields__} - {*EngineConfig.__struct_fields__}
+SERVER_SETTINGS |= {"generation_config"}
 """The host applies these itself, whatever the engine."""
 
 FORWARDED_SETTINGS = {

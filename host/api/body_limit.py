@@ -1,0 +1,32 @@
+"""`--max-body-mb`."""
+
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+
+class LimitBody:
+    """Refuses a body as soon as a route reads it, whoever added the route."""
+
+    def __init__(self, app: ASGIApp, mebibytes: int) -> None:
+        self._app = app
+        self._mebibytes = mebibytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        declared, seen = int(dict(scope["headers"]).get(b"content-length", 0)), 0
+
+        async def count() -> Message:
+            nonlocal seen
+            self._require_within(declared)
+            message = await receive()
+            seen += len(message.get("body", b""))
+            self._require_within(seen)
+            return message
+
+        return await self._app(scope, count, send)
+
+    def _require_within(self, size: int) -> None:
+        if size > self._mebibytes * 2**20:
+            problem = f"the body is larger than {self._mebibytes} MiB, the server's --max-body-mb"
+            raise HTTPException(413, problem)

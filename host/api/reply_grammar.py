@@ -1,0 +1,69 @@
+"""The grammar of a whole chat reply: its reasoning, and then content or tool calls."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hookspecs import StructuredOutputs
+from host.api.calls import CALL_END, CALL_START, call_head
+from host.api.markup import Thought
+from host.api.tools import Function
+from host.grammar import json_rule, literal, to_lark
+
+
+@dataclass(frozen=True)
+class ReplyGrammar:
+    added_ids: Mapping[str, int]
+    thought: Thought | None
+    content: StructuredOutputs | None
+    functions: Sequence[Function]
+    forced: bool
+    """Whether the reply must be calls. Only then do functions that are not strict bind it."""
+    several: bool
+
+    def build(self) -> StructuredOutputs:
+        rules = ["TEXT: /(?s:.*)/"]
+        if self.content and not self.forced:
+            rules.append(f"content: %lark {{\n{to_lark(self.content)}\n}}")
+        if self.functions:
+            rules += self._call_rules()
+        rules.append(f"answer: {self._answer()}")
+        if not self.thought:
+            return StructuredOutputs(grammar="\n".join(["start: answer", *rules]))
+        start, end, gap = self.thought
+        rules += self._text_until("thought", end)
+        thought = f"{self._spell(start)} thought {literal(gap) if gap else ''}"
+        start = f"start: ({thought}){'?' if start else ''} answer"
+        return StructuredOutputs(grammar="\n".join([start, *rules]))
+
+    def _answer(self) -> str:
+        if self.forced:
+            return "calls"
+        if self.content:
+            return "content | calls" if self.functions else "content"
+        return "TEXT | preface call more"
+
+    def _call_rules(self) -> list[str]:
+        start, options, rules = self._spell(CALL_START), [], []
+        for number, function in enumerate(self.functions):
+            schema = function.schema if self.forced or function.strict else {"type": "object"}
+            rules.append(f"arguments_{number}: {json_rule(schema)}")
+            options.append(f"{literal(call_head(function.name))} arguments_{number}")
+        return [
+            *rules,
+            *self._text_until("preface", CALL_START),
+            f'call: ({" | ".join(options)}) "}}\\n" {self._spell(CALL_END)}',
+            f'more: ("\\n" {start} call)*' if self.several else 'more: ""',
+            f"calls: {start} call more",
+        ]
+
+    def _text_until(self, rule: str, marker: str) -> list[str]:
+        """A model may spell a marker out even if it has a token for it."""
+        as_token = f" | TEXT {self._spell(marker)}" if marker in self.added_ids else ""
+        return [f"{rule}: {rule}_text{as_token}", f"{rule}_text[lazy]: TEXT {literal(marker)}"]
+
+    def _spell(self, marker: str) -> str:
+        """llguidance matches a token like <tag> only by its id."""
+        tag, end, rest = marker.partition(">")
+        if tag + end not in self.added_ids:
+            return literal(marker) if marker else ""
+        return f"<[{self.added_ids[tag + end]}]> {literal(rest) if rest else ''}"

@@ -1,0 +1,152 @@
+"""The model's chat template: what it can express, and a conversation's text."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from hookspecs import RequestError
+from host.api.calls import CALL_END, CALL_START, to_json
+from host.api.markup import Thought
+from host.api.tokenizer import Tokenizer
+from host.validation import describe
+
+Turn = dict[str, Any]
+Tools = Sequence[Mapping[str, Any]]
+
+THOUGHTS = Thought("<think>", "</think>", "\n\n"), Thought("<|channel>thought", "<channel|>", "")
+RENDERER_NAMES = {"messages", "conversations", "self", "raise_exception", "strftime_now"}
+
+TOOLS_NOTE = f"""You can call these functions:
+%s
+
+To call one, reply in this form:
+{CALL_START}
+{{"name": "<its name>", "arguments": <a JSON object>}}
+{CALL_END}
+You will then be told what it returned."""
+
+PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "A sample to render.",
+        "parameters": {"type": "object", "properties": {"x": {"type": "string"}}},
+    },
+}
+PROBE_CALL = {"id": "1", "type": "function", "function": {"name": "echo", "arguments": {"x": "y"}}}
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._library = library = tokenizer.library
+        self._source = str(library.chat_template)
+        self._reserved = {
+            *inspect.signature(library.apply_chat_template).parameters,
+            *library.special_tokens_map,
+            *RENDERER_NAMES,
+        }
+        known = self._source + "".join(tokenizer.added_ids)
+        self._thought = next((one for one in THOUGHTS if one.end in known), None)
+
+    @cached_property
+    def knows_tools(self) -> bool:
+        """Whether it lists tools, and writes calls in a form that we read."""
+        call = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
+        result = {"role": "tool", "content": "z", "tool_call_id": "1"}
+        text = self._probe([{"role": "user", "content": "a"}, call, result], [PROBE_TOOL])
+        written = re.search(CALL_START + r'\s*(\{\s*"name":\s*"echo"|<function=echo>)', text)
+        return "probe" in text and bool(written)
+
+    def render(
+        self,
+        turns: list[Turn],
+        tools: Tools,
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        if not self._library.chat_template:
+            raise RequestError("this model has no chat template; use /v1/completions", "messages")
+        for name in sorted(variables.keys() & self._reserved):
+            raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+        uses_tools = tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
+        if uses_tools and not self.knows_tools:
+            turns, tools = self._with_note(_as_text(turns), tools), ()
+        try:
+            text: str = self._library.apply_chat_template(
+                turns,
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt and not continue_final_message,
+                continue_final_message=continue_final_message,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            problem = f"the chat template refused the messages: {describe(error)[:1000]}"
+            raise RequestError(problem, "messages") from None
+        return text
+
+    def thought_after(self, prompt: str) -> Thought | None:
+        """How the reply to this prompt may reason."""
+        thought, prompt = self._thought, prompt[-100:].rstrip()
+        if not thought or prompt.endswith(thought.end):
+            return None
+        return thought._replace(start="") if prompt.endswith(thought.start) else thought
+
+    def effort_variables(self, effort: str | None) -> dict[str, Any]:
+        """How to ask the template for an amount of reasoning."""
+        if effort is None:
+            return {}
+        offers = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables = {name: value for name, value in offers.items() if name in self._source}
+        if not variables and (effort != "none" or self._thought):
+            problem = "this model's chat template has no setting for the amount of reasoning"
+            raise RequestError(problem, "reasoning_effort")
+        return variables
+
+    def _with_note(self, turns: list[Turn], tools: Tools) -> list[Turn]:
+        if not tools:
+            return turns
+        note = TOOLS_NOTE % "\n".join(to_json(tool["function"]) for tool in tools)
+        first, *rest = turns
+        if first["role"] == "system":
+            return [first | {"content": f"{first['content']}\n\n{note}"}, *rest]
+        if self._knows_system:
+            return [{"role": "system", "content": note}, *turns]
+        return [first | {"content": f"{note}\n\n{first['content']}"}, *rest]
+
+    @cached_property
+    def _knows_system(self) -> bool:
+        turns = [{"role": "system", "content": "probe"}, {"role": "user", "content": "a"}]
+        return "probe" in self._probe(turns, None)
+
+    def _probe(self, turns: list[Any], tools: list[Any] | None) -> str:
+        try:
+            return str(self._library.apply_chat_template(turns, tools=tools, tokenize=False))
+        except Exception:
+            return ""
+
+
+def _as_text(turns: list[Turn]) -> list[Turn]:
+    """Calls as the assistant's text, and their results as the user's."""
+    plain: list[Turn] = []
+    names = {c["id"]: c["function"]["name"] for turn in turns for c in turn.get("tool_calls", ())}
+    for before, turn in zip([None, *turns], turns, strict=False):
+        if turn["role"] != "tool":
+            calls = [
+                f"{CALL_START}\n{to_json(call['function'])}\n{CALL_END}"
+                for call in turn.get("tool_calls", ())
+            ]
+            content = "\n".join(filter(None, [turn["content"], *calls]))
+            plain.append(
+                {k: v for k, v in turn.items() if k != "tool_calls"} | {"content": content}
+            )
+            continue
+        result = f"{names.get(turn.get('tool_call_id'), 'The call')} returned: {turn['content']}"
+        if before and before["role"] == "tool":
+            plain[-1]["content"] += f"\n{result}"
+        else:
+            plain.append({"role": "user", "content": result})
+    return plain

@@ -1,0 +1,69 @@
+"""The functions that a request offers, and its say in which are called."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from hookspecs import RequestError
+
+MAX_TOOLS = 1024
+PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+Name = Annotated[str, Meta(pattern=r"^[\w.:/-]+$(?!\n)", max_length=128)]
+Mode = Literal["auto", "required", "none"]
+
+
+class Function(Struct, frozen=True, omit_defaults=True):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def __post_init__(self) -> None:
+        if (self.parameters or {}).get("type", "object") != "object":
+            raise ValueError('parameters must be a schema of "type": "object"')
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """For its arguments. Where its parameters leave it open, the model may not invent any."""
+        schema = self.parameters or {"properties": {}}
+        known, required = schema.get("properties"), schema.get("required", [])
+        listed = isinstance(known, dict) and isinstance(required, list)
+        if (
+            listed
+            and schema.keys() <= PLAIN_KEYWORDS
+            and all(str(n) in schema["properties"] for n in required)
+        ):
+            schema = schema | {"additionalProperties": False}
+        return schema if "$ref" in schema else schema | {"type": "object"}
+
+
+class Tool(Struct, frozen=True):
+    type: Literal["function"]
+    function: Function
+
+
+class Named(Struct, frozen=True):
+    name: str
+
+
+class NamedTool(Struct, frozen=True):
+    type: Literal["function"]
+    function: Named
+
+
+Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
+
+
+def callable_functions(tools: list[Tool], choice: Mode | NamedTool) -> list[Function]:
+    functions: dict[str, Function] = {}
+    for tool in tools:
+        if functions.setdefault(tool.function.name, tool.function) is not tool.function:
+            raise RequestError(f"two tools are named {tool.function.name}", "tools")
+    if isinstance(choice, NamedTool):
+        if (name := choice.function.name) not in functions:
+            raise RequestError(f"tool_choice names {name!r}, which is not in tools", "tool_choice")
+        return [functions[name]]
+    if choice == "required" and not functions:
+        raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
+    return [] if choice == "none" else list(functions.values())

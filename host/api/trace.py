@@ -1,0 +1,64 @@
+"""Gives each request an id, which stands in its reply and in its line of the log."""
+
+import logging
+import re
+import time
+import uuid
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+logger = logging.getLogger(__name__)
+
+HEADER = b"x-request-id"
+USABLE_ID = re.compile(rb"[!-~]{1,200}")
+POLLED = {"/health", "/metrics"}
+
+
+@dataclass
+class Trace:
+    id: str
+    status: int = 0
+    finished: bool = False
+    notes: list[str] = field(default_factory=list)
+    """For the log, so never a client's text."""
+
+
+current_trace: ContextVar[Trace] = ContextVar("current_trace")
+
+
+class TraceRequests:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        sent = dict(scope["headers"]).get(HEADER, b"")
+        trace = Trace(sent.decode() if USABLE_ID.fullmatch(sent) else f"req-{uuid.uuid4().hex}")
+        current_trace.set(trace)
+
+        async def stamp(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                trace.status = message["status"]
+                headers = [*message.get("headers", ()), (HEADER, trace.id.encode())]
+                message = {**message, "headers": headers}
+            else:
+                trace.finished = not message.get("more_body")
+            await send(message)
+
+        began = time.monotonic()
+        try:
+            return await self._app(scope, receive, stamp)
+        finally:
+            if scope["path"] not in POLLED:
+                _log(scope, trace, time.monotonic() - began)
+
+
+def _log(scope: Scope, trace: Trace, seconds: float) -> None:
+    route = f"{scope['method']} {quote(scope['path'][:200], errors='replace')}"
+    outcome = trace.status if trace.finished else "aborted"
+    notes = "".join(f", {note}" for note in trace.notes)
+    logger.info("Request %s: %s %s in %.3f s%s", trace.id, route, outcome, seconds, notes)

@@ -1,0 +1,41 @@
+"""Compiles a grammar in a process that may die of it.
+
+llguidance's own limits miss a few grammars: a long chain of rules overflows the stack, and rules
+that each double the next take all memory. Either would stop the engine.
+"""
+
+import resource
+import subprocess
+import sys
+
+from llguidance import LLMatcher, LLParserLimits
+
+CPU_SECONDS = 10
+MEMORY_BYTES = 2**30
+STACK_BYTES = 2**23
+
+# The default fuel is too little for hundreds of tools. A verbose error would quote the reply.
+LIMITS = LLParserLimits(initial_lexer_fuel=10**7, verbose_errors=False)
+
+
+def survives(grammar: str) -> bool:
+    """It may still be a wrong grammar."""
+    command = [sys.executable, "-P", __file__]
+    return not subprocess.run(command, input=grammar.encode(), capture_output=True).returncode
+
+
+def main() -> None:
+    for kind, wanted in {
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_CPU: CPU_SECONDS,
+        resource.RLIMIT_DATA: MEMORY_BYTES,
+        resource.RLIMIT_STACK: STACK_BYTES,
+    }.items():
+        _, most = resource.getrlimit(kind)
+        limit = wanted if most == resource.RLIM_INFINITY else min(wanted, most)
+        resource.setrlimit(kind, (limit, limit))
+    LLMatcher.validate_grammar(sys.stdin.buffer.read().decode(), limits=LIMITS)
+
+
+if __name__ == "__main__":
+    main()
