@@ -12,6 +12,7 @@ from support import events, random_prompt
 
 CHAT = {"messages": [{"role": "user", "content": "hi"}]}
 EOS = 2
+FUNCTION = {"type": "function", "function": {"name": "f"}}
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,16 @@ BAD_COMPLETIONS = [
     ("suffix", "x"),
     ("best_of", 3),
     ("unheard_of", 2**64),
-    ("unheard_of", nested(200)),
+    ("unheard_of", nested(65)),
+    ("stop", ["a"] * 257),
+    ("stop", "a" * 1025),
+    ("tools", [FUNCTION]),
+    ("structured_outputs", {}),
+    ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+    ("structured_outputs", {"regex": "("}),
+    ("structured_outputs", {"regex": "a", "whitespace_pattern": " "}),
+    ("guided_choice", []),
+    ("guided_regex", "("),
 ]
 BAD_CHATS = [
     ("messages", None),
@@ -76,7 +86,24 @@ BAD_CHATS = [
     ("messages", [{"role": "user", "content": "a" * 3000}]),
     ("top_logprobs", 2),
     ("max_completion_tokens", 2046),
-    ("chat_template_kwargs", {"chat_template": "x"}),
+    ("tools", [FUNCTION, FUNCTION]),
+    ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
+    ("tools", [{"type": "function", "function": {"name": 'f"'}}]),
+    ("tools", [{"type": "function", "function": {"name": "f", "parameters": {"type": "array"}}}]),
+    ("tool_choice", "required"),
+    ("tool_choice", FUNCTION),
+    ("functions", [{"name": "f"}]),
+    ("response_format", {"type": "xml"}),
+    ("response_format", {"type": "json_schema", "json_schema": {"name": "a"}}),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}),
+    ("reasoning_effort", "high"),
+    ("store", True),
+    ("echo", True),
+    ("prediction", {"type": "content", "content": "a"}),
+    ("max_output_tokens", 5),
+] + [
+    ("chat_template_kwargs", {name: "x"})
+    for name in ("chat_template", "tokenize", "messages", "tools", "eos_token", "conversations")
 ]
 
 
@@ -121,6 +148,9 @@ def test_a_body_that_is_not_a_json_object(server, body):
 def test_a_request_that_could_never_fit_names_both_lengths(server):
     response = server.http.post("/v1/completions", json={"prompt": [3] * 2500})
     assert all(n in response.json()["error"]["message"] for n in ("2048", "2500"))
+    chat = {"messages": [{"role": "user", "content": "a" * 2500}]}
+    response = server.http.post("/v1/chat/completions", json=chat)
+    assert all(n in response.json()["error"]["message"] for n in ("2048", "2519"))
     assert server.complete([3] * 2047, ignore_eos=True)["usage"]["total_tokens"] == 2048
 
 
@@ -130,6 +160,17 @@ def test_nulls_neutral_values_and_unknown_fields_are_accepted(server):
         server.complete("abc", model="tiny", ignore_eos=True, **fields)["usage"]["total_tokens"]
         == 19
     )
+
+
+def test_fields_that_contradict_a_constraint_are_refused(server):
+    for field, value in ("min_tokens", 1), ("response_format", {"type": "json_object"}):
+        body = {"prompt": "a", "guided_regex": "a+", field: value}
+        assert server.http.post("/v1/completions", json=body).json()["error"]["param"] == field
+
+
+def test_cors_is_off(server):
+    reply = server.http.get("/v1/models", headers={"Origin": "https://app.example"})
+    assert "access-control-allow-origin" not in reply.headers
 
 
 def test_unknown_routes_have_openai_s_shape(server):
@@ -219,13 +260,13 @@ def test_the_prefix_cache_reports_salts_and_resets(server):
 def test_crowded_requests_equal_the_same_ones_alone(server):
     def ask(seed):
         fields = {"seed": seed, "max_tokens": 200, "ignore_eos": True, "logprobs": 1}
-        return server.complete(random_prompt(150, seed), **fields)["choices"]
+        return server.complete(random_prompt(150, seed or 0), **fields)["choices"]
 
     before = server.metric("num_preemptions_total")
     with ThreadPoolExecutor(16) as pool:
-        crowded = list(pool.map(ask, range(16)))
+        crowded = list(pool.map(ask, [None] * 4 + [*range(12)]))[4:]
     assert server.metric("num_preemptions_total") > before
-    assert crowded == [ask(seed) for seed in range(16)]
+    assert crowded == [ask(seed) for seed in range(12)]
 
 
 @pytest.mark.parametrize("stream", [False, True])

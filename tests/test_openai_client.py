@@ -1,8 +1,11 @@
 """The real model, the real server and the real client."""
 
+import json
 import math
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 from support import REAL_MODEL, run_host
@@ -19,6 +22,12 @@ def server(serve):
 @pytest.fixture(scope="module")
 def client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="sesame", max_retries=0)
+
+
+@pytest.fixture(autouse=True)
+def _an_ordinary_request_works_afterwards(client):
+    yield
+    assert client.completions.create(**COUNTING, max_tokens=1).choices[0].text == " five"
 
 
 def test_the_native_kernels_serve_by_default(server):
@@ -98,6 +107,88 @@ def test_echo_scores_a_prompt(client):
     assert odds.token_logprobs[0] is None
     assert all(value < 0 for value in odds.token_logprobs[1:])
     assert reply.usage.completion_tokens == 0
+
+
+def test_no_character_is_split_in_a_stream(client):
+    text = "👩‍🔬 你好 🦄"
+    chunks = list(
+        client.completions.create(**COUNTING, stream=True, extra_body={"guided_choice": [text]})
+    )
+    pieces = [chunk.choices[0].text for chunk in chunks]
+    assert "".join(pieces) == text
+    assert "" in pieces
+
+
+class Capital(pydantic.BaseModel):
+    city: str
+    continent: Literal["Asia", "Europe"]
+
+
+def test_parse_whole_and_streamed(client):
+    asked, paris = (
+        {"model": REAL_MODEL, "temperature": 0},
+        Capital(city="Paris", continent="Europe"),
+    )
+    chat = {"messages": QUESTION, "response_format": Capital, "max_tokens": 40, **asked}
+    assert client.chat.completions.parse(**chat).choices[0].message.parsed == paris
+    with client.chat.completions.stream(**chat) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == paris
+    assert (
+        client.responses.parse(input=QUESTION, text_format=Capital, **asked).output_parsed == paris
+    )
+
+
+def test_json_object(client):
+    messages = [{"role": "user", "content": 'Reply with {"ok": true}'}]
+    asked = {"response_format": {"type": "json_object"}, "temperature": 0, "max_tokens": 60}
+    [choice] = client.chat.completions.create(model=REAL_MODEL, messages=messages, **asked).choices
+    assert json.loads(choice.message.content)["ok"] is True
+
+
+class Weather(pydantic.BaseModel):
+    """The weather in a city."""
+
+    city: str
+
+
+def test_a_tool_loop_though_the_template_has_no_tools(client):
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    asked = {"model": REAL_MODEL, "temperature": 0, "max_tokens": 40}
+    asked["tools"] = [openai.pydantic_function_tool(Weather)]
+    with client.chat.completions.stream(messages=messages, tool_choice="required", **asked) as s:
+        [choice] = s.get_final_completion().choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.parsed_arguments) == (
+        "tool_calls",
+        Weather(city="Oslo"),
+    )
+    messages += choice.message, {"role": "tool", "tool_call_id": call.id, "content": "17 degrees"}
+    reply = client.chat.completions.create(messages=messages, **asked)
+    assert "17" in reply.choices[0].message.content
+
+
+def test_responses_stream_and_remember(client):
+    asked = {"model": REAL_MODEL, "temperature": 0, "max_output_tokens": 40}
+    with client.responses.stream(input=QUESTION, **asked) as stream:
+        text = "".join(event.delta for event in stream if event.type.endswith("text.delta"))
+        first = stream.get_final_response()
+    assert (first.status, first.output_text, text) == (
+        "completed",
+        text,
+        "The capital of France is Paris.",
+    )
+    second = client.responses.create(input="And of Italy?", previous_response_id=first.id, **asked)
+    assert "Rome" in second.output_text
+
+
+def test_a_response_that_its_limit_cuts_is_incomplete(client):
+    asked = {"model": REAL_MODEL, "input": QUESTION, "temperature": 0, "max_output_tokens": 2}
+    with client.responses.stream(**asked) as stream:
+        *_, last = stream
+    assert last.type == "response.incomplete"
+    for response in last.response, client.responses.create(**asked):
+        assert (response.status, response.output_text) == ("incomplete", "The capital")
+        assert response.incomplete_details.reason == "max_output_tokens"
 
 
 def test_a_wrong_key_is_refused(client):

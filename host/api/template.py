@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from hookspecs import RequestError
@@ -26,6 +27,7 @@ To call one, reply in this form:
 {{"name": "<its name>", "arguments": <a JSON object>}}
 {CALL_END}
 You will then be told what it returned."""
+RESULTS_NOTE = "If that is enough, answer me now in plain words."  # Or small models call again.
 
 PROBE_TOOL = {
     "type": "function",
@@ -131,22 +133,22 @@ class ChatTemplate:
 
 def _as_text(turns: list[Turn]) -> list[Turn]:
     """Calls as the assistant's text, and their results as the user's."""
-    plain: list[Turn] = []
     names = {c["id"]: c["function"]["name"] for turn in turns for c in turn.get("tool_calls", ())}
-    for before, turn in zip([None, *turns], turns, strict=False):
-        if turn["role"] != "tool":
-            calls = [
-                f"{CALL_START}\n{to_json(call['function'])}\n{CALL_END}"
-                for call in turn.get("tool_calls", ())
-            ]
-            content = "\n".join(filter(None, [turn["content"], *calls]))
-            plain.append(
-                {k: v for k, v in turn.items() if k != "tool_calls"} | {"content": content}
-            )
+    plain: list[Turn] = []
+    for role, run in groupby(turns, key=lambda turn: turn["role"]):
+        if role != "tool":
+            plain += map(_with_calls_as_text, run)
             continue
-        result = f"{names.get(turn.get('tool_call_id'), 'The call')} returned: {turn['content']}"
-        if before and before["role"] == "tool":
-            plain[-1]["content"] += f"\n{result}"
-        else:
-            plain.append({"role": "user", "content": result})
+        results = [
+            f"{names.get(turn.get('tool_call_id'), 'The call')} returned: {turn['content']}"
+            for turn in run
+        ]
+        plain.append({"role": "user", "content": "\n".join([*results, "", RESULTS_NOTE])})
     return plain
+
+
+def _with_calls_as_text(turn: Turn) -> Turn:
+    turn = dict(turn)
+    calls = [to_json(call["function"]) for call in turn.pop("tool_calls", ())]
+    texts = [turn["content"], *(f"{CALL_START}\n{call}\n{CALL_END}" for call in calls)]
+    return turn | {"content": "\n".join(filter(None, texts))}

@@ -1,9 +1,11 @@
 """Text to tokens, and tokens to bytes."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
@@ -11,7 +13,7 @@ import transformers
 from hookspecs import ConfigError, RequestError
 from host.api.stand_in import stand_in_tokenizer
 from host.engine.messages import Vocabulary
-from host.model_files import has_tokenizer, read_json
+from host.model_files import SMALL_FILES, has_tokenizer, read_json
 from host.validation import describe
 
 # Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
@@ -26,7 +28,10 @@ def _load(folder: Path) -> Any:
     # AutoTokenizer imports torch, which costs seconds, so it is only for the older formats.
     modern = (folder / "tokenizer.json").exists()
     loader = transformers.PreTrainedTokenizerFast if modern else transformers.AutoTokenizer
-    return loader.from_pretrained(folder)
+    with TemporaryDirectory() as copy:  # transformers takes a byte-order mark for text.
+        for file in (file for pattern in SMALL_FILES for file in folder.glob(pattern)):
+            Path(copy, file.name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+        return loader.from_pretrained(copy)
 
 
 def _declared_eos(folder: Path) -> set[int]:

@@ -14,8 +14,13 @@ CPU_SECONDS = 10
 MEMORY_BYTES = 2**30
 STACK_BYTES = 2**23
 
-# The default fuel is too little for hundreds of tools. A verbose error would quote the reply.
-LIMITS = LLParserLimits(initial_lexer_fuel=10**7, verbose_errors=False)
+LIMITS = LLParserLimits(
+    # The defaults are too low for hundreds of tools or of optional properties.
+    initial_lexer_fuel=10**7,
+    max_items_in_row=10_000,
+    step_max_items=200_000,
+    verbose_errors=False,  # They would quote the reply.
+)
 
 
 def survives(grammar: str) -> bool:

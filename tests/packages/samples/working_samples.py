@@ -1,5 +1,6 @@
 """Small plugins that between them use every hook."""
 
+import asyncio
 import math
 import sys
 from contextlib import asynccontextmanager
@@ -247,3 +248,21 @@ class AllTypes(Plugin):
         def __post_init__(self):
             if self.share == "auto" and not self.loud:
                 raise ValueError("--share auto needs --loud")
+
+
+class Scripted(Plugin):
+    """Answers with the tokens in a request's `say` field, one at a time."""
+
+    requires_api = (1, 0)
+
+    @hookimpl
+    def host_wrap_generate(self, generate):
+        async def recite(tokens):
+            for token in tokens:
+                if token < 0:
+                    raise RequestError("the script broke off", status=503)
+                yield GenerateOutput(token_ids=[token])
+                await asyncio.sleep(0)
+            yield GenerateOutput(token_ids=[], finish_reason="stop")
+
+        return lambda r: recite(r.extensions["say"]) if "say" in r.extensions else generate(r)

@@ -1,0 +1,230 @@
+"""Reasoning and tool calls: in templates, in grammars, and read back from a reply's text."""
+
+import json
+import random
+from itertools import groupby
+from types import SimpleNamespace
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hookspecs import RequestError, StructuredOutputs
+from host.api.conversation import Chat
+from host.api.detokenizer import Detokenizer
+from host.api.markup import Markup, Reader, Thought
+from host.api.template import ChatTemplate
+from host.api.tokenizer import Tokenizer
+from host.engine.constraints import Grammars
+from host.grammar import to_lark
+from host.validation import convert
+from reasoner import CITY, TOOLS, VOCAB_SIZE, build_reasoner, call
+
+THINKER = Markup(Thought("<think>", "</think>", "\n\n"), {"weather": CITY, "time": {}})
+OSLO = [("call", "weather"), ("arguments", '{"city": "Oslo"}')]
+QUESTION = {"role": "user", "content": "Q"}
+
+
+def read(markup, pieces):
+    reader = Reader(markup)
+    parts = [part for piece in pieces for part in reader.push(piece)] + reader.push("", last=True)
+    runs = groupby(parts, key=lambda part: part.kind)
+    return [(kind, "".join(part.text for part in run)) for kind, run in runs]
+
+
+READINGS = {
+    "  plain <b> text \n": [("content", "  plain <b> text \n")],
+    "<think>\nhm\n</think>\n\n  so": [("reasoning", "hm"), ("content", "  so")],
+    "<think>\n\n</think>\n\nso": [("content", "so")],
+    "<think>cut of": [("reasoning", "cut of")],
+    "a <think>b</think>": [("content", "a <think>b</think>")],
+    "<thi": [("content", "<thi")],
+    "see <tool_c": [("content", "see <tool_c")],
+    "Wait.\n" + call("weather", '{"city":"Oslo"}') + "\n": [("content", "Wait."), *OSLO],
+    f"<think>{call('time', '{}')}</think>": [("reasoning", call("time", "{}"))],
+    '<tool_call>{"arguments": "{\\"city\\": \\"Oslo\\"}", "name": "weather"}': OSLO,
+    '<tool_call>[{"name": "weather", "parameters": {"city": "Oslo"}}, {"name": "time"}]': [
+        *OSLO,
+        ("call", "time"),
+        ("arguments", "{}"),
+    ],
+    call("weather", '{"city": "</tool_call>é"}'): [
+        ("call", "weather"),
+        ("arguments", '{"city": "</tool_call>é"}'),
+    ],
+    "<tool_call>\n<function=weather>\n<parameter=city>\n7\n</parameter>\n"
+    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>": [
+        ("call", "weather"),
+        ("arguments", '{"city": "7", "days": 2}'),
+    ],
+    call("unknown", "{}"): [("content", call("unknown", "{}"))],
+    call("time", "{oops}") + call("weather", '{"city": "Oslo"}'): [
+        ("content", call("time", "{oops}")),
+        *OSLO,
+    ],
+}
+
+
+@pytest.mark.parametrize("text", READINGS, ids=range(len(READINGS)))
+def test_a_reply_reads_the_same_however_it_is_cut(text):
+    assert read(THINKER, text) == READINGS[text]
+    for cut in range(len(text) + 1):
+        assert read(THINKER, [text[:cut], text[cut:]]) == READINGS[text]
+
+
+@given(st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "<", "{", "a", "</think>"])))
+def test_text_that_holds_no_call_is_all_content(pieces):
+    assert "".join(text for _, text in read(THINKER, pieces)) == "".join(pieces)
+
+
+@pytest.fixture(scope="module")
+def models(tiny_checkpoint, tmp_path_factory):
+    """What a chat's prompt needs of a server, for a template with tools and for one without."""
+
+    def frontend(folder):
+        tokenizer = Tokenizer(folder)
+        return SimpleNamespace(
+            tokenizer=tokenizer,
+            template=ChatTemplate(tokenizer),
+            encode_prompt=tokenizer.encode,
+            grammars=Grammars(tokenizer.vocabulary(VOCAB_SIZE)),
+        )
+
+    reasoner = build_reasoner(tiny_checkpoint, tmp_path_factory.mktemp("reasoner"))
+    return {"reasoner": frontend(reasoner), "plain": frontend(tiny_checkpoint())}
+
+
+def walk(model, prompt, seed):
+    """Any reply that the grammar allows. Markers are likely, both as tokens and spelt out."""
+    rng, tokenizer = random.Random(seed), model.tokenizer
+    cursor, text = model.grammars.start(to_lark(prompt.constraint)), Detokenizer(tokenizer)
+    markers = [tokenizer.encode(m) for m in ("</think>", "<tool_call>", "<think>", '"', "}")]
+    markers += [[t for c in m for t in tokenizer.encode(c)] for m in ("</think>", "<tool_call>")]
+    wishes = []
+    while not (cursor.mask.complete and rng.random() < 0.1):
+        bits = np.unpackbits(np.frombuffer(cursor.mask.bits, np.uint8), bitorder="little")
+        if not (wishes and bits[wishes[0]]):
+            wishes = list(rng.choice(markers))
+        if not bits[wishes[0]] or (len(wishes) == 1 and rng.random() < 0.3):
+            wishes = [int(rng.choice(np.flatnonzero(bits)))]
+        yield text.push(token := wishes.pop(0))
+        if cursor.take(token, is_stop=False):
+            return
+
+
+STRICT = [{**tool, "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+NAMED = {"type": "function", "function": {"name": "weather"}}
+SCHEMAS = {"weather": CITY | {"additionalProperties": False}, "time": {"const": {}}}
+
+
+@pytest.mark.parametrize("name", ["reasoner", "plain"])
+@pytest.mark.parametrize(
+    ("fields", "regex", "counts"),
+    [
+        ({"tools": TOOLS, "tool_choice": "required"}, None, {"reasoner": {1, 2}, "plain": {1}}),
+        ({"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}, None, {1}),
+        ({"tools": TOOLS, "tool_choice": NAMED, "chat_template_kwargs": {"eager": 1}}, None, {1}),
+        ({"tools": STRICT}, None, {0, 1, 2}),
+        ({"tools": STRICT, "parallel_tool_calls": False}, None, {0, 1}),
+        ({"tools": STRICT}, " a<tool_call", {0, 1, 2}),
+        ({"chat_template_kwargs": {"eager": 1}}, "\n\nb ", {0}),
+    ],
+)
+def test_whatever_a_grammar_allows_reads_as_what_was_asked(models, name, fields, regex, counts):
+    chat = convert({"messages": [QUESTION], **fields}, Chat)
+    prompt = chat.prompt(models[name], regex and StructuredOutputs(regex=regex))
+    seen, thoughts = set(), 0
+    for seed in range(40):
+        parts = read(prompt.markup, walk(models[name], prompt, seed))
+        thoughts += any(kind == "reasoning" for kind, _ in parts)
+        names = [text for kind, text in parts if kind == "call"]
+        arguments = [json.loads(text) for kind, text in parts if kind == "arguments"]
+        for function, values in zip(names, arguments, strict=True):
+            jsonschema.validate(values, SCHEMAS[function])
+            assert function == "weather" or fields.get("tool_choice") != NAMED
+        content = "".join(text for kind, text in parts if kind == "content")
+        if regex or "tool_choice" in fields:
+            assert content == ("" if names else regex)
+        seen.add(min(len(names), 2))
+    assert seen == (counts[name] if isinstance(counts, dict) else counts)
+    assert bool(thoughts) == (name == "reasoner")
+
+
+LOOP = [
+    QUESTION,
+    {
+        "role": "assistant",
+        "reasoning": "R",
+        "tool_calls": [
+            {"id": "1", "function": {"name": "weather", "arguments": '{"city":"Å"}'}},
+            {"id": "2", "function": {"name": "time", "arguments": ""}},
+        ],
+    },
+    {"role": "tool", "tool_call_id": "2", "content": "noon"},
+    {"role": "tool", "tool_call_id": "1", "content": "rain"},
+]
+
+
+def test_a_template_that_knows_tools_writes_them_itself(models):
+    text = convert({"messages": LOOP, "tools": TOOLS}, Chat).render(models["reasoner"].template)
+    assert text.startswith(f"<|im_start|>tools\n{json.dumps(TOOLS)}")
+    assert "<think>R</think>" + call("weather", '{"city": "Å"}') + call("time", "{}") in text
+    assert "<|im_start|>tool\nrain" in text
+
+
+def test_a_template_without_tools_gets_them_as_text(models):
+    def render(**fields):
+        return convert({"tools": TOOLS, **fields}, Chat).render(models["plain"].template)
+
+    system, _, assistant, results, _ = render(messages=LOOP).split("<|im_end|>\n")
+    assert all(json.dumps(tool["function"]) in system for tool in TOOLS)
+    assert assistant.endswith(call("weather", '{"city": "Å"}') + "\n" + call("time", "{}"))
+    assert results.startswith("<|im_start|>user\ntime returned: noon\nweather returned: rain\n\n")
+    own = render(messages=[{"role": "system", "content": "S"}, QUESTION])
+    assert (own.count("system"), own.index("S\n\nYou can call")) == (1, 19)
+    assert "weather" not in render(messages=[QUESTION], tool_choice="none")
+
+
+def test_a_template_without_a_system_role_gets_tools_in_the_first_message(
+    tiny_checkpoint, tmp_path
+):
+    source = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    template = ChatTemplate(Tokenizer(build_reasoner(tiny_checkpoint, tmp_path, source)))
+    text = convert({"messages": [QUESTION], "tools": TOOLS}, Chat).render(template)
+    assert "weather" in text
+    assert text.endswith("\n\nQ")
+
+
+def test_a_tokenizer_s_files_may_come_from_a_windows_editor(tiny_checkpoint, tmp_path, models):
+    for file in build_reasoner(tiny_checkpoint, tmp_path).glob("*.j[si]*"):
+        file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    chat = convert({"messages": LOOP, "tools": TOOLS}, Chat)
+    assert chat.render(ChatTemplate(Tokenizer(tmp_path))) == chat.render(
+        models["reasoner"].template
+    )
+
+
+def test_the_most_tools_that_are_taken_can_be_enforced(models):
+    tools = [
+        {"type": "function", "function": {"name": f"f{n}", "parameters": CITY}} for n in range(1024)
+    ]
+    chat = convert({"messages": [QUESTION], "tools": tools, "tool_choice": "required"}, Chat)
+    prompt = chat.prompt(models["plain"], None)
+    assert [kind for kind, _ in read(prompt.markup, walk(models["plain"], prompt, 0))] == [
+        "call",
+        "arguments",
+    ]
+
+
+def test_reasoning_effort_is_passed_on_or_refused(models):
+    def render(name, effort):
+        chat = convert({"messages": [QUESTION], "reasoning_effort": effort}, Chat)
+        return chat.render(models[name].template)
+
+    assert render("reasoner", "none").endswith("<think></think>")
+    assert render("reasoner", "high").endswith("assistant\n")
+    assert render("plain", "none")
+    with pytest.raises(RequestError, match="amount of reasoning"):
+        render("plain", "high")
