@@ -13,6 +13,7 @@ import pluggy
 
 from hookspecs import API_VERSION, Config, ConfigError, Plugin, hooks
 from host.blame import FAULTS
+from host.keys import normalize
 from host.options import flag, options_of
 from host.validation import describe, suggest
 
@@ -29,10 +30,6 @@ class PluginClass:
     name: str
     cls: type[Plugin]
     hooks: tuple[str, ...]
-
-
-def normalize(name: str) -> str:
-    return name.strip().replace("-", "_")
 
 
 def distribution(entry: EntryPoint) -> str:

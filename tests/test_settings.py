@@ -96,6 +96,12 @@ def test_a_file_gives_options_and_plugins_and_flags_win(tmp_path, text):
     assert list(parse(f"--config {path} --plugins outer").plugins) == ["outer"]
 
 
+@pytest.mark.parametrize("value", ['["outer", "all-types"]', '"outer, all-types"'])
+def test_a_file_may_list_its_plugins(tmp_path, value):
+    (path := tmp_path / "host.toml").write_text(f"plugins = {value}")
+    assert list(parse(f"--config {path}").plugins) == ["outer", "all_types"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -105,6 +111,11 @@ def test_a_file_gives_options_and_plugins_and_flags_win(tmp_path, text):
         ("max-num-seqs = 1\nmax_num_seqs = 2", "given twice"),
         ('plugins = ["all_types"]\nshare = 0.1', r"share belongs in \[plugins.all_types\]"),
         ("[plugins.all_type]", "did you mean all_types"),
+        ('pluggins = ["all_types"]', r"did you mean plugins\?"),
+        ("[plugin.all_types]\nshare = 0.1", r"did you mean plugins\?"),
+        ("[all-types]\nshare = 0.1", r"did you mean \[plugins.all_types\]"),
+        ("[plugins.all_types]\nshar = 0.1", r"did you mean share\?"),
+        ("[plugins.all_types]\nplugins = []", "plugins belongs in the top level"),
         ("plugins = 3", "plugins must be"),
     ],
 )

@@ -122,15 +122,25 @@ def test_files_saved_on_windows_read_like_clean_ones(simulate, encoding):
     assert simulate(trace=trace, costs=costs.replace("\n", "\r\n").encode(encoding)) == clean
 
 
+def test_keys_may_have_hyphens(simulate):
+    trace = LINE.replace("_", "-").encode()
+    costs = json.dumps(ROUND | {"prefill_token": 10}).replace("_", "-").encode()
+    assert simulate(trace=trace, costs=costs)["first token, worst"] == [1 + 7 * 10]
+
+
 @pytest.mark.parametrize(
     ("bad", "problem"),
     [
         (LINE[:-1].encode(), "not JSON at column 54"),
-        (b"[]", "Expected `object`"),
+        (b"7", "Expected `object`"),
+        (b"[", "one whole object on each line"),
+        (b" {", "one whole object on each line"),
         (b'{"arrival": 1, "prompt_tokens": 8}', "output_tokens: this field is required"),
         (LINE.replace("8", "0").encode(), "prompt_tokens: Expected `int` >= 1"),
         (LINE.replace("0", "NaN").encode(), "arrival: Expected"),
-        (LINE.replace("}", ', "sesion_id": 1}').encode(), "unknown field `sesion_id`"),
+        (LINE.replace("}", ', "sesion_id": 1}').encode(), "did you mean session_id"),
+        (LINE.replace("}", ', "note": 1}').encode(), "'note'; there are arrival, prompt_tokens"),
+        (LINE.replace("}", ', "prompt-tokens": 1}').encode(), "prompt-tokens is given twice"),
         (LINE.replace("8", "131071").encode(), "131073 tokens exceeds --kv-cache-tokens"),
         (b"\xe9", "save it as UTF-8"),
     ],
@@ -145,6 +155,7 @@ def test_a_bad_line_is_reported_with_its_number(simulate, bad, problem):
     [
         ([], {"trace": b"\n"}, "holds no requests"),
         ([], {"costs": {"step": -1}}, "costs: step: Expected"),
+        ([], {"costs": {"jiter": 0}}, "costs: unknown key 'jiter'; did you mean jitter"),
         ([], {"costs": {"step": 0}}, "step or sequence must be above 0"),
         (["--trace", "missing.jsonl"], {}, "cannot read missing.jsonl"),
         (["trace.jsonl"], {}, "a trace follows --trace"),

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hookspecs import Config, ConfigError
-from host.loader import PluginClass, installed_plugins, normalize, require_installed
-from host.options import options_of
+from host.keys import normalize_keys
+from host.loader import PluginClass, installed_plugins, require_installed
+from host.options import options_of, split_list
 from host.validation import describe, suggest
 
 
@@ -21,7 +22,7 @@ class ConfigFile:
 
     def values(self, plugins: Sequence[PluginClass]) -> dict[str, Any]:
         """The options that the file gives to the host and to these plugins."""
-        homes = dict.fromkeys(options_of(Config), "the top level")
+        homes = dict.fromkeys([*options_of(Config), "plugins"], "the top level")
         tables = {"the top level": self.own}
         for plugin in plugins:
             homes |= dict.fromkeys(options_of(plugin.cls.Options), f"[plugins.{plugin.name}]")
@@ -29,7 +30,8 @@ class ConfigFile:
         for place, table in tables.items():
             for key in table:
                 if key not in homes:
-                    raise ConfigError(f"{self.path}: unknown key {key!r}{suggest(key, homes)}")
+                    known = [*homes, *(f"[plugins.{name}]" for name in installed_plugins())]
+                    raise ConfigError(f"{self.path}: unknown key {key!r}{suggest(key, known)}")
                 if homes[key] != place:
                     raise ConfigError(f"{self.path}: {key} belongs in {homes[key]}, not in {place}")
         return {key: value for table in tables.values() for key, value in table.items()}
@@ -39,6 +41,8 @@ def read_config_file(path: Path) -> ConfigFile:
     try:
         own = _normalized(tomllib.loads(path.read_text("utf-8-sig")))
         plugins = own.pop("plugins", {})
+        if isinstance(plugins, str):
+            plugins = split_list(plugins)
         if isinstance(plugins, list):
             plugins = {str(name): {} for name in plugins}
         tables = {name: _normalized(table) for name, table in _normalized(plugins).items()}
@@ -56,9 +60,4 @@ def read_config_file(path: Path) -> ConfigFile:
 def _normalized(table: object) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise ValueError("plugins must be a list of names, or [plugins.NAME] tables")
-    found = {}
-    for key, value in table.items():
-        if normalize(key) in found:
-            raise ValueError(f"{key} is given twice")
-        found[normalize(key)] = value
-    return found
+    return normalize_keys(table.items())

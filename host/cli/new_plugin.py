@@ -9,7 +9,8 @@ from pathlib import Path
 
 from hookspecs import ConfigError
 from host.cli.parser import Parser
-from host.loader import distribution, installed_plugins, normalize
+from host.keys import normalize
+from host.loader import distribution, installed_plugins
 
 KINDS = {
     "scheduler": "ShortestFirst",

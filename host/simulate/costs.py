@@ -30,7 +30,7 @@ def terms(spans: Iterable[Span]) -> Terms:
     return 1, sequences, context, tokens, pairs
 
 
-class Costs(Struct, frozen=True, forbid_unknown_fields=True):
+class Costs(Struct, frozen=True):
     """Each request in a step pays as one decode does. A chunk of a prompt adds its other tokens."""
 
     step: Seconds

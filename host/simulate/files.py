@@ -4,10 +4,13 @@ import json
 from pathlib import Path
 from typing import TypeVar
 
-from hookspecs import ConfigError
-from host.validation import convert
+from msgspec import Struct
 
-T = TypeVar("T")
+from hookspecs import ConfigError
+from host.keys import normalize_keys
+from host.validation import convert, suggest
+
+T = TypeVar("T", bound=Struct)
 
 
 def read_text(path: Path) -> str:
@@ -24,9 +27,14 @@ def read_text(path: Path) -> str:
 def parse_json(text: str, kind: type[T]) -> T:
     """Raises `ValueError`, with the field or the place at fault."""
     try:
-        return convert(json.loads(text), kind, strict=False)
+        data = json.loads(text, object_pairs_hook=normalize_keys)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}" if "\n" in text.strip() else f"column {error.colno}"
         raise ValueError(f"not JSON at {place}: {error.msg}") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    for key in data if isinstance(data, dict) else ():
+        if key not in (known := kind.__struct_fields__):
+            hint = suggest(key, known) or f"; there are {', '.join(known)}"
+            raise ValueError(f"unknown key {key!r}{hint}")
+    return convert(data, kind, strict=False)

@@ -14,7 +14,7 @@ from host.simulate.files import parse_json, read_text
 CONVERSATIONS, MEAN_TURNS, LONGEST_CONVERSATION = 16, 5, 4096
 
 
-class Arrival(Struct, frozen=True, forbid_unknown_fields=True):
+class Arrival(Struct, frozen=True):
     """A line of a trace. The prompts of one session are prefixes of one text."""
 
     arrival: Annotated[float, Meta(ge=0, le=1e10)]
@@ -29,6 +29,8 @@ def read_trace(path: Path, most_tokens: int) -> list[Arrival]:
     trace = []
     for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
         try:
+            if line.lstrip().startswith("[") or line.strip() == "{":
+                raise ValueError("a trace is JSON Lines, with one whole object on each line")
             if line.strip():
                 trace.append(one := parse_json(line.rstrip(), Arrival))
                 require_fit(one.prompt_tokens + one.output_tokens, most_tokens)
