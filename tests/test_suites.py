@@ -61,6 +61,7 @@ class TestPolicy(ServerFaults, PolicySuite):
             ("idles", BURSTS, "the plan runs nothing"),
             ("remembers the aborted", BURSTS, "may hold only view.prefills"),
             ("halves", BURSTS, "chunk_token_limit is 256.0"),
+            ("prefills once", "a_stream_that_was_parked_resumes", "the plan runs nothing"),
             ("idles", SERVER, "the host replaced a plan"),
             ("biases", SERVER, "outputs differ"),
             ("observes badly", SERVER, "faulty_policy failed in observe"),
@@ -171,4 +172,18 @@ def test_the_fake_scheduler_runs_the_steps_of_the_real_one(seed):
         fake.add(length, **fields)
     while real.core.num_active:
         assert content(fake.step()) == content(real.step())
+        if fake.decoding and len(fake.reports) % 5 == 0:
+            real.core.scheduler.remove(sequence := real.core.scheduler.decoding[0])
+            real.core.scheduler.add(sequence)
+            fake.remove(request := fake.decoding[0])
+            fake.put_back(request)
     assert not fake.prefills + fake.decoding
+
+
+def test_on_neither_scheduler_does_a_prompt_pass_one_that_has_no_room():
+    real = Rig(blocks=8, plan=lambda view: StepPlan(chunk_token_limit=4))
+    fake = FakeScheduler(real, FakeEngine(max_num_batched_tokens=16))
+    for number, length in enumerate([20, 20, 4]):
+        real.add(random_prompt(length, number))
+        fake.add(length).blocked = number == 1
+    assert fake.step().prefill_tokens == real.step().prefill_tokens == {"0": 4}

@@ -75,6 +75,6 @@ def test_the_tutorial_s_commands_work(tmp_path, tiny_checkpoint):
     output = (tmp_path / "log").read_text()
     assert status == 0, output
     assert "chat_first (hookhost-chat-first 0.1.0)" in output
-    assert " 8 passed in " in output
+    assert " 9 passed in " in output
     assert '"object":"text_completion"' in output
     assert list(tmp_path.glob("chat-first/dist/hookhost_chat_first-0.1.0-*.whl"))

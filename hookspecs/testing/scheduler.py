@@ -1,5 +1,6 @@
 """Runs a policy's plans on a fake clock, with no model and no KV cache."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Mapping
@@ -22,9 +23,11 @@ class FakeRequest:
     computed_tokens: int = 0
     running: bool = False
     blocked: bool = False
-    """Set it, and the prompt cannot run, as if the cache were full."""
+    """Set it, and the cache has no room for the prompt: neither it nor any after it can begin."""
     cached: int = 0
     """Set it, and so many tokens turn out to be in the prefix cache when the prompt begins."""
+    number: int = 0
+    """Its place in the order of arrival."""
 
     @property
     def finished(self) -> bool:
@@ -34,7 +37,7 @@ class FakeRequest:
 
 
 class FakeScheduler:
-    """A `SchedulerView` that follows plans as the host does, but never preempts.
+    """A `SchedulerView` that follows plans as the host does, but never preempts by itself.
 
     A plan that the host would replace with its default one raises here.
     """
@@ -59,11 +62,20 @@ class FakeScheduler:
 
     def add(self, length: int, max_tokens: int | None = 1, **fields: Any) -> FakeRequest:
         """A prompt arrives. Ids count up from "0", and keywords are those of `make_request`."""
-        name = str(next(self._numbers))
-        request = make_request([3] * length, name, max_tokens=max_tokens, **fields)
-        self.prefills.append(added := FakeRequest(request, self.clock(), length))
-        self.prefills.sort(key=_priority)
+        number = next(self._numbers)
+        request = make_request([3] * length, str(number), max_tokens=max_tokens, **fields)
+        self.put_back(added := FakeRequest(request, self.clock(), length, number=number))
         return added
+
+    def remove(self, request: FakeRequest) -> None:
+        """It leaves the queues and loses its KV, as when it is aborted, preempted or parked."""
+        (self.decoding if request in self.decoding else self.prefills).remove(request)
+        request.remaining_tokens += request.computed_tokens
+        request.running, request.computed_tokens = False, 0
+
+    def put_back(self, request: FakeRequest) -> None:
+        """One that was removed waits among the prefills, to compute all its tokens again."""
+        bisect.insort(self.prefills, request, key=_rank)
 
     def cost(self, decodes: int, chunks: Mapping[FakeRequest, int]) -> float:
         """The seconds that a step takes. Override it for another machine."""
@@ -73,8 +85,8 @@ class FakeScheduler:
         plan = self.policy.plan(self)
         assert isinstance(plan, StepPlan), f"the plan is {plan!r}, and not a StepPlan"
         decodes = self.decoding[:] if plan.run_decodes else []
-        contended = bool(self.decoding) and any(map(self._can_run, self.prefills))
         chunks = self._chunks(plan, self.token_budget - len(decodes))
+        could_prefill = self.begun or (self.prefills and self._has_room(self.prefills[0]))
         assert decodes or chunks, f"the plan runs nothing, so the host would replace it: {plan}"
 
         self.clock.advance(seconds := self.cost(len(decodes), chunks))
@@ -86,7 +98,7 @@ class FakeScheduler:
             prefill_tokens={one.request.request_id: count for one, count in chunks.items()},
             prefill_starts={one.request.request_id: one.computed_tokens for one in chunks},
             service_seconds=seconds,
-            contended=contended,
+            contended=bool(self.decoding and could_prefill),
         )
         for one, count in (dict.fromkeys(decodes, 1) | chunks).items():
             self._advance(one, count)
@@ -94,8 +106,8 @@ class FakeScheduler:
         self.policy.observe(report)
         return report
 
-    def _can_run(self, request: FakeRequest) -> bool:
-        return not request.blocked and (request.running or self.free_sequence_slots > 0)
+    def _has_room(self, request: FakeRequest) -> bool:
+        return not request.blocked and self.free_sequence_slots > 0
 
     def _chunks(self, plan: StepPlan, budget: int) -> dict[FakeRequest, int]:
         tokens, prompts, largest = (
@@ -107,14 +119,15 @@ class FakeScheduler:
         assert len(order) == len(self.prefills), "prefill_order may hold only view.prefills"
 
         chunks: dict[FakeRequest, int] = {}
-        for one in sorted(order, key=_priority):
+        admitting = True
+        for one in sorted(order, key=lambda one: one.request.priority):
             room = min(min(budget, tokens) - sum(chunks.values()), largest)
             if not room or len(chunks) == prompts:
                 break
-            if self._can_run(one):
-                if not one.running:
-                    one.running, one.computed_tokens = True, one.cached
-                    one.remaining_tokens -= one.cached
+            if not one.running and (admitting := admitting and self._has_room(one)):
+                one.running, one.computed_tokens = True, one.cached
+                one.remaining_tokens -= one.cached
+            if one.running:
                 chunks[one] = int(min(one.remaining_tokens, room))
         return chunks
 
@@ -126,15 +139,14 @@ class FakeScheduler:
         request.remaining_tokens = 1  # The token that has just been sampled.
         if request not in self.decoding:
             self.prefills.remove(request)
-            self.decoding.append(request)
-            self.decoding.sort(key=lambda one: (_priority(one), one.arrival_time))
+            bisect.insort(self.decoding, request, key=_rank)
         if request.finished:
             self.decoding.remove(request)
             request.running = False
 
 
-def _priority(request: FakeRequest) -> int:
-    return request.request.priority
+def _rank(request: FakeRequest) -> tuple[int, int]:
+    return request.request.priority, request.number
 
 
 def _limit(plan: StepPlan, name: str) -> float:

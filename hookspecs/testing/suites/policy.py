@@ -63,10 +63,24 @@ class PolicySuite(ServerSuite):
             while queues := [queue for queue in (scheduler.prefills, scheduler.decoding) if queue]:
                 queue = rng.choice(queues)
                 if rng.random() < 0.05:
-                    queue.pop(rng.randrange(len(queue))).running = False
+                    scheduler.remove(rng.choice(queue))
                 else:
                     self._step(scheduler, queue[0], "a request of a burst")
             scheduler.clock.advance(rng.choice([0, 1000]))
+
+    def test_a_stream_that_was_parked_resumes(self, scheduler: FakeScheduler) -> None:
+        """It leaves the queues with no report, and returns as a prompt."""
+        stream = scheduler.add(SHORT, max_tokens=30, session_id="slow")
+        for _ in range(3):
+            scheduler.add(600, max_tokens=5)
+        while not stream.finished:
+            decoding = stream in scheduler.decoding
+            self._step(scheduler, stream, "a stream that was parked")
+            if decoding and not stream.finished:
+                scheduler.remove(stream)
+                if scheduler.prefills or scheduler.decoding:
+                    scheduler.step()
+                scheduler.put_back(stream)
 
     def test_a_server_follows_its_plans_and_answers_as_a_plain_one(
         self, server: Server, expected: list[Any]

@@ -232,11 +232,13 @@ def test_priority_comes_before_turns():
     assert served(engine, 3) == [{"2": 256, "3": 256}] * 3
 
 
-def test_a_blocked_head_hands_its_lane_on():
+def test_a_prompt_without_room_hands_its_lane_to_one_that_has_begun():
     engine = Engine(streams=0, max_parallel_prefills=2)
-    engine.add(2000, blocked=True)
     engine.add(2000, 2000)
-    assert served(engine, 2) == [{"1": 256, "2": 256}] * 2
+    engine.step()
+    engine.add(2000, blocked=True)
+    engine.add(2000)
+    assert served(engine, 2) == [{"0": 256, "1": 256}] * 2
 
 
 def test_prompts_without_a_slot_do_not_shape_the_split():

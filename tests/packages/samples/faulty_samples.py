@@ -72,6 +72,10 @@ class Policy(Faulty):
                 known = [r for r in getattr(self, "order", []) if not r.finished]
                 self.order = [r for r in known if r not in view.decoding] or list(view.prefills)
                 return StepPlan(prefill_order=self.order)
+            case "prefills once":
+                self.streams = {*getattr(self, "streams", ()), *view.decoding}
+                new = [r for r in view.prefills if r not in self.streams]
+                return StepPlan(prefill_order=new, max_prefills=len(new))
             case "halves":
                 return StepPlan(chunk_token_limit=view.token_budget / 2)
             case "biases":
