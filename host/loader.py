@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import Distribution, EntryPoint, EntryPoints, distributions
@@ -68,7 +68,7 @@ def _label(one: Distribution) -> str:
     return f"a distribution without metadata in {one.locate_file('')}"
 
 
-def require_installed(name: str, installed: Mapping[str, object]) -> None:
+def require_installed(name: str, installed: Collection[str]) -> None:
     if name not in installed:
         names = ", ".join(installed) or "none"
         hint = suggest(name, installed) or "".join(f"; {a}: {b}" for a, b in scan()[1].items())

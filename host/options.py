@@ -9,7 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from hookspecs import ConfigError, Options
-from host.validation import from_plain
+from host.validation import from_plain, suggest
 
 LISTS = (inspect.ListType, inspect.VarTupleType, inspect.SetType, inspect.FrozenSetType)
 T = TypeVar("T", bound=Options)
@@ -63,7 +63,8 @@ class Option:
             return msgspec.convert(value, self.type, dec_hook=from_plain)
         except msgspec.ValidationError as error:
             choices = f" (named values: {', '.join(self.choices)})" if self.choices else ""
-            raise ConfigError(f"{flag(self.name)} {value!r}: {error}{choices}") from None
+            hint = suggest(str(value).lower(), self.choices)
+            raise ConfigError(f"{flag(self.name)} {value!r}: {error}{choices}{hint}") from None
 
 
 def options_of(kind: type[Options]) -> dict[str, Option]:

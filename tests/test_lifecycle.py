@@ -146,7 +146,7 @@ def test_plugins_are_destroyed_when_the_weights_then_fail_to_load(scene, tmp_pat
         ("serve --port http", "--port 'http'"),
         ("serve --plugins nope", "unknown plugin 'nope'"),
         ("serve --admin --host 0.0.0.0", "needs --api-key"),
-        ("swerve", "invalid choice"),
+        ("swerve", "did you mean serve?"),
         ("bench --workloads Z", "unknown workload 'Z'"),
     ],
 )

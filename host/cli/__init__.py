@@ -26,7 +26,7 @@ def main() -> None:
         commands.add_parser(name, help=summary, description=summary)
     configure_logging()
     try:
-        command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
+        command = parser.parse(sys.argv[1:2] or ["--help"]).command
         import_module(f"host.cli.{command.replace('-', '_')}").run(sys.argv[2:])
     except (ConfigError, EngineError) as error:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")

@@ -11,7 +11,7 @@ from host.bench.report import table
 from host.bench.rounds import measure
 from host.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from host.cli.outputs import check_drawing, check_outputs, show, write
-from host.cli.parser import Parser, positive_int
+from host.cli.parser import Parser, choose_workloads, positive_int
 from host.model_files import find_model
 from host.remote import DEFAULT_URL
 
@@ -41,11 +41,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--model", help="Default: each server's first.")
     add("--api-key", metavar="KEY", help="Sent to every server.")
     add("--seed", type=int, help="Default: a new one, so that no prompt is in a server's cache.")
-    args = parser.parse_intermixed_args(argv)
-    args.workloads = list(dict.fromkeys(name.strip().upper() for name in args.workloads.split(",")))
-    for name in args.workloads:
-        if name not in WORKLOADS:
-            raise ConfigError(f"unknown workload {name!r}; there are {', '.join(WORKLOADS)}")
+    args, unknown = parser.parse_known_intermixed_args(argv)
+    parser.refuse(unknown)
+    args.workloads = choose_workloads(args.workloads, WORKLOADS)
     if args.quantization and not args.limits:
         raise ConfigError("--quantization only tells --limits how the servers were started")
     return args

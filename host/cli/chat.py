@@ -31,7 +31,7 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--system-prompt", metavar="TEXT")
     parser.add_argument("--temperature", type=float, metavar="T")
     parser.add_argument("--max-tokens", type=positive_int, metavar="N")
-    args = parser.parse_args(argv)
+    args = parser.parse(argv)
 
     interactive = sys.stdin.isatty()
     with suppress(ImportError):

@@ -61,7 +61,7 @@ def run(argv: list[str]) -> None:
     parser = Parser("host new-plugin", "Write a small working plugin, with its tests, to ./NAME.")
     parser.add_argument("folder", type=Path, metavar="NAME", help="Its name, or a path to it.")
     parser.add_argument("--kind", required=True, choices=KINDS, help="What it extends.")
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse(argv)
     folder = arguments.folder
     name = _plugin_name(folder.name)
     _write(folder, _render(name, arguments.kind))

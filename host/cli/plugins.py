@@ -66,7 +66,7 @@ def _describe_apart(name: str) -> dict[str, Any]:
 def run(argv: list[str]) -> None:
     parser = Parser("host plugins", "List the installed plugins, or say why one cannot load.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
-    as_json = parser.parse_args(argv).json
+    as_json = parser.parse(argv).json
     plugins = [
         {
             "name": name,

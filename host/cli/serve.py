@@ -3,6 +3,7 @@
 import argparse
 import logging
 import signal
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -14,15 +15,17 @@ from host.cli.parser import Parser
 from host.engine.launcher import Launcher
 from host.engine.ranks import RankProcesses
 from host.loader import load_plugins
-from host.options import flag, options_of
+from host.options import options_of, split_list
 from host.settings import Settings, build_settings
-from host.validation import suggest
 
 logger = logging.getLogger(__name__)
 
 
-def parse_settings(argv: list[str]) -> Settings:
-    """Flags win over the file. The plugins are read first, since they bring flags of their own."""
+def parse_settings(argv: list[str], more_flags: Iterable[str] = ()) -> Settings:
+    """Flags win over the file. The plugins are read first, since they bring flags of their own.
+
+    `more_flags` are those of another command, which has taken them out of `argv`.
+    """
     first = Parser("host serve", add_help=False)
     first.add_argument("--config", type=Path, metavar="FILE.toml", help="Read options from a file.")
     first.add_argument(
@@ -30,8 +33,8 @@ def parse_settings(argv: list[str]) -> Settings:
     )
     early, _ = first.parse_known_args(argv)
     file = read_config_file(early.config) if early.config else ConfigFile()
-    names = ",".join(early.plugins or file.plugins).split(",")
-    plugins = load_plugins(name for name in names if name.strip())
+    plugins = load_plugins(split_list(",".join(early.plugins or file.plugins)))
+    from_file = file.values(plugins)
 
     description = "Serve a model over OpenAI's API. With --plugins, --help shows their flags too."
     parser = Parser("host serve", description, parents=[first], usage="%(prog)s [MODEL] [FLAGS]")
@@ -45,17 +48,11 @@ def parse_settings(argv: list[str]) -> Settings:
             options[option.name] = option
 
     arguments, unknown = parser.parse_known_args(argv)
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        hint = suggest(word, ["--plugins", "--config", *map(flag, options)])
-        raise ConfigError(f"unknown argument {word}{hint or '; a plugin flag needs its --plugins'}")
+    parser.refuse(unknown, more_flags, "; a plugin flag needs its --plugins")
     given = {n: parse_flag(options[n], text) for n, text in vars(arguments).items() if n in options}
-    if (
-        arguments.named is not None
-        and given.setdefault("model", arguments.named) != arguments.named
-    ):
-        raise ConfigError(f"two models are given: {arguments.named} and {given['model']}")
-    return build_settings(file.values(plugins) | given, plugins)
+    if (named := arguments.named) is not None and given.setdefault("model", named) != named:
+        raise ConfigError(f"two models are given: {named} and {given['model']}")
+    return build_settings(from_file | given, plugins)
 
 
 def lend_ranks(settings: Settings) -> None:

@@ -10,8 +10,10 @@ from pathlib import Path
 from hookspecs import Config, ConfigError
 from host.bench.workloads import WORKLOADS
 from host.cli.outputs import check_outputs, show, to_json, write
-from host.cli.parser import Parser, positive_int
+from host.cli.parser import Parser, choose_workloads, positive_int
 from host.cli.serve import parse_settings
+from host.keys import normalize
+from host.loader import installed_plugins, require_installed
 from host.options import flag, options_of, split_list
 from host.settings import Settings
 from host.simulate.compare import compare, table
@@ -32,7 +34,7 @@ SIMULATED = (
 )
 
 
-def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+def _parser() -> Parser:
     shared = ", ".join(map(flag, SIMULATED))
     parser = Parser(
         "host simulate",
@@ -58,11 +60,11 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--api-key", metavar="KEY", help="For --fit.")
     add("--json", metavar="FILE", help="Write the results as JSON too; - prints only that.")
     add("--plot", type=Path, metavar="FILE", help="Draw the latencies: .png or .svg.")
-    return parser.parse_known_args(argv)
+    return parser
 
 
 def _settings(argv: list[str]) -> Settings:
-    settings = parse_settings(argv)
+    settings = parse_settings(argv, _parser().flags)
     for name, option in options_of(Config).items():
         if name not in SIMULATED and (value := getattr(settings.config, name)) != option.default:
             if name == "model":
@@ -81,6 +83,8 @@ def _policies(specs: list[str] | None, common: list[str]) -> dict[str, Settings]
             name, *flags = shlex.split(spec)
         except ValueError:
             raise ConfigError(f"--policy {spec!r} must be a name, and then its flags") from None
+        for one in split_list(name):
+            require_installed(normalize(one), ["default", *installed_plugins()])
         plugin = [] if name == "default" else ["--plugins", name]
         policies[spec] = _settings([*common, *plugin, *flags])
         if name == "default" and policies[spec].plugins:
@@ -90,15 +94,14 @@ def _policies(specs: list[str] | None, common: list[str]) -> dict[str, Settings]
 
 def _loads(args: argparse.Namespace, most_tokens: int) -> dict[str, Driver]:
     loads: dict[str, Driver] = {}
-    for name in split_list(args.workloads or "") or ([] if args.trace else ["mix"]):
-        if name.lower() == "mix":
+    usual = [] if args.trace else ["mix"]
+    for name in choose_workloads(args.workloads, ["mix", *WORKLOADS]) if args.workloads else usual:
+        if name == "mix":
             if not 1e-6 <= args.rate < math.inf:
                 raise ConfigError(f"--rate {args.rate} must be a number from 0.000001 up")
             loads["mix"] = partial(run_trace, mixed_trace(args.requests, args.rate, args.seed))
-        elif name.upper() in WORKLOADS:
-            loads[name.upper()] = partial(run_workload, WORKLOADS[name.upper()])
         else:
-            raise ConfigError(f"unknown workload {name!r}; there are mix, {', '.join(WORKLOADS)}")
+            loads[name] = partial(run_workload, WORKLOADS[name])
     if "mix" not in loads and (args.requests, args.rate) != (REQUESTS, RATE):
         raise ConfigError("--requests and --rate shape only the mix; add mix to --workloads")
     if args.trace:
@@ -116,7 +119,7 @@ def _fit(args: argparse.Namespace, config: Config) -> None:
 
 
 def run(argv: list[str]) -> None:
-    args, common = _parse(argv)
+    args, common = _parser().parse_known_args(argv)
     if args.fit:
         _fit(args, _settings(common).config)
         return

@@ -1,0 +1,50 @@
+"""What the commands make of what people type. No server runs."""
+
+import pytest
+
+from hookspecs import ConfigError
+from host.cli import main
+from host.cli.parser import choose_workloads
+
+
+@pytest.fixture
+def error_of(monkeypatch, tmp_path):
+    """Runs `host` in this process and in an empty folder, and gives its last words."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("host.cli.configure_logging", lambda: None)
+
+    def run(line):
+        monkeypatch.setattr("sys.argv", ["host", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("new_plugin", "new-plugin"),
+        ("serve --plugin fair_share", "--plugins"),
+        ("serve --no-enable-prefix-cache", "--no-enable-prefix-caching"),
+        ("serve --dtype BF16", "bfloat16"),
+        ("chat --temprature=1", "--temperature"),
+        ("plugins --jsn", "--json"),
+        ("new-plugin mine --kind kv_connector", "kv-connector"),
+        ("bench --rouds 3", "--rounds"),
+        ("bench --workloads a,d00", "D0"),
+        ("simulate --polcy default", "--policy"),
+        ("simulate --max-num-seq 1", "--max-num-seqs"),
+        ("simulate --policy defalt", "default"),
+        ("simulate --workloads mixed", "mix"),
+    ],
+)
+def test_a_misspelt_word_names_the_nearest_right_one(error_of, line, meant):
+    assert error_of(line).endswith(f"; did you mean {meant}?")
+
+
+def test_workloads_may_be_listed_loosely_but_not_left_out():
+    assert choose_workloads(" b,,MIX, B,\r", ["mix", "A", "B"]) == ["B", "mix"]
+    with pytest.raises(ConfigError, match="unknown workload ','"):
+        choose_workloads(",", ["A"])
