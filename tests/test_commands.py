@@ -1,5 +1,7 @@
 """What the commands make of what people type. No server runs."""
 
+import socket
+
 import pytest
 
 from hookspecs import ConfigError
@@ -48,3 +50,15 @@ def test_workloads_may_be_listed_loosely_but_not_left_out():
     assert choose_workloads(" b,,MIX, B,\r", ["mix", "A", "B"]) == ["B", "mix"]
     with pytest.raises(ConfigError, match="unknown workload ','"):
         choose_workloads(",", ["A"])
+
+
+def test_a_run_that_fails_leaves_its_files_as_they_were(error_of, tmp_path):
+    (tmp_path / "old.html").write_text("kept")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"127.0.0.1:{unused.getsockname()[1]}"
+        outputs = "--json new.json --plot new.png --report old.html"
+        assert f"no answer from http://{url}" in error_of(f"bench {url} {outputs}")
+        assert "no answer" in error_of(f"simulate --fit {url} --costs new.json")
+        assert "cannot write no/such.json" in error_of(f"bench {url} --json no/such.json")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.html": "kept"}

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,12 +14,26 @@ from rich.table import Table
 from hookspecs import ConfigError
 
 
-def write(path: Path, data: bytes, mode: str = "wb") -> None:
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with path.open(mode) as file:
-            file.write(data)
+        yield
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write(path: Path, data: bytes) -> None:
+    with _writing(path):
+        path.write_bytes(data)
+
+
+def check_writable(path: Path) -> None:
+    """It leaves no file behind, since the run may yet fail."""
+    with _writing(path):
+        existed = path.exists()
+        path.open("ab").close()
+        if not existed:
+            path.resolve().unlink()
 
 
 def to_json(value: object) -> bytes:
@@ -27,7 +43,7 @@ def to_json(value: object) -> bytes:
 def check_outputs(args: argparse.Namespace) -> None:
     """Fail now, and not after the measurements."""
     if args.json not in (None, "-"):
-        write(Path(args.json), b"", "ab")
+        check_writable(Path(args.json))
     if args.plot:
         if args.plot.suffix not in (".png", ".svg"):
             raise ConfigError(f"--plot {args.plot} must end in .png or .svg")
@@ -37,7 +53,7 @@ def check_outputs(args: argparse.Namespace) -> None:
 def check_drawing(flag: str, path: Path) -> None:
     if not find_spec("matplotlib"):
         raise ConfigError(f"{flag} needs matplotlib: pip install matplotlib")
-    write(path, b"", "ab")
+    check_writable(path)
 
 
 def show(args: argparse.Namespace, report: object, table: Table) -> None:

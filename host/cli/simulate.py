@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hookspecs import Config, ConfigError
 from host.bench.workloads import WORKLOADS
-from host.cli.outputs import check_outputs, show, to_json, write
+from host.cli.outputs import check_outputs, check_writable, show, to_json, write
 from host.cli.parser import Parser, choose_workloads, positive_int
 from host.cli.serve import parse_settings
 from host.keys import normalize
@@ -112,7 +112,7 @@ def _loads(args: argparse.Namespace, most_tokens: int) -> dict[str, Driver]:
 def _fit(args: argparse.Namespace, config: Config) -> None:
     if not args.costs or args.policy or args.trace or args.workloads or args.json or args.plot:
         raise ConfigError("--fit only writes the file that --costs names; simulate afterwards")
-    write(args.costs, b"", "ab")
+    check_writable(args.costs)
     costs = asyncio.run(fit_server(args.fit, args.api_key, config.max_num_batched_tokens))
     write(args.costs, to_json(costs))
     print(f"Wrote {args.costs}: {costs.source}.")
