@@ -1,11 +1,12 @@
 """What the commands make of what people type. No server runs."""
 
+import io
 import socket
 
 import pytest
 
 from hookspecs import ConfigError
-from host.cli import main
+from host.cli import chat, main
 from host.cli.parser import choose_workloads
 
 
@@ -62,3 +63,35 @@ def test_a_run_that_fails_leaves_its_files_as_they_were(error_of, tmp_path):
         assert "no answer" in error_of(f"simulate --fit {url} --costs new.json")
         assert "cannot write no/such.json" in error_of(f"bench {url} --json no/such.json")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.html": "kept"}
+
+
+@pytest.fixture
+def converse(monkeypatch):
+    """Pipes bytes into `host chat`, whose server always reasons. Gives the last history sent."""
+    histories = []
+
+    async def stream(self, path, body):
+        histories.append([message["content"] for message in body["messages"]])
+        for delta in {"reasoning": "[b]Hm\x1b", "content": None}, {"content": "Yes"}:
+            yield {"choices": [{"delta": delta}]}
+
+    def run(typed):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8", newline="\n"))
+        chat.run(["--model", "any"])
+        return histories[-1]
+
+    monkeypatch.setattr("host.remote.Remote.stream", stream)
+    return run
+
+
+def test_chat_shows_reasoning_dimmed_on_stderr_and_forgets_it(converse, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert converse(b"One\nTwo\n") == ["One", "Yes", "Two"]
+    shown = capsys.readouterr()
+    assert shown.out == "Yes\nYes\n"
+    assert shown.err == "\x1b[2m[b]Hm\x1b[0m\n" * 2
+
+
+def test_chat_reads_questions_that_were_saved_on_windows(converse):
+    assert converse("One\r\n\r\nZoë\r\n".encode("utf-8-sig")) == ["One", "Yes", "Zoë"]

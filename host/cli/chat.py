@@ -1,10 +1,13 @@
 """`host chat`."""
 
 import asyncio
+import io
 import re
 import sys
 from contextlib import suppress
 from typing import Any
+
+from rich.console import Console
 
 from host.cli.parser import Parser, positive_int
 from host.remote import DEFAULT_URL, Remote, RemoteError
@@ -13,12 +16,20 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # They could 
 
 
 async def _answer(remote: Remote, body: dict[str, Any]) -> str:
-    reply = ""
+    """Reasoning is only shown: it is no part of the reply, and so stays out of the history."""
+    reply, aside, mid_thought = "", Console(stderr=True, style="dim", highlight=False), False
     async for event in remote.stream("/v1/chat/completions", body):
         for choice in event.get("choices", []):
-            text = choice.get("delta", {}).get("content") or ""
-            print(CONTROL_CHARACTERS.sub("", text), end="", flush=True)
-            reply += text
+            delta = choice.get("delta", {})
+            if thought := delta.get("reasoning"):
+                aside.out(CONTROL_CHARACTERS.sub("", thought), end="")
+                mid_thought = not thought.endswith("\n")
+            if text := delta.get("content"):
+                if mid_thought:
+                    aside.line()
+                    mid_thought = False
+                print(CONTROL_CHARACTERS.sub("", text), end="", flush=True)
+                reply += text
     print()
     return reply
 
@@ -34,6 +45,8 @@ def run(argv: list[str]) -> None:
     args = parser.parse(argv)
 
     interactive = sys.stdin.isatty()
+    if not interactive and isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
     with suppress(ImportError):
         import readline  # noqa: F401  (It gives `input` line editing and history.)
     history = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
