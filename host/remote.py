@@ -19,6 +19,7 @@ class RemoteError(ConfigError):
 
 class Remote:
     def __init__(self, url: str, api_key: str | None, timeout: float | None = None) -> None:
+        url = url.strip()
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._http = httpx.AsyncClient(
             headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},

@@ -3,9 +3,13 @@ import json
 import re
 import socket
 
+import pytest
+
+from hookspecs import ConfigError
 from host.bench.limits import Limits, Machine, Shape
 from host.bench.report import summarize
 from host.bench.workloads import Figure
+from host.cli import bench
 from support import only_error, run_host
 
 
@@ -58,7 +62,9 @@ def test_a_server_that_is_not_there_gives_one_line():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         url = f"127.0.0.1:{unused.getsockname()[1]}"
-        assert f"no answer from http://{url}" in only_error(run_host("bench", url))
+        assert f"no answer from http://{url}: ConnectError" in only_error(
+            run_host("bench", f" {url}\r")
+        )
 
 
 def test_limits_are_the_slower_of_reading_and_arithmetic():
@@ -74,7 +80,7 @@ def test_limits_are_the_slower_of_reading_and_arithmetic():
     assert summarize("C", Figure("first token", "s"), [[10], [5]], 1).shares == [0.1, 0.2]
 
 
-def test_limits_refuse_a_model_that_they_would_get_wrong(tiny_checkpoint):
-    assert "needs a dense" in only_error(
-        run_host("bench", "--limits", tiny_checkpoint("qwen3_moe"))
-    )
+def test_limits_read_only_the_config_and_refuse_one_that_they_would_get_wrong(tmp_path):
+    (tmp_path / "config.json").write_bytes(b'\xef\xbb\xbf{\r\n"model_type": "qwen3_moe"}\r\n')
+    with pytest.raises(ConfigError, match=r"needs a dense .*qwen3_moe"):
+        bench.run(["--limits", str(tmp_path)])

@@ -56,7 +56,7 @@ def run(argv: list[str]) -> None:
         check_drawing("--report", args.report)
     limits = None
     if args.limits:
-        shape = Shape.of(find_model(args.limits, weights=False))
+        shape = Shape.of(find_model(args.limits, dummy=True))
         limits = Limits(Machine.measure(), shape, args.quantization)
     seed = secrets.randbits(32) if args.seed is None else args.seed
     report, traces = asyncio.run(
