@@ -107,11 +107,11 @@ class Load:
             stream.output_tokens = usage.get("completion_tokens", len(stream.arrivals))
             if not stream.arrivals or stream.output_tokens < max_tokens:
                 got = f"{stream.output_tokens} of {max_tokens} tokens"
-                raise RemoteError(f"{self._remote.url} gave {got}; it must honour ignore_eos")
+                raise RemoteError(f"{self._server} gave {got}; it must honour ignore_eos")
             details = usage.get("prompt_tokens_details") or {}
             stream.cached_tokens = details.get("cached_tokens") or 0
             if stream.cached_tokens > seen + stream.prompt_tokens / 8:
-                raise RemoteError(f"{self._remote.url} had a prompt in its cache; change --seed")
+                raise RemoteError(f"{self._server} had a prompt in its cache; change --seed")
             stream.ended = True
         except Exception as error:
             self._error = error

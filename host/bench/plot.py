@@ -27,7 +27,7 @@ def draw_results(report: Report) -> bytes:
         panel.set_title(title, loc="left")
         panel.set_yticks(places, [server.name for server in report.servers], parse_math=False)
         panel.invert_yaxis()
-    return _encoded(figure, "png")
+    return encoded(figure, "png")
 
 
 def draw_arrivals(servers: Sequence[Server], traces: Traces, kind: str) -> bytes:
@@ -41,10 +41,10 @@ def draw_arrivals(servers: Sequence[Server], traces: Traces, kind: str) -> bytes
             _draw(panel, streams)
         panels[-1, column].set_xlabel("seconds")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
-    return _encoded(figure, kind)
+    return encoded(figure, kind)
 
 
-def _encoded(figure: Figure, kind: str) -> bytes:
+def encoded(figure: Figure, kind: str) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format=kind)
     return image.getvalue()

@@ -23,7 +23,7 @@ class Spread(Struct):
         return cls(statistics.median(rounds), min(rounds), max(rounds), rounds)
 
     def text(self, unit: str) -> str:
-        return f"{_number(self.median)}{unit} ({_number(self.low)} to {_number(self.high)})"
+        return f"{rounded(self.median)}{unit} ({rounded(self.low)} to {rounded(self.high)})"
 
 
 class Result(Struct):
@@ -54,7 +54,7 @@ class Report(Struct):
     machine: Machine | None = None
 
 
-def _number(value: float) -> str:
+def rounded(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
@@ -93,7 +93,7 @@ def cells(report: Report) -> list[list[str]]:
     if report.machine:
         rows[0] += ["Hardware's limit", "Shares of it"]
         for row, result in zip(rows[1:], report.results, strict=True):
-            row.append(f"{_number(result.limit)} {result.unit}" if result.limit else "")
+            row.append(f"{rounded(result.limit)} {result.unit}" if result.limit else "")
             row.append(", ".join(f"{share:.0%}" for share in result.shares))
     return rows
 

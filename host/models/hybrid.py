@@ -22,6 +22,7 @@ from host.ops.interface import (
     PagedBatch,
 )
 
+Kind = Literal["linear_attention", "full_attention", "indexed_attention"]
 KV, RECURRENT = 0, 1
 """Places among the state groups."""
 
@@ -36,9 +37,7 @@ class HybridConfig(ModelConfig, frozen=True, kw_only=True):
     hidden_act: Literal["silu", "swish"] = "silu"
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
-    layer_types: list[Literal["linear_attention", "full_attention", "indexed_attention"]] | None = (
-        None
-    )
+    layer_types: list[Kind] | None = None
     full_attention_interval: Count = 4
     linear_conv_kernel_dim: Count = 4
     linear_num_key_heads: Count = 16

@@ -131,8 +131,8 @@ class Builder:
         split = split if ranks.size > 1 else None
         width = inputs // ranks.size if split == "inputs" else inputs
         sizes = [n // ranks.size if split == "outputs" else n for n in parts.values()]
-        quantized = self.quantized and not exact
-        layer = self.ops.linear(width, sizes, torch.int8 if quantized else self.dtype, gate=gate)
+        dtype = self.dtype if exact else self.matrix_dtype
+        layer = self.ops.linear(width, sizes, dtype, gate=gate)
         if split == "inputs":
             layer = SplitInputs(layer, ranks)
         for part, (name, outputs) in enumerate(parts.items()):
@@ -140,7 +140,7 @@ class Builder:
             own = (slice(None), ranks.share(inputs)) if split == "inputs" else rows
             load = partial(layer.load, part)
             self.weights[f"{name}.weight"] = Weight(
-                (outputs, inputs), self.dtype, load, own, quantized=quantized
+                (outputs, inputs), self.dtype, load, own, quantized=dtype == torch.int8
             )
             if bias:
                 load = partial(layer.load_bias, part)

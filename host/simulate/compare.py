@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from host.bench.load import Traces
+from host.bench.report import rounded
 from host.bench.workloads import Figure
 from host.settings import Settings
 from host.simulate.costs import Costs
@@ -61,6 +62,6 @@ def table(comparison: Comparison) -> Table:
     for policy in comparison.policies:
         result.add_column(Text(policy), max_width=32, overflow="fold")
     for row in comparison.results:
-        values = [f"{v:.0f}" if v >= 100 or not row.unit else f"{v:#.3g}" for v in row.values]
+        values = [rounded(v) if row.unit else f"{v:.0f}" for v in row.values]
         result.add_row(Text(row.workload), row.figure, *(f"{v} {row.unit}" for v in values))
     return result

@@ -1,6 +1,5 @@
 """Draws the policies' latencies."""
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from host.bench.load import Stream, Traces
+from host.bench.plot import encoded
 from host.simulate.compare import Comparison
 from host.simulate.loads import first_tokens, gaps
 
@@ -38,9 +38,7 @@ def draw_comparison(comparison: Comparison, traces: Traces, kind: str) -> bytes:
     for label in legend.get_texts():
         label.set_parse_math(False)
     figure.suptitle(f"Simulated. Costs: {comparison.costs.source}", parse_math=False)
-    image = io.BytesIO()
-    figure.savefig(image, format=kind)
-    return image.getvalue()
+    return encoded(figure, kind)
 
 
 def _draw_output(panel: Axes, streams: Sequence[Stream], style: dict[str, Any]) -> None:

@@ -36,6 +36,10 @@ class Place:
     """How many share this machine."""
     meeting: Meeting | None = None
 
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.local_ranks
+
 
 class Tagged(Struct, frozen=True, tag=True, array_like=True):
     pass

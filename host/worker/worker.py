@@ -38,8 +38,7 @@ class WorkerContext(PluginContext):
 
     def __init__(self, name: str, services: Services, place: orders.Place, calls: Calls) -> None:
         super().__init__(name, services)
-        self.rank, self.world_size = place.rank, place.world_size
-        self.local_rank = place.rank % place.local_ranks
+        self.rank, self.local_rank, self.world_size = place.rank, place.local_rank, place.world_size
         self.device = CPU  # Until `host_worker_prepare` has run.
         self._calls = calls
 
@@ -65,8 +64,7 @@ class Worker:
         for name in self._contexts:
             self._call(name, "host_worker_prepare")
         threads = config.threads or max(machine.usable_cores() // place.local_ranks, 1)
-        local_rank = place.rank % place.local_ranks
-        device = select_device(config.device, config.ops, local_rank, place.local_ranks)
+        device = select_device(config.device, config.ops, place.local_rank, place.local_ranks)
         ops = select_ops(config.ops, threads, device)
         self._ranks = ranks = join_group(place, device)
         for name, context in self._contexts.items():
@@ -94,8 +92,8 @@ class Worker:
 
         # Other ranks and providers of rows need the host within a step, and its tokens before it.
         alone = ranks.size == 1 and not any(w.provided for w in self._weights.places.values())
-        captures = ops.captures and alone and model_config.capturable
-        self.overlaps = ops.overlaps and alone and model_config.capturable
+        unattended = alone and model_config.capturable
+        captures, self.overlaps = ops.captures and unattended, ops.overlaps and unattended
         caches = {  # With one more block, for a captured step's padding.
             g.name: lazy_zeros((blocks[g.kind] + captures, *g.block.shape), g.block.dtype, device)
             for g in groups
