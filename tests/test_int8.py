@@ -45,6 +45,12 @@ def test_every_family_is_rounded_and_no_more(tiny_checkpoint, family):
     assert 0 < (exact - rounded).abs().median() < 0.1 * exact.std()
 
 
+def test_a_matrix_that_is_stored_interleaved_is_sized_as_rounded(tiny_checkpoint):
+    weights = load(tiny_checkpoint("qwen3_5"), quantization="int8").weights.places
+    query = next(weight for name, weight in weights.items() if name.endswith("q_proj.weight"))
+    assert query.nbytes == query.shape[0] * query.shape[1] * 34 / 32
+
+
 def test_it_is_part_of_the_fingerprint(tiny_checkpoint):
     plain, rounded = (Engine(tiny_checkpoint(), quantization=q) for q in (None, "int8"))
     assert plain.executor.fingerprint != rounded.executor.fingerprint

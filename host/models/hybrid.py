@@ -4,6 +4,7 @@ Their norms store each weight less one, except the delta net's own.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -191,4 +192,4 @@ def _interleave(build: Builder, name: str, other: str, heads: int) -> None:
         for weight, half in zip((first, second), halves, strict=True):
             weight.load(half.flatten(0, 1))
 
-    build.weights[name] = Weight((2 * first.shape[0], *first.shape[1:]), first.dtype, load)
+    build.weights[name] = replace(first, shape=(2 * first.shape[0], *first.shape[1:]), load=load)
