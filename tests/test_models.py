@@ -106,6 +106,9 @@ def test_a_head_of_its_own_wins_over_a_config_that_says_tied(folder):
     ("changes", "named"),
     [
         ({"model_type": "unheard_of"}, "'unheard_of' is not supported"),
+        ({"model_type": "Lama"}, r"did you mean llama\?"),
+        ({"model_type": None}, "model_type: this field is required"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types has fewer"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),

@@ -29,7 +29,9 @@ FAMILIES: dict[str, type[ModelConfig]] = {
 
 def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     """Read a config.json. Only the fallback has transformers do so, which takes seconds."""
-    family = FAMILIES.get(str(raw.get("model_type")).removesuffix("_text"))
+    if not raw.get("model_type"):
+        raise ConfigError("config.json: model_type: this field is required")
+    family = FAMILIES.get(str(raw["model_type"]).removesuffix("_text"))
     if family and isinstance(text := raw.get("text_config"), Mapping):  # It is multimodal.
         outer = ("tie_word_embeddings", "quantization_config")
         raw = {**text, **{key: raw[key] for key in outer if raw.get(key)}}

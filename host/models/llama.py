@@ -12,8 +12,6 @@ from host.models.model import Builder, Model, ModelConfig, StateGroup
 from host.models.rope import Positive, RopeParameters, rope_table
 from host.ops.interface import AttentionLayer, PagedBatch
 
-LayerTypes = list[Literal["full_attention", "sliding_attention"]]
-
 
 class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     hidden_size: Count
@@ -66,6 +64,17 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
 
     def build(self, builder: Builder) -> Model:
         return Decoder(self, builder)
+
+
+class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
+    """Of the families that may list which layers have a sliding window."""
+
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError("layer_types has fewer than num_hidden_layers entries")
 
 
 class Layer:

@@ -1,14 +1,13 @@
 """Mistral: Llama with a sliding window in every layer, or in those that it lists."""
 
 from hookspecs import Count
-from host.models.llama import LayerTypes, LlamaConfig
+from host.models.llama import WindowedConfig
 
 
-class MistralConfig(LlamaConfig, frozen=True, kw_only=True):
+class MistralConfig(WindowedConfig, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Count = 131_072
     sliding_window: Count | None = 4096
-    layer_types: LayerTypes | None = None
 
     def window(self, layer: int) -> int | None:
         slides = not self.layer_types or self.layer_types[layer] == "sliding_attention"

@@ -1,16 +1,15 @@
 """Qwen2: Llama with biases on Q, K and V, and an optional sliding window in the upper layers."""
 
 from hookspecs import Count
-from host.models.llama import LayerTypes, LlamaConfig
+from host.models.llama import WindowedConfig
 
 
-class Qwen2Config(LlamaConfig, frozen=True, kw_only=True):
+class Qwen2Config(WindowedConfig, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = 32
     max_position_embeddings: Count = 32_768
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
     max_window_layers: int = 28
-    layer_types: LayerTypes | None = None
 
     @property
     def qkv_bias(self) -> bool:

@@ -15,6 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from host.models.fallback.decoder import Decoder
 from host.models.fallback.network import Unsupported, make_network, refusing
 from host.models.model import Builder, Model, ModelConfig, text_name
+from host.validation import suggest
 
 ATTENTION_TYPES = {"full_attention", "sliding_attention"}
 # These change a model only at positions that the trial at start-up does not reach.
@@ -76,10 +77,12 @@ def _outline(text: str) -> Outline:
 
 def fallback_config(raw: Mapping[str, Any]) -> ModelConfig:
     """Refuses what can be told from the config. `Decoder` tries the rest."""
-    name, text = str(raw.get("model_type")), json.dumps(raw, sort_keys=True)
+    name, text = str(raw["model_type"]), json.dumps(raw, sort_keys=True)
     with refusing(name):
         if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            raise Unsupported(f"transformers {transformers.__version__} has no such causal model")
+            version = transformers.__version__
+            hint = suggest(name.lower(), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+            raise Unsupported(f"transformers {version} has no such causal model{hint}")
         network = _outline(text).network
         config = network.config
         if others := set(getattr(config, "layer_types", None) or []) - ATTENTION_TYPES:
