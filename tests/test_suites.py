@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from hookspecs import EngineError, StepPlan
-from hookspecs.testing import FakeEngine, FakeScheduler, load_plugin, random_prompt
+from hookspecs.testing import FakeEngine, FakeScheduler, Server, load_plugin, random_prompt
 from hookspecs.testing.suites import ConnectorSuite, GenerateSuite, PolicySuite, WorkerSuite
 from rig import Rig
 
@@ -187,3 +187,17 @@ def test_on_neither_scheduler_does_a_prompt_pass_one_that_has_no_room():
         real.add(random_prompt(length, number))
         fake.add(length).blocked = number == 1
     assert fake.step().prefill_tokens == real.step().prefill_tokens == {"0": 4}
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "authorization"),
+    [("--api-key=k", "", "Bearer k"), ("--device auto", "0", None)],
+)
+def test_a_test_s_server_sees_no_gpu_unasked_and_gets_its_key(
+    monkeypatch, flags, gpus, authorization
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    stand_in = 'echo "Serving on [$CUDA_VISIBLE_DEVICES] at http://127.0.0.1"; exec sleep 60'
+    with Server("model", *flags.split(), prefix=["sh", "-c", stand_in]) as server:
+        assert f"[{gpus}]" in server.log
+        assert server.http.headers.get("Authorization") == authorization

@@ -1,5 +1,6 @@
 """A real `host serve`, in a subprocess."""
 
+import argparse
 import os
 import random
 import re
@@ -43,8 +44,18 @@ def free_port(run: int = 1) -> int:
             return first
 
 
+def _value_of(flag: str, flags: Sequence[str]) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(flag, dest="value", nargs="?")
+    value: str | None = parser.parse_known_args(flags)[0].value
+    return value
+
+
 class Server:
     """Serves `model` on a free loopback port, until `stop` or the end of a `with` block.
+
+    Results on a GPU depend on the batch, so it sees none unless `--device` is among the flags, or
+    `env` sets `CUDA_VISIBLE_DEVICES`.
 
     `prefix` is a command that runs the server, such as `taskset` or `ip netns exec`.
     """
@@ -56,13 +67,15 @@ class Server:
         env: Mapping[str, str] | None = None,
         prefix: Sequence[str] = (),
     ) -> None:
+        # Not `--device=cpu`, which a plugin that replaces the engine may refuse.
+        gpus = {} if _value_of("--device", flags) else {"CUDA_VISIBLE_DEVICES": ""}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (It lives as long as this object.)
         self.process = subprocess.Popen(
             [*prefix, sys.executable, "-m", "host", "serve", str(model), "--port", "0", *flags],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            env={**os.environ, **(env or {})},
+            env={**os.environ, **gpus, **(env or {})},
         )
         try:
             self.url = wait_until(self._announced_url)
@@ -70,8 +83,8 @@ class Server:
             self.stop()
             raise
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
-        if "--api-key" in flags:
-            self.http.headers["Authorization"] = f"Bearer {flags[flags.index('--api-key') + 1]}"
+        if key := _value_of("--api-key", flags):
+            self.http.headers["Authorization"] = f"Bearer {key}"
 
     @property
     def log(self) -> str:

@@ -12,8 +12,7 @@ from hookspecs.testing import Server, plugin_flags, random_prompt
 PROMPTS = [random_prompt(length, "suite") for length in (700, 2, 33, 34, 64, 150, 300, 500)]
 """Some end at a block's edge. Together they overfill the cache of `SMALL`."""
 ASKED = {"max_tokens": 12, "seed": 1, "logprobs": 2, "ignore_eos": True}
-SMALL = "--device=cpu", "--threads=1", "--kv-cache-tokens=1536"
-"""On a GPU, outputs depend on the batch, so a sound plugin would fail the comparisons."""
+SMALL = "--threads=1", "--kv-cache-tokens=1536"
 
 
 class Suite:

@@ -9,7 +9,8 @@ import pytest
 from hookspecs.testing import Server, only_error, random_prompt, run_host, wait_until
 
 ASKED = {"prompt": [*random_prompt(100), 2, 9], "max_tokens": 8, "seed": 1, "logprobs": 2}
-OFFLOAD = "--threads=1", "--plugins=ple_offload"
+# With a --device, Server hides no GPU, so it is the plugin that hides them from its process.
+OFFLOAD = "--threads=1", "--device=cpu", "--plugins=ple_offload"
 
 
 def tables(server):

@@ -62,6 +62,7 @@ def test_engines_in_one_process_see_only_their_own_extensions(scene, tiny_checkp
     def start(name):
         return LLM(
             tiny_checkpoint(),
+            device="cpu",
             plugins=["worker_ext"],
             worker_extension_cls=f"sample_extensions:{name}",
             tensor_parallel_size=scene.ranks,
