@@ -133,6 +133,18 @@ def test_sigterm_during_an_init_that_is_stuck_undoes_the_earlier_ones(scene, tin
     assert scene.journals() == [[*A_BEGINS, "InitSticks stuck", "A destroy"]] * scene.ranks
 
 
+def test_an_extension_gets_the_device_that_is_chosen_after_its_prepare():
+    class Worker(FakeWorker):
+        device, tp_group = "cpu", "a group"
+
+    with Worker() as worker:
+        extensions = Extensions(["sample_extensions.Placed"], worker)
+        extensions.prepare()
+        worker.device = "cuda:1"
+        extensions.init()
+        assert extensions.call("place", [], {}) == "cuda:1"
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [

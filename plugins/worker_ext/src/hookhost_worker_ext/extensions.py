@@ -29,11 +29,11 @@ class Extension:
         cls = _import(name)
         for attribute in attributes.keys() & dir(cls):
             raise ConfigError(f"{name} defines {attribute}, which is the worker's")
-        self._instance: Any = object.__new__(cls)
-        self._instance.__dict__.update(attributes)
+        self.instance: Any = object.__new__(cls)
+        self.instance.__dict__.update(attributes)
         self.hooks = {hook: self._hook(hook) for hook in HOOKS if hasattr(cls, hook)}
         self.methods = {
-            method: getattr(self._instance, method)
+            method: getattr(self.instance, method)
             for method, member in inspect.getmembers(cls, inspect.isroutine)
             if callable(member) and not method.startswith("_") and method not in HOOKS
         }
@@ -52,7 +52,7 @@ class Extension:
             raise ConfigError(problem) from None
 
     def _hook(self, hook: str) -> Callable[[], object]:
-        method: Callable[[], object] = getattr(self._instance, hook)
+        method: Callable[[], object] = getattr(self.instance, hook)
         lazy = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
         if any(test(method) for test in lazy):
             raise ConfigError(f"{self.name}.{hook} is async or a generator, and would never run")
@@ -96,6 +96,7 @@ class Extensions:
         if self._all and not self._worker.tp_group:
             _make_group_of_one()
         for extension in self._all:
+            extension.instance.__dict__["device"] = self._worker.device  # It was not yet chosen.
             extension.run(INIT)
             if DESTROY in extension.hooks:
                 self._worker.defer(extension.hooks[DESTROY])

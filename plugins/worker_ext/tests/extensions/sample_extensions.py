@@ -57,6 +57,14 @@ class B(Plain):
         return hasattr(self, "describe")
 
 
+class Placed:
+    def init_worker_extension(self):
+        self.allocated_on = self.device
+
+    def place(self):
+        return self.allocated_on
+
+
 class Sampler:
     def init_worker_extension(self):
         self.stopped = threading.Event()
