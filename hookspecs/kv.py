@@ -81,7 +81,7 @@ class KVConnector(Protocol):
         """Once for each `match`: nothing more will be loaded. `failure` is of its own load."""
 
     def wants_export(self, request: RequestView) -> bool:
-        """Once, on arrival."""
+        """Once, on arrival, before `match`."""
 
     def export(self, request: RequestView, lease: Lease) -> Export | None:
         """The prompt has been computed. The lease holds all of it but the last token.

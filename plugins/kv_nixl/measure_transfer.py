@@ -6,7 +6,6 @@ python plugins/kv_nixl/measure_transfer.py [MODEL]
 import multiprocessing
 import os
 import random
-import socket
 import statistics
 import sys
 import time
@@ -21,7 +20,7 @@ from msgspec import msgpack
 
 from hookhost_kv_nixl.agents import Owner, Piece, Reader, merge
 from hookhost_kv_nixl.wire import Endpoint
-from hookspecs.testing import Server
+from hookspecs.testing import Server, free_port
 
 BLOCK_BYTES, BLOCKS = 760_320, 64  # 2,048 tokens of SmolLM2-135M.
 SMALL_BYTES = BLOCK_BYTES // 32
@@ -69,8 +68,7 @@ def measure_reads(figures: Figures) -> None:
 
 
 def measure_servers(model: str, figures: Figures) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        channel = f"127.0.0.1:{probe.getsockname()[1]}"
+    channel = f"127.0.0.1:{free_port()}"
     flags = "--plugins", "kv_nixl", "--nixl-peers", channel
     with (
         Server(model, *flags, "--nixl-side-channel", channel) as prefill,

@@ -1,6 +1,7 @@
 """A prefill server and a decode server, on good days and on the bad ones that users report."""
 
 import itertools
+import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -169,9 +170,7 @@ def test_a_lease_outlives_an_abort_just_after_the_prefill(prefill, decode, alone
     body = {"prompt": prompt, "max_tokens": 3000, "ignore_eos": True, "stream": True}
     body["kv_transfer_params"] = {"do_remote_decode": True}
     with prefill.http.stream("POST", "/v1/completions", json=body) as stream:
-        params = httpx.Response(200, text=next(stream.iter_lines())[6:]).json()[
-            "kv_transfer_params"
-        ]
+        params = json.loads(next(stream.iter_lines()).removeprefix("data: "))["kv_transfer_params"]
     wait_until(lambda: prefill.metric("num_requests_running") == 0)
     assert prefill.metric("kv_cache_usage_perc") > 0
     assert decode.answer(prompt, params) == (alone(prompt), 99)

@@ -14,7 +14,7 @@ from msgspec import msgpack
 from hookhost_kv_nixl import channel, wire
 from hookhost_kv_nixl.holds import Holds
 from hookhost_kv_nixl.options import NixlOptions
-from hookhost_kv_nixl.params import FIELD, Params, Source, read_params
+from hookhost_kv_nixl.params import FIELD, Params, Wish, read_params
 from hookspecs import EngineContext, Export, Lease, Load, RequestView
 
 HEARTBEAT_SECONDS = 0.2
@@ -35,7 +35,7 @@ class Connector:
         self._engine = engine
         self._secret = secrets.token_bytes()
         self._notifier = channel.Notifier()
-        self._sources: dict[RequestView, Source] = {}
+        self._wishes: dict[RequestView, Wish] = {}  # From a request's arrival until `forget`.
         self._failures = engine.metrics.counter("nixl_num_failed_transfers", "Loads that failed.")
         endpoints = [msgpack.decode(one, type=wire.Endpoint) for one in handshakes if one]
         self._holds = Holds(
@@ -47,13 +47,12 @@ class Connector:
             threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def match(self, request: RequestView) -> int:
-        if not (source := read_params(request.request.extensions, self._options).source):
-            return 0
-        self._sources[request] = source
-        return len(request.request.prompt_token_ids) - 1
+        return len(request.request.prompt_token_ids) - 1 if self._wish(request).source else 0
 
     def load(self, request: RequestView, lease: Lease) -> Load:
-        peer, engine_id, token = self._sources[request]
+        source = self._wish(request).source
+        assert source
+        peer, engine_id, token = source
         ranks = self._engine.config.tensor_parallel_size
         claim = wire.Claim(
             engine_id, token, prompt_digest(request), self._engine.fingerprint(), ranks
@@ -66,11 +65,11 @@ class Connector:
 
     def forget(self, request: RequestView, failure: str | None) -> None:
         self._failures.inc(failure is not None)
-        if source := self._sources.pop(request, None):
+        if (wish := self._wishes.pop(request, None)) and (source := wish.source):
             self._notifier.send(source.peer, wire.Release(source.token, prompt_digest(request)))
 
     def wants_export(self, request: RequestView) -> bool:
-        return read_params(request.request.extensions, self._options).export
+        return self._wish(request).export
 
     def export(self, request: RequestView, lease: Lease) -> Export:
         address = self._options.side_channel
@@ -90,11 +89,17 @@ class Connector:
         done = self._holds.add(token, prompt_digest(request), lease)
         return Export(until=done, extensions={FIELD: msgspec.to_builtins(params)})
 
+    def _wish(self, request: RequestView) -> Wish:
+        if request not in self._wishes:
+            self._wishes[request] = read_params(request.request.extensions, self._options)
+        return self._wishes[request]
+
     def _send_heartbeats(self) -> None:
         while True:
             time.sleep(HEARTBEAT_SECONDS)
             tokens = defaultdict(list)
-            for source in list(self._sources.values()):
-                tokens[source.peer].append(source.token)
+            for _, source in list(self._wishes.values()):
+                if source:
+                    tokens[source.peer].append(source.token)
             for peer, own in tokens.items():
                 self._notifier.send(peer, wire.Renew(own))

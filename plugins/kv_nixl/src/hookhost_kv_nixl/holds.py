@@ -110,9 +110,10 @@ class Holds:
         if not (entry := self._entries.get(token)):
             logger.debug("A lease that had ended was released again")
             return
-        # Claims get a prompt's first hold, so that one must be the last to go.
-        same = [hold for hold in entry.holds if hold.prompt == prompt]
-        for hold in (same or entry.holds)[-1:] if prompt else entry.holds[:]:
+        ending = entry.holds[:]
+        if prompt:  # Claims get a prompt's first hold, so that one must be the last to go.
+            ending = ([hold for hold in ending if hold.prompt == prompt] or ending)[-1:]
+        for hold in ending:
             entry.holds.remove(hold)
             hold.done.set_result(None)
         if not entry.holds:
