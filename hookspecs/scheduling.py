@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from hookspecs.generate import GenerateRequest
 
-StepKind = Literal["decode", "prefill", "mixed", "restore", "transfer"]
+StepKind = Literal["decode", "prefill", "mixed", "restore"]
 
 
 class RequestView(Protocol):
@@ -74,7 +74,7 @@ class StepReport(Struct, frozen=True, kw_only=True):
 
     step_id: int
     kind: StepKind
-    """A restore samples from a checkpoint; like a transfer, it computes no tokens."""
+    """A restore samples from a checkpoint, and computes no tokens. A transfer takes no step."""
     decode_tokens: int
     decode_context: int = 0
     """The computed tokens of the requests that decoded, summed."""

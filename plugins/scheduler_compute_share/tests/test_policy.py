@@ -119,8 +119,7 @@ def test_time_spent_queued_behind_another_batch_is_not_billed():
     assert run(queued=5) == run(queued=0)
 
 
-@pytest.mark.parametrize("kind", ["restore", "transfer"])
-def test_a_restore_or_transfer_is_not_billed_and_takes_nobody_s_turn(kind):
+def test_a_restore_is_not_billed_and_takes_nobody_s_turn():
     def run(interleaved):
         engine = Engine(max_parallel_prefills=2, max_decode_gap_ms=100)
         engine.add(500, 500, 500)
@@ -130,7 +129,7 @@ def test_a_restore_or_transfer_is_not_billed_and_takes_nobody_s_turn(kind):
                 fields = {"decode_tokens": 0, "prefill_tokens": {"0": 0}, "service_seconds": 9}
                 contended = len(engine.reports) % 2 == 0
                 engine.policy.observe(
-                    StepReport(step_id=10**6, kind=kind, contended=contended, **fields)
+                    StepReport(step_id=10**6, kind="restore", contended=contended, **fields)
                 )
         return engine.reports, engine.billed()
 

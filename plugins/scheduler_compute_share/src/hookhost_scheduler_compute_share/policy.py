@@ -90,7 +90,7 @@ class SharePolicy:
         )
 
     def observe(self, report: StepReport) -> None:
-        if report.kind in ("restore", "transfer"):
+        if report.kind == "restore":
             return
         self._lanes.served(report.step_id, report.prefill_tokens)
         if report.service_seconds <= 0:  # A coarse clock: there is nothing to learn or to bill.
