@@ -1,9 +1,12 @@
 """The plugin without an engine."""
 
+import json
+
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from hookhost_ple_offload.sources import locate
 from hookhost_ple_offload.storage import ENTRY_BYTES, RowCache
 from hookspecs import TableSpec
 from hookspecs.testing.suites import WorkerSuite
@@ -17,6 +20,16 @@ class TestConformance(WorkerSuite):
         save_file({"table": torch.ones(100, 8)}, file := tmp_path / "model.safetensors")
         shape = {"rows": 100, "width": 8, "dtype": torch.float32, "max_rows_per_step": 16}
         return [TableSpec(name="table", tensors=[(file, "table")], **shape)]
+
+
+@pytest.mark.parametrize("metadata", [None, {"shape": "any text"}])
+def test_a_file_s_metadata_is_not_read_as_a_tensor(tmp_path, metadata):
+    entry = {"dtype": "F32", "shape": [3, 2], "data_offsets": [0, 24]}
+    header = json.dumps({"__metadata__": metadata, "table": entry}).encode()
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(len(header).to_bytes(8, "little") + header + bytes(24))
+    assert load_file(file)["table"].shape == (3, 2)
+    assert locate([(file, "table")]).form == ("F32", 8, 3)
 
 
 def test_the_row_cache_keeps_the_latest_rows_within_its_size():

@@ -17,9 +17,9 @@ LARGEST_HEADER = 100 << 20
 
 
 class Entry(Struct, frozen=True):
-    dtype: str = ""
-    shape: tuple[int, ...] = ()
-    data_offsets: tuple[int, int] = (0, 0)
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 class Piece(Struct, frozen=True):
@@ -59,7 +59,9 @@ def _header(path: Path) -> tuple[int, dict[str, Entry]]:
         with path.open("rb") as file:
             [length] = struct.unpack("<Q", file.read(8))
             text = file.read(min(length, LARGEST_HEADER))
-        return 8 + length, msgspec.json.decode(text, type=dict[str, Entry])
+        entries = msgspec.json.decode(text, type=dict[str, object])
+        entries.pop("__metadata__", None)
+        return 8 + length, msgspec.convert(entries, dict[str, Entry])
     except (OSError, struct.error, ValueError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from None
 
