@@ -1,15 +1,20 @@
 """The plugin in a real server."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hookspecs import ConfigError
 from hookspecs.testing import only_error, plugin_flags, run_host, wait_until
 from hookspecs.testing.suites import PolicySuite
+from host import LLM
 
 PLUGIN = ("--plugins", "scheduler_compute_share")
+DEFAULTS = (*PLUGIN, "--max-num-seqs=4")
 ROUTE = "/prefill_fairness"
 SHARE, HALF_LIFE = "prefill_compute_share", "prefill_compute_half_life"
+LANES, AWARE = "max_parallel_prefills", {"prefill_policy": "decode-aware"}
 EVERYTHING = {
     SHARE: "auto",
     HALF_LIFE: "responsive",
@@ -31,7 +36,7 @@ class TestDefaults(PolicySuite):
 
     @pytest.fixture
     def server(self, serve):
-        return serve(*PLUGIN)
+        return serve(*DEFAULTS)
 
 
 class TestEverything(TestDefaults):
@@ -57,7 +62,7 @@ def mixed_load(server, meanwhile=lambda: None):
 
 
 def test_naming_the_plugin_turns_it_on(serve):
-    server = serve(*PLUGIN)
+    server = serve(*DEFAULTS)
     assert server.http.get(ROUTE).json() == {
         "prefill_compute_share": 0.4,
         "prefill_compute_half_life": None,
@@ -92,13 +97,15 @@ def test_outputs_are_those_of_a_plain_server_even_across_live_updates(serve, ser
 
 
 def test_an_urgent_prompt_preempts_whoever_s_turn_it_is(serve):
-    server = serve(*PLUGIN, "--max-num-seqs", "1")
+    server = serve(*DEFAULTS)
     with ThreadPoolExecutor() as pool:
-        stream = pool.submit(server.complete, "a", n=2, max_tokens=2000, ignore_eos=True)
-        wait_until(lambda: server.metric("num_requests_running"))
+        stream = pool.submit(server.complete, "a", n=4, max_tokens=2000, ignore_eos=True)
+        wait_until(lambda: server.metric("num_requests_running") == 4)
+        pool.submit(server.complete, "one that waits for a slot")
+        wait_until(lambda: server.metric("num_requests_waiting"))
         server.complete("b", priority=-1)
         assert server.metric("num_preemptions_total") == 1
-        assert stream.result()["usage"]["completion_tokens"] == 4000
+        assert stream.result()["usage"]["completion_tokens"] == 8000
 
 
 def test_an_update_replaces_both_values(server):
@@ -138,22 +145,30 @@ def test_a_refused_update_changes_nothing(server, body, field):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    "options",
     [
-        *(f"--prefill-compute-share {value}" for value in ("0", "1", "nan", "half")),
-        *(f"--prefill-compute-half-life {v} --prefill-compute-share auto" for v in ("0", "inf")),
-        "--prefill-compute-half-life smooth",
-        "--max-parallel-prefills 0",
-        "--max-parallel-prefills 8 --max-num-seqs 4",
-        "--prefill-policy decode-aware",
-        "--prefill-policy decode-aware --max-parallel-prefills auto --max-num-seqs 1",
-        "--decode-refill-target 2 --max-parallel-prefills 2",
-        "--decode-refill-target 200 --max-parallel-prefills 2 --prefill-policy decode-aware",
-        *(f"--max-decode-gap-ms {value}" for value in ("0", "-5", "nan", "inf")),
+        *({SHARE: value} for value in (0, 1, math.nan, "half")),
+        *({HALF_LIFE: value, SHARE: "auto"} for value in (0, math.inf)),
+        {HALF_LIFE: "smooth"},
+        {LANES: 0},
+        {LANES: 8, "max_num_seqs": 4},
+        AWARE,
+        AWARE | {LANES: "auto", "max_num_seqs": 1},
+        {"decode_refill_target": 2, LANES: 2},
+        {"decode_refill_target": 200, LANES: 2} | AWARE,
+        *({"max_decode_gap_ms": value} for value in (0, -5, math.nan, math.inf)),
     ],
+    ids=str,
 )
-def test_a_bad_flag_is_refused_by_name(flags):
-    result = run_host("serve", "/no/model", "--port", "0", *PLUGIN, *flags.split())
+def test_a_bad_option_is_refused_by_name(options):
+    flag = "--" + next(iter(options)).replace("_", "-")
+    with pytest.raises(ConfigError, match=f"^plugin scheduler_compute_share: {flag}"):
+        LLM("/no/model", plugins=["scheduler_compute_share"], **options)
+
+
+@pytest.mark.parametrize("flag", ["--max-decode-gap-ms nan", "--prefill-policy decode-aware"])
+def test_a_bad_flag_gives_one_line(flag):
+    result = run_host("serve", "/no/model", "--port", "0", *PLUGIN, *flag.split())
     line = only_error(result)
     assert result.returncode == 1
-    assert line.startswith(f"error: plugin scheduler_compute_share: {flags.split()[0]}")
+    assert line.startswith(f"error: plugin scheduler_compute_share: {flag.split()[0]}")
