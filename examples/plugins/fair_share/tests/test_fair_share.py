@@ -1,104 +1,85 @@
 from collections import Counter
-from dataclasses import dataclass
 
-from hookhost_fair_share import FairPolicy
-from hookspecs import GenerateRequest, SamplingParams, StepReport
+from hookspecs.testing import FakeEngine, FakeScheduler, call_hook, load_plugin
 
-BUDGET = 100
+CHUNK = 100
 
 
-@dataclass(eq=False)
-class Request:
-    request: GenerateRequest
-    remaining_tokens: int
+class Queues(FakeScheduler):
+    """Beside the streams of these sessions, each step has room for `CHUNK` prompt tokens."""
 
+    def __init__(self, *streams, **options):
+        engine = FakeEngine(max_num_batched_tokens=CHUNK + len(streams))
+        plugin = load_plugin("fair_share", **options)
+        super().__init__(call_hook(plugin, "host_scheduling_policy", engine=engine), engine)
+        self.metrics = engine.metrics
+        for session in streams:
+            self.add(1, max_tokens=None, session_id=session)
+        if streams:
+            self.step()
 
-class Queues:
-    """Gives each step's budget to the prompt that the policy puts first."""
-
-    token_budget = BUDGET
-
-    def __init__(self, decode_weight=2):
-        self.prefills, self.decoding, self.served, self.sizes = [], [], Counter(), []
-        self.policy = FairPolicy(decode_weight, self.sizes.append)
-        self.added = 0
-
-    def add(self, session, tokens=BUDGET, salt=None):
-        self.added += 1
-        request = GenerateRequest(
-            request_id=str(self.added),
-            prompt_token_ids=[],
-            sampling=SamplingParams(),
-            session_id=session,
-            cache_salt=salt,
-        )
-        (self.prefills if tokens else self.decoding).append(Request(request, tokens))
-
-    def run(self, steps):
+    def serve(self, steps):
+        """The prompt tokens that each session gets."""
+        sessions = {one.request.request_id: one.request.session_id for one in self.prefills}
+        served = Counter()
         for _ in range(steps):
-            chunks = {}
-            for first in self.policy.plan(self).prefill_order[:1]:
-                chunks[first.request.request_id] = BUDGET
-                self.served[first.request.session_id] += BUDGET
-                first.remaining_tokens -= BUDGET
-                if not first.remaining_tokens:
-                    self.prefills.remove(first)
-            report = StepReport(
-                step_id=0,
-                kind="mixed",
-                decode_tokens=len(self.decoding),
-                prefill_tokens=chunks,
-                service_seconds=1,
-                contended=True,
-            )
-            self.policy.observe(report)
+            for name, tokens in self.step().prefill_tokens.items():
+                served[sessions[name]] += tokens
+        return served
+
+    def accounts(self):
+        return self.metrics.value("fair_share_sessions")
 
 
 def test_many_requests_get_a_session_no_more_than_one_does():
     queues = Queues()
     for _ in range(50):
-        queues.add("many")
-    queues.add("one", 5000)
-    queues.run(20)
-    assert queues.served == {"many": 1000, "one": 1000}
+        queues.add(CHUNK, session_id="many")
+    queues.add(5000, session_id="one")
+    assert queues.serve(20) == {"many": 1000, "one": 1000}
 
 
 def test_one_id_under_two_salts_is_two_sessions():
     queues = Queues()
     for session, salt in ("twin", "a"), ("twin", "b"), ("single", "a"):
-        queues.add(session, 5000, salt)
-    queues.run(30)
-    assert queues.served == {"twin": 2000, "single": 1000}
+        queues.add(5000, session_id=session, cache_salt=salt)
+    assert queues.serve(30) == {"twin": 2000, "single": 1000}
 
 
 def test_generated_tokens_are_charged_at_their_weight():
-    queues = Queues(decode_weight=25)
-    for _ in range(2):
-        queues.add("streaming", 0)
-    queues.add("streaming", 10_000)
-    queues.add("other", 10_000)
-    queues.run(40)
-    assert queues.served == {"streaming": 1000, "other": 3000}
+    queues = Queues("streaming", "streaming", fair_decode_weight=25)
+    for session in "streaming", "other":
+        queues.add(10_000, session_id=session)
+    assert queues.serve(40) == {"streaming": 1000, "other": 3000}
 
 
 def test_a_quiet_session_saves_up_for_no_monopoly():
-    queues = Queues(decode_weight=0)
-    queues.add("quiet", 0)
-    queues.add("busy", 100_000)
-    queues.run(200)
-    queues.served.clear()
-    queues.add("quiet", 100_000)
-    queues.run(10)
-    assert queues.served["busy"] >= 3 * BUDGET
+    queues = Queues("quiet", fair_decode_weight=0)
+    queues.add(100_000, session_id="busy")
+    queues.serve(200)
+    queues.add(100_000, session_id="quiet")
+    assert queues.serve(10)["busy"] >= 3 * CHUNK
 
 
 def test_a_stream_of_new_sessions_starves_no_old_one_and_leaves_nothing_behind():
     queues = Queues()
-    queues.add("old", 500)
+    old = queues.add(500, session_id="old")
     for number in range(200):
-        queues.add(f"new {number}")
-        queues.run(1)
-    assert queues.served["old"] == 500
-    queues.run(10)
-    assert max(queues.sizes) <= 7
-    assert queues.sizes[-1] == 0
+        queues.add(CHUNK, session_id=f"new {number}")
+        queues.step()
+        assert queues.accounts() <= 7
+    assert old.finished
+    while queues.prefills:
+        queues.step()
+    queues.policy.plan(queues)
+    assert queues.accounts() == 0
+
+
+def test_a_parked_stream_has_no_account_until_it_returns():
+    queues = Queues("slow", "other")
+    queues.remove(slow := queues.decoding[0])
+    queues.step()
+    assert queues.accounts() == 1
+    queues.put_back(slow)
+    assert queues.serve(1) == {"slow": 2}
+    assert queues.accounts() == 2

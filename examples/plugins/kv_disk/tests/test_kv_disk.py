@@ -8,8 +8,8 @@ import torch
 
 from hookhost_kv_disk import KVDisk, Options
 from hookhost_kv_disk.store import HEADER, BadFile
-from hookspecs import CacheGroup, CacheLayout, ConfigError, GenerateRequest, Lease, SamplingParams
-from hookspecs.testing import Server, wait_until
+from hookspecs import CacheGroup, CacheLayout, ConfigError, Lease
+from hookspecs.testing import FakeEngine, FakeWorker, Server, make_request, wait_until
 
 BLOCK, BLOCKS, WIDTH = 4, 16, 50_000
 LAYOUT = CacheLayout(BLOCK, [CacheGroup(name, "attention", BLOCKS) for name in ("a", "b")])
@@ -21,13 +21,11 @@ class Halves(ExitStack):
 
     def __init__(self, folder, megabytes=100, layout=LAYOUT):
         super().__init__()
-        self.fingerprint = "weights"
+        self.engine, worker = FakeEngine(), self.enter_context(FakeWorker())
         self.caches = {"a": torch.randn(BLOCKS, WIDTH), "b": torch.randn(BLOCKS, 2, 4).bfloat16()}
         plugin = KVDisk(Options(folder, megabytes))
-        worker = SimpleNamespace(rank=0, defer=self.callback)
         self.transport = plugin.host_kv_transport(worker, layout, self.caches)
-        engine = SimpleNamespace(fingerprint=lambda: self.fingerprint)
-        self.connector = plugin.host_kv_connector(engine, layout, [self.transport.handshake()])
+        self.connector = plugin.host_kv_connector(self.engine, layout, [self.transport.handshake()])
 
     def save(self, view):
         lease = lease_of(0, len(view.request.prompt_token_ids) - 1)
@@ -44,13 +42,7 @@ def lease_of(start, end):
 
 
 def prompt(blocks, token=1, salt=None):
-    request = GenerateRequest(
-        request_id="r",
-        prompt_token_ids=[token] * (blocks * BLOCK + 1),
-        sampling=SamplingParams(),
-        cache_salt=salt,
-    )
-    return SimpleNamespace(request=request)
+    return SimpleNamespace(request=make_request([token] * (blocks * BLOCK + 1), cache_salt=salt))
 
 
 def files(folder):
@@ -73,7 +65,7 @@ def test_other_tokens_salts_and_weights_match_nothing(tmp_path):
         run.save(prompt(2))
         assert run.connector.match(prompt(2, token=2)) == 0
         assert run.connector.match(prompt(2, salt="other")) == 0
-        run.fingerprint = "new weights"
+        run.engine.weights = "new weights"
         assert run.connector.match(prompt(2)) == 0
         lease = lease_of(0, 2 * BLOCK)  # Matched before the weights changed.
         with pytest.raises(BadFile, match="No such file"):
