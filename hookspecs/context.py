@@ -32,7 +32,8 @@ class Context(Protocol):
     """Bound to one plugin in one process."""
 
     @property
-    def config(self) -> Config: ...
+    def config(self) -> Config:
+        """In a worker, it is as given: `auto` and None are not yet replaced by what was chosen."""
 
     @property
     def metrics(self) -> Metrics: ...
@@ -44,12 +45,15 @@ class Context(Protocol):
     def defer(self, cleanup: Callable[[], object]) -> None:
         """Run `cleanup` at shutdown or after a failed start, the last deferred first.
 
-        In the engine and the workers, each runs on a thread of its own, and is abandoned after
-        5 seconds. An exception is logged. Either way the teardown goes on.
+        In the engine and the workers, each runs on a thread of its own, and is abandoned after at
+        most 5 seconds. An exception is logged. The teardown goes on, with the same exit status.
         """
 
     def fail(self, reason: str) -> None:
-        """Stop the server with an error. Safe from any thread, even while a step is stuck."""
+        """Stop the server with an error. Safe from any thread, even while a step is stuck.
+
+        Once a shutdown has begun, it reports nothing.
+        """
 
 
 class ApiContext(Context, Protocol):
@@ -113,7 +117,8 @@ class WorkerContext(Context, Protocol):
     def world_size(self) -> int: ...
 
     @property
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """It is chosen after `host_worker_prepare`, and until then this is the CPU."""
 
     @property
     def tp_group(self) -> torch.distributed.ProcessGroup | None:

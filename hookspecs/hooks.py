@@ -74,9 +74,9 @@ def host_scheduling_policy(engine: EngineContext) -> SchedulingPolicy | None:
 def host_kv_connector(
     engine: EngineContext, layout: CacheLayout, handshakes: Sequence[bytes]
 ) -> KVConnector | None:
-    """Engine core, once. `handshakes` are of this plugin's transports, in the order of the ranks.
+    """Engine core, once, after `host_scheduling_policy`. Any number of plugins may answer.
 
-    Any number of plugins may have a connector.
+    `handshakes` are of this plugin's transports, in the order of the ranks.
     """
 
 
@@ -94,7 +94,8 @@ def host_worker_init(worker: WorkerContext) -> None:
 def host_embedding_provider(worker: WorkerContext, table: TableSpec) -> EmbeddingProvider | None:
     """Each worker, for each table, before it is allocated or read. Two answers are an error.
 
-    A table that has a provider cannot be changed by a weight update.
+    A table that has a provider cannot be changed by a weight update. A plugin with this hook
+    cannot be used with `--load-format dummy`.
     """
 
 
@@ -119,6 +120,6 @@ def host_kv_transport(
 def host_worker_destroy(worker: WorkerContext) -> None:
     """Each worker, at shutdown or after a failed start, in reverse order.
 
-    It runs once, and only if the plugin's `host_worker_init` did not raise. It is treated as a
-    function given to `worker.defer`.
+    It runs once, and only if the start got past the plugin's `host_worker_init`. It is treated as
+    a function given to `worker.defer`.
     """

@@ -34,7 +34,11 @@ class RequestView(Protocol):
 
 
 class SchedulerView(Protocol):
-    """The live queues, each in order of priority and then arrival. They may be kept."""
+    """The live queues, each in order of priority and then arrival. They may be kept.
+
+    A request can leave them between any two steps, with no report. It may be back later, among
+    the prefills, if it was only parked because its client read too slowly.
+    """
 
     @property
     def token_budget(self) -> int:
@@ -48,7 +52,7 @@ class SchedulerView(Protocol):
 
     @property
     def prefills(self) -> Sequence[RequestView]:
-        """Begun and waiting alike, and preempted requests until they have caught up."""
+        """Begun and waiting alike, and preempted or parked requests until they have caught up."""
 
     @property
     def begun(self) -> Sequence[RequestView]:
@@ -64,7 +68,10 @@ class StepPlan(Struct, frozen=True, kw_only=True):
     max_prefills: int | None = None
     """Most prompts in the step. One that cannot run hands its place to the next."""
     prefill_order: Iterable[RequestView] | None = None
-    """Ranks prompts of equal priority. Those left out follow in order of arrival."""
+    """Ranks prompts of equal priority. Those left out follow in order of arrival.
+
+    A waiting prompt that has no room holds back the waiting ones after it.
+    """
     chunk_token_limit: int | None = None
     """Most tokens of any one prompt."""
 
