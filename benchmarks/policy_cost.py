@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from itertools import compress
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,12 +16,11 @@ from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from host.cli.serve import parse_settings
 from host.engine.core import Core
-from host.engine.executor import Executor
 from host.model_files import find_model
-from host.plugins import Plugins, Services
-from host.worker.orders import Place
+from host.plugins import Plugins
+from host.settings import Settings
 from host.worker.step import Chunk, ChunkResult
-from host.worker.worker import Worker
+from in_process import InProcess
 
 
 def timed(function: Callable[..., Any], samples: list[float]) -> Callable[..., Any]:
@@ -46,20 +44,17 @@ def request(number: int, prompt_tokens: int, max_tokens: int) -> GenerateRequest
 def main() -> None:
     settings = parse_settings(sys.argv[1:])
     [name] = settings.plugins
-
-    def services() -> Services:
-        return Services(settings.config, Plugins(settings), Registry("host"), Path(), print, print)
-
-    worker = Worker(services(), find_model(settings.config.model), Place())
+    engine = InProcess(Settings(settings.config, {}), find_model(settings.config.model))
+    worker = engine.worker
 
     def start(executor: Any, clock: Callable[[], float]) -> tuple[Core, Any]:
-        own = services()
-        core = Core(worker.config, worker.layout, executor, clock, own.metrics)
+        plugins, metrics = Plugins(settings), Registry("host")
+        core = Core(worker.config, worker.layout, executor, clock, metrics)
         context = SimpleNamespace(
-            config=own.config, metrics=own.metrics, clock=clock, expose={}.setdefault
+            config=settings.config, metrics=metrics, clock=clock, expose={}.setdefault
         )
-        own.plugins.call(name, "host_engine_init", engine=context)
-        return core, own.plugins.call(name, "host_scheduling_policy", engine=context)
+        plugins.call(name, "host_engine_init", engine=context)
+        return core, plugins.call(name, "host_scheduling_policy", engine=context)
 
     def measure(core: Core, policy: Any, steps: int) -> tuple[list[float], list[float]]:
         plans: list[float] = []
@@ -72,7 +67,7 @@ def main() -> None:
             core.step()
         return plans, reports
 
-    core, policy = start(Executor(worker), time.monotonic)
+    core, policy = start(engine.executor, time.monotonic)
     for ticket in range(16):
         core.add(ticket, request(ticket, 128, 128))
     began = time.perf_counter()

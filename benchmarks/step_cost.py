@@ -13,17 +13,13 @@ from typing import Any
 import msgspec
 
 from hookspecs import GenerateRequest, SamplingParams
-from hookspecs.metrics import Registry
 from host.engine import messages
 from host.engine.core import Core
-from host.engine.executor import Executor
 from host.model_files import find_model
 from host.ops import native
-from host.plugins import Plugins, Services
 from host.settings import build_settings
 from host.worker import sampler
-from host.worker.orders import Place
-from host.worker.worker import Worker
+from in_process import InProcess
 
 PROMPT_TOKENS, STEPS = 128, 40
 GREEDY = SamplingParams(temperature=0, max_tokens=1000)
@@ -84,12 +80,10 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantization")
     settings = build_settings(vars(parser.parse_args()), [])
-    metrics = Registry("host")
-    services = Services(settings.config, Plugins(settings), metrics, None, print, lambda *_: None)
-    worker = Worker(services, find_model(settings.config.model), Place())
-    core = Core(worker.config, worker.layout, Executor(worker), time.monotonic, metrics)
+    engine = InProcess(settings, find_model(settings.config.model))
+    core, threads = engine.core, engine.worker.config.threads
 
-    in_kernels = native.NativeOps(native.variants()[0], worker.config.threads).kernels.seconds
+    in_kernels = native.NativeOps(native.variants()[0], threads).kernels.seconds
     for count in 1, 2, 4, 8, 16, 32, 33, 64, 128:
         step, share = measure(core, count, GREEDY, in_kernels)
         print(f"{count:3} sequences: {step:6.1f} ms a step, {1 - share:5.1%} outside kernels")

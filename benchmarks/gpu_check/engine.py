@@ -31,10 +31,8 @@ class Executor:
 class Engine:
     def __init__(self, config, **options):
         """`config` is the content of a config.json."""
-        settings, metrics = (
-            build_settings({"load_format": "dummy", **options}, []),
-            Registry("host"),
-        )
+        settings = build_settings({"load_format": "dummy", **options}, [])
+        metrics = Registry("host")
         with TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "config.json").write_text(json.dumps(config))

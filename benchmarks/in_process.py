@@ -1,0 +1,43 @@
+"""The real core and worker in this process, for benchmarks and tests."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from hookspecs.metrics import Registry
+from host.engine.core import Core
+from host.engine.executor import Executor
+from host.plugins import Plugins, Services
+from host.settings import Settings
+from host.worker.orders import Place
+
+
+class InProcess:
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        """Plugins get only their workers' hooks, and need a `with` block."""
+        from host.worker.worker import Worker  # It brings torch.
+
+        self.metrics, self.failures = Registry("host"), []
+        with ExitStack() as stack:
+            temp = Path(stack.enter_context(TemporaryDirectory())) if settings.plugins else None
+            services = Services(
+                settings.config,
+                Plugins(settings),
+                self.metrics,
+                temp,
+                self.failures.append,
+                lambda _, cleanup: stack.callback(cleanup),
+            )
+            self.worker = worker = Worker(services, folder, Place())
+            self.executor = Executor(worker)
+            self.core = Core(
+                worker.config, worker.layout, self.executor, time.monotonic, self.metrics
+            )
+            self._teardown = stack.pop_all()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._teardown.close()
