@@ -1,5 +1,8 @@
+"""`host bench`, and `host simulate --fit`, which measures the same server."""
+
 import html
 import json
+import os
 import re
 import socket
 
@@ -9,8 +12,19 @@ from hookspecs import ConfigError
 from host.bench.limits import Limits, Machine, Shape
 from host.bench.report import summarize
 from host.bench.workloads import Figure
-from host.cli import bench
+from host.cli import bench, simulate
+from host.simulate.costs import read_costs
 from support import only_error, run_host
+
+
+@pytest.fixture
+def model(tiny_checkpoint):
+    return tiny_checkpoint(vocab_size=20_000, num_hidden_layers=2)
+
+
+@pytest.fixture
+def server(serve, model):
+    return serve("--threads=1", model=model)
 
 
 def test_speedups_are_taken_round_by_round_and_above_one_means_better():
@@ -21,9 +35,8 @@ def test_speedups_are_taken_round_by_round_and_above_one_means_better():
     assert wait.rounds == [0.5, 0.25, 1]
 
 
-def test_two_servers_are_measured_in_alternating_rounds(serve, tiny_checkpoint, tmp_path):
-    model = tiny_checkpoint(vocab_size=20_000, num_hidden_layers=2)
-    first, second = serve(model=model), serve("--max-num-seqs", "8", model=model)
+def test_two_servers_are_measured_in_alternating_rounds(serve, server, model, tmp_path):
+    first, second = server, serve("--threads=1", "--max-num-seqs=8", model=model)
     path = tmp_path / "results.json"
     result = run_host("bench", first.url, f"{second.url}/v1/", "--rounds", 2, "--json", path)
     assert result.returncode == 0, result.stderr
@@ -44,8 +57,7 @@ def test_two_servers_are_measured_in_alternating_rounds(serve, tiny_checkpoint, 
     assert "had a prompt in its cache" in only_error(run_host(*again))
 
 
-def test_named_servers_are_plotted_and_reported(serve, tiny_checkpoint, tmp_path):
-    server = serve(model=(model := tiny_checkpoint(vocab_size=20_000, num_hidden_layers=2)))
+def test_named_servers_are_plotted_and_reported(server, model, tmp_path):
     flags = ["--workloads", "D0,E", "--rounds", 1, "--plot", tmp_path / "plot.svg"]
     flags += ["--report", tmp_path / "report.html", "--limits", model]
     result = run_host("bench", f"$[<mine>]$={server.url}", *flags)
@@ -84,3 +96,20 @@ def test_limits_read_only_the_config_and_refuse_one_that_they_would_get_wrong(tm
     (tmp_path / "config.json").write_bytes(b'\xef\xbb\xbf{\r\n"model_type": "qwen3_moe"}\r\n')
     with pytest.raises(ConfigError, match=r"needs a dense .*qwen3_moe"):
         bench.run(["--limits", str(tmp_path)])
+
+
+def test_a_real_server_is_fitted_and_simulated_without_torch(server, model, tmp_path):
+    costs, plot, results = (tmp_path / name for name in ("costs.json", "plot.svg", "results.json"))
+    simulate.run(["--fit", server.url, "--costs", str(costs)])
+    assert f"fitted to {model}" in read_costs(costs).source
+
+    flags = ["--costs", costs, "--plot", plot, "--json", results, "--workloads", "C,mix"]
+    flags += ["--requests", 20, "--policy", "default", "--policy", "fair_share"]
+    result = run_host("simulate", *flags, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 0, result.stderr
+    imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
+    assert "host.engine.core" in imported
+    assert "torch" not in imported
+    assert json.loads(results.read_text())["policies"] == ["default", "fair_share"]
+    assert "first token, median" in result.stdout
+    assert "fair_share" in plot.read_text()

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import os
 import random
 import statistics
 
@@ -11,10 +10,9 @@ from hookspecs import Config, ConfigError
 from host.cli.simulate import run
 from host.ops.interface import BLOCK_TOKENS
 from host.simulate import engine
-from host.simulate.costs import EXAMPLE, Costs, read_costs
+from host.simulate.costs import EXAMPLE, Costs
 from host.simulate.fit import Sample, fit, take_samples
 from host.simulate.loads import VirtualLoad
-from support import run_host
 
 SHARE = "scheduler_compute_share --prefill-compute-share 0.7 --max-decode-gap-ms 100"
 ROUND = {"step": 1, "sequence": 0, "context_token": 0, "prefill_token": 0, "prefill_pair": 0}
@@ -220,21 +218,3 @@ def test_the_fit_gives_no_negative_price_and_needs_the_prefix_cache():
     assert fit(falling, "noise").mean_seconds([(999, 1000)]) == pytest.approx(1.9, rel=0.01)
     with pytest.raises(ConfigError, match="prefix cache"):
         fit_to(EXAMPLE, enable_prefix_caching=False)
-
-
-def test_a_real_server_is_fitted_and_compared_without_torch(serve, tiny_checkpoint, tmp_path):
-    model = tiny_checkpoint(vocab_size=20_000, num_hidden_layers=2)
-    costs, plot, results = (tmp_path / name for name in ("costs.json", "plot.svg", "results.json"))
-    run(["--fit", serve(model=model).url, "--costs", str(costs)])
-    assert f"fitted to {model}" in read_costs(costs).source
-
-    flags = ["--costs", costs, "--plot", plot, "--json", results, "--workloads", "C,mix"]
-    flags += ["--requests", 20, "--policy", "default", "--policy", "fair_share"]
-    result = run_host("simulate", *flags, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert result.returncode == 0, result.stderr
-    imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
-    assert "host.engine.core" in imported
-    assert "torch" not in imported
-    assert json.loads(results.read_text())["policies"] == ["default", "fair_share"]
-    assert "first token, median" in result.stdout
-    assert "fair_share" in plot.read_text()
