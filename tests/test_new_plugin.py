@@ -29,7 +29,9 @@ def test_the_packages_install_and_pass_their_own_tests():
     folders = [f"./{name}" for name in kinds]
     subprocess.run([sys.executable, "-m", *install, "--target", "site", *folders], check=True)
     environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
-    subprocess.run([sys.executable, "-m", "pytest", *folders], env=environment, check=True)
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Others' plugins take seconds to load.
+    command = [sys.executable, "-m", "pytest", "-p", "hookspecs.testing.fixtures", *folders]
+    subprocess.run(command, env=environment, check=True)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,8 @@ def test_the_tutorial_s_commands_work(tmp_path, tiny_checkpoint):
         "PIP_NO_INDEX": "1",
         "PIP_NO_CACHE_DIR": "1",
         "PIP_NO_BUILD_ISOLATION": "0",  # pip reads it as the value of build isolation.
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # Other packages' plugins take seconds to load.
+        "PYTEST_PLUGINS": "hookspecs.testing.fixtures",
         "HF_HUB_OFFLINE": "1",
         "no_proxy": "127.0.0.1",
         "GIT_CONFIG_GLOBAL": str(tmp_path / "gitconfig"),
