@@ -13,8 +13,16 @@ import transformers
 from hookspecs import ConfigError, RequestError
 from host.api.stand_in import stand_in_tokenizer
 from host.engine.messages import Vocabulary
-from host.model_files import SMALL_FILES, has_tokenizer, read_json
+from host.model_files import has_tokenizer, read_json
 from host.validation import describe
+
+EDITED_BY_HAND = {
+    "chat_template.jinja",
+    "config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+}
 
 # Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -28,10 +36,18 @@ def _load(folder: Path) -> Any:
     # AutoTokenizer imports torch, which costs seconds, so it is only for the older formats.
     modern = (folder / "tokenizer.json").exists()
     loader = transformers.PreTrainedTokenizerFast if modern else transformers.AutoTokenizer
-    with TemporaryDirectory() as copy:  # transformers takes a byte-order mark for text.
-        for file in (file for pattern in SMALL_FILES for file in folder.glob(pattern)):
-            Path(copy, file.name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
-        return loader.from_pretrained(copy)
+    with TemporaryDirectory() as view:
+        for file in folder.absolute().iterdir():
+            _link_without_mark(file, Path(view, file.name))
+        return loader.from_pretrained(view)
+
+
+def _link_without_mark(file: Path, link: Path) -> None:
+    """transformers takes a byte-order mark for text."""
+    if file.name in EDITED_BY_HAND:
+        link.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+    else:
+        link.symlink_to(file)
 
 
 def _declared_eos(folder: Path) -> set[int]:
