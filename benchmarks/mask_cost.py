@@ -8,7 +8,7 @@ import random
 import time
 
 from hookspecs import GenerateRequest, SamplingParams, StructuredOutputs
-from host.api.reply_grammar import ReplyGrammar
+from host.api.shape import ReplyShape
 from host.api.tokenizer import Tokenizer
 from host.api.tools import Function
 from host.engine.constraints import Grammars
@@ -34,7 +34,7 @@ def constraints(tokenizer: Tokenizer) -> dict[str, StructuredOutputs]:
     tools = [Function(f"tool_{number}", parameters=rows, strict=True) for number in range(20)]
 
     def calls(forced: bool) -> StructuredOutputs:
-        return ReplyGrammar(tokenizer.added_ids, None, None, tools, forced, False).build()
+        return ReplyShape(tokenizer.added_ids, None, None, tools, forced, False).constraint()
 
     return {
         "JSON records": StructuredOutputs(json=records({"type": "string"})),

@@ -11,8 +11,9 @@ from contextlib import ExitStack, closing
 import httpx
 import pytest
 
-from hookspecs import ConfigError
+from hookspecs import Config, ConfigError
 from hookspecs.testing import wait_until
+from host.api import listener
 from host.api.defaults import Defaults, read_defaults
 from host.lanes import Lanes
 from support import events
@@ -104,6 +105,16 @@ def test_a_stream_waits_for_a_client_that_does_not_read_and_loses_nothing(server
     assert (len(pieces), odds) == (7500, last["logprobs"]["token_logprobs"])
 
 
+def test_a_client_that_takes_nothing_is_dropped(monkeypatch):
+    monkeypatch.setattr(listener, "STALL_SECONDS", 1)
+    with listener.bind(Config(port=0)) as door:
+        listener.listen(door, Config())
+        with socket.create_connection(door.getsockname()), door.accept()[0] as connection:
+            connection.settimeout(60)
+            with pytest.raises(OSError, match="Connection timed out"):
+                connection.sendall(bytes(2**26))
+
+
 def test_others_are_served_while_a_large_grammar_compiles(server):
     schema = {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(1500)}}
     with ThreadPoolExecutor() as pool:
@@ -150,7 +161,7 @@ def test_a_request_s_id_is_in_its_reply_and_the_log_and_its_prompt_is_not(server
 def test_an_unknown_field_is_logged_once(server):
     for _ in range(2):
         server.complete("a", user="u", **{"route\nhint": "a secret"})
-    assert server.log.count(r"the field 'route\nhint'") == 1
+    assert server.log.count(r"The field 'route\nhint'") == 1
     assert "'user'" not in server.log
     assert "secret" not in server.log
 

@@ -10,6 +10,7 @@ from hookspecs import RequestError
 from host.api.detokenizer import Detokenizer, StopStrings
 from host.api.template import ChatTemplate
 from host.api.tokenizer import Tokenizer
+from host.engine.constraints import Grammars
 from host.model_files import find_model
 from support import REAL_MODEL
 
@@ -71,5 +72,7 @@ def test_a_sentencepiece_vocabulary_keeps_spaces_and_joins_bytes(tmp_path):
     tokens = tokenizer.encode("ab 你 a")
     assert "".join(stream(tokenizer, tokens)) == " ab 你 a"
     assert tokenizer.token_text(tokens[3]) == "bytes:\\xe4"
+    cursor = Grammars(tokenizer.vocabulary(0)).start('start: " ab 你 a"')
+    assert [cursor.take(token, is_stop=False) for token in tokens][-2:] == [False, True]
     with pytest.raises(RequestError, match="no chat template"):
         ChatTemplate(tokenizer).render([{"role": "user", "content": "a"}], [], {})

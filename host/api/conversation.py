@@ -7,10 +7,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hookspecs import StructuredOutputs
-from host.api.calls import CALL_END, CALL_START
 from host.api.frontend import Frontend
 from host.api.markup import Markup
-from host.api.reply_grammar import ReplyGrammar
+from host.api.shape import ReplyShape
 from host.api.template import ChatTemplate, Turn
 from host.api.tools import Mode, NamedTool, Tools, callable_functions
 
@@ -96,37 +95,18 @@ class Chat(Struct, frozen=True, kw_only=True):
 
     def prompt(self, frontend: Frontend, content: StructuredOutputs | None) -> Prompt:
         """`content` constrains what is neither reasoning nor a call."""
-        template, added_ids = frontend.template, frontend.tokenizer.added_ids
+        template = frontend.template
         functions = callable_functions(self.tools, self.tool_choice)
         text = self.render(template)
         thought = template.thought_after(text)
         if thought and thought.start and self.continue_final_message:
             thought = None
-
         forced = self.tool_choice not in ("auto", "none")
-        binding = forced or content or not self.parallel_tool_calls
-        enforced = any(binding or function.strict for function in functions)
-        constraint = content
-        if enforced or (content and thought):
-            # A model that has only been told how to call, and is made to, would never stop.
-            able = self.tool_choice == "auto" or (
-                self.tool_choice == "required" and template.knows_tools
-            )
-            several = able and self.parallel_tool_calls
-            constraint = ReplyGrammar(
-                added_ids, thought, content, functions, forced, several
-            ).build()
-
-        markers = [*(thought or ()), *([CALL_START, CALL_END] if functions else ())]
-        markup = Markup(
-            thought,
-            {function.name: function.schema for function in functions},
-            enforced,
-            either=bool(forced or content),
-            token_ids=frozenset(
-                added_ids[tag]
-                for marker in markers
-                if (tag := marker.partition(">")[0] + ">") in added_ids
-            ),
+        # A model that has only been told how to call, and is made to, would never stop.
+        stops = self.tool_choice == "required" and template.knows_tools if forced else True
+        several = self.parallel_tool_calls and stops
+        shape = ReplyShape(
+            frontend.tokenizer.added_ids, thought, content, functions, forced, several
         )
-        return Prompt(frontend.encode_prompt(text, self.add_special_tokens), markup, constraint)
+        tokens = frontend.encode_prompt(text, self.add_special_tokens)
+        return Prompt(tokens, shape.markup(), shape.constraint())

@@ -106,7 +106,7 @@ class Fields:
     def _log_once(self, name: str) -> None:
         if name not in self._logged and len(self._logged) < MAX_LOGGED_NAMES:
             self._logged.add(name)
-            logger.warning("Requests have the field %a, which only a plugin could read", name)
+            logger.info("The field %a is unknown to the host, and left to plugins", name)
 
 
 class BodyReader:

@@ -5,6 +5,9 @@ import socket
 
 from hookspecs import Config, ConfigError
 
+STALL_SECONDS = 120
+"""For how long a client may take nothing of a reply. Then the kernel drops its connection."""
+
 
 def bind(config: Config) -> socket.socket:
     try:
@@ -16,6 +19,7 @@ def bind(config: Config) -> socket.socket:
             )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise _refusal(config, error) from None

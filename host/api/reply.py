@@ -20,8 +20,6 @@ STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
 ]
-STALL_SECONDS = 120
-"""For how long a client may take nothing of a stream, once all buffers are full."""
 
 
 class Usage(NamedTuple):
@@ -93,14 +91,9 @@ class Reply(Response):
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        try:
-            async for data in self.events():
-                async with asyncio.timeout(STALL_SECONDS):
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-        except TimeoutError:
-            current_trace.get().notes.append(f"the client read nothing for {STALL_SECONDS} s")
-        else:
-            await send({"type": "http.response.body"})
+        async for data in self.events():
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+        await send({"type": "http.response.body"})
 
 
 def event(data: object) -> bytes:

@@ -1,17 +1,17 @@
-"""The grammar of a whole chat reply: its reasoning, and then content or tool calls."""
+"""What a chat reply may hold: as a grammar for the engine, and as markup for its reader."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hookspecs import StructuredOutputs
 from host.api.calls import CALL_END, CALL_START, call_head
-from host.api.markup import Thought
+from host.api.markup import Markup, Thought
 from host.api.tools import Function
 from host.grammar import json_rule, literal, to_lark
 
 
 @dataclass(frozen=True)
-class ReplyGrammar:
+class ReplyShape:
     added_ids: Mapping[str, int]
     thought: Thought | None
     content: StructuredOutputs | None
@@ -19,8 +19,30 @@ class ReplyGrammar:
     forced: bool
     """Whether the reply must be calls. Only then do functions that are not strict bind it."""
     several: bool
+    """Whether it may hold more than one call."""
 
-    def build(self) -> StructuredOutputs:
+    def markup(self) -> Markup:
+        markers = [*(self.thought or ()), *([CALL_START, CALL_END] if self.functions else ())]
+        tags = {marker.partition(">")[0] + ">" for marker in markers}
+        return Markup(
+            self.thought,
+            {function.name: function.schema for function in self.functions},
+            self._enforces_calls,
+            either=bool(self.forced or self.content),
+            token_ids=frozenset(self.added_ids[tag] for tag in tags if tag in self.added_ids),
+        )
+
+    def constraint(self) -> StructuredOutputs | None:
+        if self._enforces_calls or (self.content and self.thought):
+            return StructuredOutputs(grammar="\n".join(self._rules()))
+        return self.content
+
+    @property
+    def _enforces_calls(self) -> bool:
+        binding = self.forced or self.content or not self.several
+        return any(binding or function.strict for function in self.functions)
+
+    def _rules(self) -> list[str]:
         rules = ["TEXT: /(?s:.*)/"]
         if self.content and not self.forced:
             rules.append(f"content: %lark {{\n{to_lark(self.content)}\n}}")
@@ -28,12 +50,11 @@ class ReplyGrammar:
             rules += self._call_rules()
         rules.append(f"answer: {self._answer()}")
         if not self.thought:
-            return StructuredOutputs(grammar="\n".join(["start: answer", *rules]))
+            return ["start: answer", *rules]
         start, end, gap = self.thought
         rules += self._text_until("thought", end)
         thought = f"{self._spell(start)} thought {literal(gap) if gap else ''}"
-        start = f"start: ({thought}){'?' if start else ''} answer"
-        return StructuredOutputs(grammar="\n".join([start, *rules]))
+        return [f"start: ({thought}){'?' if start else ''} answer", *rules]
 
     def _answer(self) -> str:
         if self.forced:
