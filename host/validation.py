@@ -71,12 +71,21 @@ def sendable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def require_sendable(field: str, value: object, depth: int = 0) -> None:
+def require_shallow(field: str, value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        nests = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not nests:
+            return
+        level = [item for one in nests for item in (one.values() if isinstance(one, dict) else one)]
+    raise RequestError(f"{field} is nested more than {MAX_NESTING} deep", field)
+
+
+def require_sendable(field: str, value: object) -> None:
     """JSON can hold what MessagePack cannot carry between processes."""
-    if depth > MAX_NESTING:
-        raise RequestError(f"{field} is nested more than {MAX_NESTING} deep", field)
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        raise RequestError(f"{field} holds an integer of more than 64 bits", field)
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            require_sendable(field, item, depth + 1)
+    try:
+        msgspec.msgpack.encode(value, enc_hook=simplify)
+    except OverflowError:
+        raise RequestError(f"{field} holds an integer of more than 64 bits", field) from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{field} cannot be sent: {error}", field) from None

@@ -136,6 +136,7 @@ def test_a_bad_field_is_named(server, route, field, value, stream):
         b'{"prompt": "\\ud800"}',
         b'{"prompt": "a", "top_p": NaN}',
         b'{"a":' * 10**5,
+        b'{"prompt": "a", "x": [%b0]}' % (b"[]," * 10**6),
     ],
     ids=lambda body: repr(body[:20]),
 )
@@ -166,6 +167,17 @@ def test_fields_that_contradict_a_constraint_are_refused(server):
     for field, value in ("min_tokens", 1), ("response_format", {"type": "json_object"}):
         body = {"prompt": "a", "guided_regex": "a+", field: value}
         assert server.http.post("/v1/completions", json=body).json()["error"]["param"] == field
+
+
+def test_what_is_too_large_to_copy_or_to_tokenize_is_refused(server):
+    for route, field, body in [
+        ("/v1/completions", "extra", {"extra": "x" * 2**22}),
+        ("/v1/completions", "cache_salt", {"cache_salt": "x" * 2**19, "n": 128}),
+        ("/tokenize", "prompt", {"prompt": "x" * (2**22 + 1)}),
+    ]:
+        error = server.http.post(route, json={"prompt": "a"} | body).json()["error"]
+        assert (error["code"], error["param"], "limit" in error["message"]) == (400, field, True)
+    assert server.complete("a", extra="x" * 2**19, n=4, max_tokens=1)
 
 
 def test_cors_is_off(server):

@@ -64,9 +64,9 @@ def test_a_large_body_is_refused_before_it_has_arrived(server):
     assert server.http.post("/v1/completions", content=body.ljust(2**20)).status_code == 200
 
 
-def test_a_text_that_cannot_fit_is_refused_untokenized(server):
+def test_a_text_that_cannot_fit_is_refused_by_its_beginning(server):
     error = server.http.post("/v1/completions", json={"prompt": "a" * 10**6}).json()["error"]
-    assert "is 4096 tokens, but the prompt has at least" in error["message"]
+    assert "is 4096 tokens, but the prompt has over 524288" in error["message"]
 
 
 def test_a_full_queue_refuses_until_there_is_room(server):

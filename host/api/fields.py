@@ -13,7 +13,7 @@ from host.api.frontend import Frontend
 from host.api.refusals import BODY
 from host.api.sessions import session_fields
 from host.lanes import Lanes
-from host.validation import MAX_NESTING, convert
+from host.validation import MAX_NESTING, convert, require_shallow
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ S = TypeVar("S", bound=msgspec.Struct)
 T = TypeVar("T")
 
 LARGE_BODY = 2**18
+MAX_BRACKETS = 10**6
 MAX_LOGGED_NAMES = 256
 
 LABELS = {"metadata", "prompt_cache_key", "safety_identifier", "user"}
@@ -122,6 +123,10 @@ class BodyReader:
         return await asyncio.wrap_future(job)
 
     def _parse(self, request: Request, data: bytes) -> Fields:
+        if (
+            brackets := data.count(b"[") + data.count(b"{")
+        ) > MAX_BRACKETS:  # Parsing holds the GIL.
+            raise RequestError(f"the body's JSON has more than {MAX_BRACKETS} opening brackets")
         try:
             body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
         except (msgspec.DecodeError, UnicodeError) as error:
@@ -130,24 +135,14 @@ class BodyReader:
             raise RequestError(f"the body's JSON is nested more than {MAX_NESTING} deep") from None
         request.scope[BODY] = body
         given = {name: value for name, value in body.items() if value is not None}
-        if data.count(b"[") + data.count(b"{") > MAX_NESTING:
+        if brackets > MAX_NESTING:
             for name, value in given.items():
-                _require_shallow(name, value)
+                require_shallow(name, value)
         if isinstance(given.get("model"), str):
             require_model(given["model"] or self._model_name, self._model_name)
         return Fields(
             given | session_fields(request.headers, given.get("session_id")), self._logged
         )
-
-
-def _require_shallow(name: str, value: object) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        nests = [item for item in level if isinstance(item, dict | list)]
-        if not nests:
-            return
-        level = [item for one in nests for item in (one.values() if isinstance(one, dict) else one)]
-    raise RequestError(f"{name} is nested more than {MAX_NESTING} deep", name)
 
 
 def require_model(asked: str, served: str) -> None:

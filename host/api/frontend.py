@@ -90,10 +90,11 @@ class Frontend:
                 raise ConfigError(f"plugin {name}: host_wrap_generate must return a function")
 
     def encode_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A text that cannot fit is not tokenized: that takes a hundred times its size."""
+        """Tokenizing takes 150 times a text's size, so a long one's beginning is tried first."""
         limit = self.admission.max_model_len
-        if len(text) > 8 * limit and (least := len(text) // self.tokenizer.longest_token) > limit:
-            raise self.admission.too_long(f"at least {least}")
+        beginning = text[: max(8 * limit, 2**19)]
+        if beginning != text and (least := len(self.tokenizer.encode(beginning))) > limit:
+            raise self.admission.too_long(f"over {least}")
         return self.tokenizer.encode(text, add_special_tokens) if text else []
 
     async def _submit(self, request: GenerateRequest) -> AsyncIterator[GenerateOutput]:

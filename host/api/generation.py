@@ -21,7 +21,6 @@ from host.api.markup import PLAIN, Markup, Part, Reader
 from host.api.request_metrics import Stopwatch
 from host.api.tokenizer import Tokenizer
 
-SUBMITTED_AT_ONCE = 32
 UNSENT_DELTAS = 256
 
 
@@ -199,8 +198,7 @@ class Generation:
     async def _submit(self) -> None:
         for choice in self.choices:
             self._tasks.append(asyncio.create_task(self._run(choice)))
-            if len(self._tasks) % SUBMITTED_AT_ONCE == 0:
-                await asyncio.sleep(0)  # Other clients' streams go on meanwhile.
+            await asyncio.sleep(0)  # Other clients' streams go on meanwhile.
         for choice in self.choices:
             await choice.accepted.wait()
             if self._error:

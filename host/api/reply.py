@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 from fastapi import Response
+from msgspec.structs import asdict
 from starlette.types import Receive, Scope, Send
 
-from hookspecs import GenerateRequest
+from hookspecs import GenerateRequest, RequestError
 from host.api.bodies import GenerationBody
 from host.api.errors import error_response, json_response
 from host.api.frontend import Frontend
@@ -20,6 +21,7 @@ STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
 ]
+MAX_SETTINGS_BYTES, MAX_COPIES = 2**22, 16
 
 
 class Usage(NamedTuple):
@@ -42,6 +44,7 @@ class Reply(Response):
         markups: Sequence[Markup] = (),
     ) -> None:
         super().__init__()
+        _require_light(requests[0], len(requests) * body.n)
         self.id = requests[0].request_id
         self.asked = body
         self.generation = Generation(frontend, requests, markups, body.stream)
@@ -94,6 +97,22 @@ class Reply(Response):
         async for data in self.events():
             await send({"type": "http.response.body", "body": data, "more_body": True})
         await send({"type": "http.response.body"})
+
+
+def _require_light(request: GenerateRequest, choices: int) -> None:
+    """Each choice takes its own copy of these to the engine."""
+    settings = [*request.extensions.items(), *asdict(request.sampling).items()]
+    settings.append(("cache_salt", request.cache_salt))
+    sizes = [(len(msgspec.json.encode(one)), one[0]) for one in settings]
+    size, limit = (
+        sum(size for size, _ in sizes),
+        MAX_SETTINGS_BYTES * MAX_COPIES // max(choices, MAX_COPIES),
+    )
+    if size > limit:
+        problem = f"the fields apart from the prompt take {size} bytes"
+        raise RequestError(
+            f"{problem}, and the limit for {choices} choice(s) is {limit}", max(sizes)[1][:80]
+        )
 
 
 def event(data: object) -> bytes:

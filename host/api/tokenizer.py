@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -75,11 +75,6 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
         # Decoders trim a space from the start of a text, so a token is decoded after another.
         self._anchor = self.encode("a", add_special_tokens=False)
-
-    @cached_property
-    def longest_token(self) -> int:
-        """No token stands for more characters than this."""
-        return max(map(len, self._backend.get_vocab()))
 
     def vocabulary(self, model_size: int) -> Vocabulary:
         size = self._backend.get_vocab_size()

@@ -3,12 +3,15 @@
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from hookspecs import RequestError
 from hookspecs.generate import TokenId
 from host.api.conversation import Chat
 from host.api.errors import json_response
 from host.api.fields import BodyReader, Fields
 from host.api.frontend import Frontend
 from host.api.openapi import takes
+
+MAX_CHARACTERS = 2**22
 
 
 class TokenizeBody(Struct, frozen=True):
@@ -36,6 +39,9 @@ def token_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
         options = fields.take(Options)
         fields.rest()
         text = body.render(frontend.template) if isinstance(body, Chat) else body.prompt
+        if len(text) > MAX_CHARACTERS:
+            problem = f"the text has {len(text)} characters, and the limit is {MAX_CHARACTERS}"
+            raise RequestError(problem, "messages" if isinstance(body, Chat) else "prompt")
         tokens = tokenizer.encode(text, body.add_special_tokens)
         reply: dict[str, object] = {
             "count": len(tokens),
