@@ -7,7 +7,7 @@ import msgspec
 
 from hookspecs import RequestError
 from host.deadline import Abandoned, within
-from host.validation import describe, require_sendable, require_shallow, sendable, simplify
+from host.validation import describe, require_shallow, sendable, simplify
 from host.worker.orders import Invoke, Outcome
 from host.worker.weights import Update, applied, require_tied
 
@@ -28,7 +28,6 @@ class Calls:
                 value = self.exposed[order.name](**order.arguments)
                 value = msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=simplify))
                 require_shallow("the result", value)
-                require_sendable("the result", value)
                 require_tied(updates)
             except RequestError as error:
                 return Outcome(error=sendable(str(error)), status=error.status)
