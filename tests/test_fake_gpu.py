@@ -9,11 +9,14 @@ from safetensors.torch import load_file
 from gpu_check import models
 from gpu_check.engine import Engine
 from hookspecs import ConfigError, TableSpec
+from host.api.tokenizer import Tokenizer
+from host.engine.constraints import Grammars
 from host.models.parallel import Ranks
 from host.ops import select_device
 from host.worker.offload import ProvidedRows
 from host.worker.orders import Settle
 from host.worker.runner import Runner
+from support import request
 
 fake_gpu = pytest.importorskip("fake_gpu", exc_type=ModuleNotFoundError)
 pytestmark = pytest.mark.triton
@@ -98,6 +101,14 @@ def test_penalties_and_a_restored_state_stay_on_the_device(gpu):
         found.append([engine.finish([engine.add([4, 5], **penalties)]) for _ in range(2)])
     assert found[0] == found[1]
     assert found[0][1][0][0].cached_tokens == 2
+
+
+def test_each_step_of_a_constrained_reply_has_its_own_mask(gpu, tiny_checkpoint):
+    engine, tokenizer = llama(), Tokenizer(tiny_checkpoint())
+    cursor = Grammars(tokenizer.vocabulary(engine.worker.vocab_size)).start('start: "abc"')
+    engine.core.add(0, request([4], max_tokens=9), cursor)
+    [outputs] = engine.finish([0])
+    assert [output.token_ids[0] for output in outputs] == tokenizer.encode("abc")
 
 
 def test_captured_steps_see_new_weights_from_either_device(gpu, tiny_checkpoint):

@@ -26,13 +26,12 @@ class Constraint(Protocol):
 
 
 def _needs_the_host(sampling: SamplingParams) -> bool:
-    """Penalties and masks depend on the latest token, and logprobs are read after it."""
+    """Penalties count the tokens so far, and logprobs are read after the token."""
     return bool(
         sampling.presence_penalty
         or sampling.frequency_penalty
         or sampling.repetition_penalty != 1
         or sampling.logprobs is not None
-        or sampling.structured_outputs
     )
 
 
@@ -68,7 +67,7 @@ class Sequence:
         self._unscored = range(self.prompt_length - 1 if scored else 0)
         seed = request.sampling.seed
         self._seed = secrets.randbits(63) if seed is None else seed
-        self.may_overlap = not _needs_the_host(request.sampling)
+        self.may_overlap = not (constraint or _needs_the_host(request.sampling))
         """Whether a step of its own can be launched before the host has seen its latest token."""
 
     @property

@@ -120,6 +120,14 @@ def test_the_factory_gets_the_model_and_the_hosts_flags(server, tiny_checkpoint)
     assert (start["model"], start["max_num_seqs"]) == (str(tiny_checkpoint()), 7)
 
 
+def test_a_constraint_is_refused_before_a_stream_begins(server):
+    error = server.post(guided_choice=["a"], stream=True).json()["error"]
+    assert (error["code"], error["param"]) == (400, "guided_choice")
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    chat = PATHS["chat"][1] | {"tools": tools, "max_tokens": 2}
+    assert server.http.post("/v1/chat/completions", json=chat).status_code == 200
+
+
 def test_sampling_fields_and_the_salt_reach_the_engine(server):
     asked = {
         "max_tokens": 5, "min_tokens": 2, "temperature": 0.5, "top_k": 4, "top_p": 0.9,

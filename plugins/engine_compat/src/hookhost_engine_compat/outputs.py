@@ -34,9 +34,7 @@ class OutputReader:
         tokens = choice.token_ids if choice else ()
         reason = getattr(choice, "finish_reason", None)
         self.finished = bool(reason or getattr(result, "finished", False))
-        if (
-            self._sampling.max_tokens == 0
-        ):  # The engine was asked for one token, which nobody wants.
+        if self._sampling.max_tokens == 0:  # The engine was asked for a token that nobody wants.
             tokens, reason = (), "length" if reason == "stop" else reason
         first, start = not self._tokens, self._known(tokens, reason)
         new = [int(token) for token in tokens[start:]]
