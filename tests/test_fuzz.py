@@ -1,0 +1,119 @@
+"""schemathesis, with valid and invalid requests for every route in `/openapi.json`.
+
+For a longer search, set `FUZZ_EXAMPLES` and `FUZZ_SEED`.
+"""
+
+import os
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from schemathesis import GenerationMode
+
+from hookspecs.testing import wait_until
+from host.api.openapi import takes
+from host.api.responses.body import Input
+from support import events
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 20))
+SEED = int(os.environ.get("FUZZ_SEED", 0))
+
+PLAIN = {
+    "/v1/completions": {"prompt": "a", "max_tokens": 8},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 8},
+    "/v1/responses": {"input": "a", "max_tokens": 8},
+}
+
+
+@pytest.fixture(scope="module")
+def server(serve):
+    """The short queue refuses a large `n`, which would only take time."""
+    return serve("--kv-cache-tokens", "512", "--max-num-seqs", "2", "--max-queued-requests", "2")
+
+
+@pytest.fixture(scope="module")
+def schema(server):
+    def fields(operation):
+        return operation["requestBody"]["content"]["application/json"]["schema"]["properties"]
+
+    document = server.http.get("/openapi.json").json()
+    # The document says of a response's input items only that they are objects.
+    inputs = fields(document["paths"]["/v1/responses"]["post"])["input"]
+    inputs["anyOf"].append(fields(takes(Input))["input"])
+    return schemathesis.openapi.from_dict(document)
+
+
+def cases(operation, mode):
+    @seed(SEED)
+    @settings(max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=HealthCheck)
+    @given(operation.as_strategy(mode))
+    def collect(case):
+        found.append(case)
+
+    found = []
+    collect()
+    return found
+
+
+def send(server, method, url, **parts):
+    """The response, which must show no fault of the server's."""
+    response = server.http.request(method, url, **parts)
+    sent = f"{method} {response.url} {response.request.content}"
+    assert response.status_code < 500, f"{sent}\n{response.text}"
+    for error in stream_errors(response):
+        assert error["code"] in (400, "invalid_prompt"), f"{sent}\n{error}"
+    return response
+
+
+def stream_errors(response):
+    if not response.headers["content-type"].startswith("text/event-stream"):
+        return []
+    chunks = (event.get("response", event) for event in events(response.text.split("\n")))
+    return [chunk["error"] for chunk in chunks if chunk.get("error")]
+
+
+def send_case(server, case):
+    """schemathesis only writes the request, so that it opens no connection of its own."""
+    parts = case.as_transport_kwargs(server.url)
+    parts["content"] = parts.pop("data", None)
+    del parts["cookies"]
+    assert parts["url"].startswith(f"{server.url}/")
+    return send(server, **parts)
+
+
+def is_accepted_once_mended(server, route, body):
+    """Nearly every random body fails an early check, so drop each field that is refused."""
+    body = dict(body)
+    while not (response := send(server, "POST", route, json=PLAIN[route] | body)).is_success:
+        if (field := response.json()["error"]["param"]) not in body:
+            return False
+        del body[field]
+    return True
+
+
+def require_unharmed(server):
+    assert server.complete("a", max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+    wait_until(lambda: server.metric("kv_cache_usage_perc") == 0)
+    assert "Traceback" not in server.log
+
+
+def test_valid_requests_cause_no_fault(server, schema):
+    accepted = dict.fromkeys(PLAIN, 0)
+    for operation in (result.ok() for result in schema.get_all_operations()):
+        for number, case in enumerate(cases(operation, GenerationMode.POSITIVE)):
+            if operation.path in PLAIN:
+                body = {"seed": number, "stream": number % 2 == 1} | case.body
+                accepted[operation.path] += is_accepted_once_mended(server, operation.path, body)
+            else:
+                send_case(server, case)
+    assert min(accepted.values()) >= EXAMPLES / 2, accepted
+    require_unharmed(server)
+
+
+def test_invalid_requests_cause_no_fault(server, schema):
+    for operation in (result.ok() for result in schema.get_all_operations()):
+        if operation.body or operation.query:  # Any text is valid in a path.
+            invalid = cases(operation, GenerationMode.NEGATIVE)
+            responses = [send_case(server, case) for case in invalid]
+            assert any(response.is_client_error for response in responses), operation.label
+    require_unharmed(server)
