@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from schemathesis import GenerationMode
 
 from hookspecs.testing import wait_until
+from host.api.generation import UNSENT_DELTAS
 from host.api.openapi import takes
 from host.api.responses.body import Input
 from support import events
@@ -117,3 +118,11 @@ def test_invalid_requests_cause_no_fault(server, schema):
             responses = [send_case(server, case) for case in invalid]
             assert any(response.is_client_error for response in responses), operation.label
     require_unharmed(server)
+
+
+def test_a_streamed_response_does_not_call_the_clients_mistake_the_servers(server):
+    [letter] = server.http.post("/tokenize", json={"prompt": "b"}).json()["tokens"]
+    regex = f"a{{{UNSENT_DELTAS + 9}}}b"  # It cannot reach the b before the stream begins.
+    body = {"input": "a", "guided_regex": regex, "stop_token_ids": [letter], "stream": True}
+    [error] = stream_errors(server.http.post("/v1/responses", json=body))
+    assert error["code"] == "invalid_prompt"

@@ -76,9 +76,10 @@ class ResponseReply(Reply):
                 for name, fields in self._take_in(delta):
                     yield self._encode(name, fields)
         except Exception as error:
-            problem = explain(error)[1]["error"]["message"]
+            status, body = explain(error)
+            code = "invalid_prompt" if status < 500 else "server_error"
             self._response["status"] = "failed"
-            self._response["error"] = {"code": "server_error", "message": problem}
+            self._response["error"] = {"code": code, "message": body["error"]["message"]}
             yield self._encode("failed", {"response": self._response})
 
     def _take_in(self, delta: Delta) -> Iterator[Event]:
