@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test lint surface install-check gpu-check sanitize check-arm check-avx512
+.PHONY: install serve test soak lint surface install-check gpu-check sanitize check-arm check-avx512
 
 install: $(INSTALLED)
 
@@ -12,6 +12,9 @@ serve: install
 # Idle compute threads sleep, or two test processes' would spin on each other's cores.
 test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+soak: install
+	OMP_WAIT_POLICY=passive $(BIN)/python tests/soak.py $(ARGS)
 
 # It needs a package index, and compiles the kernels twice.
 install-check: install

@@ -1,0 +1,9 @@
+"""A short `make soak`. It is too short to show whether memory is flat."""
+
+from soak import FATES, Soak
+
+
+def test_a_crowd_gets_the_answers_of_an_idle_server(tiny_checkpoint):
+    soak = Soak(tiny_checkpoint(), requests=400, clients=50, pool_size=48, longest_pause=1, seed=0)
+    assert soak.failures == []
+    assert sum(soak.counts[fate] for fate in set(FATES)) == 400
