@@ -190,12 +190,19 @@ class Soak:
 
         pool = make_pool(pool_size, seed)
         with Server(model, *FLAGS) as self._server:
-            asyncio.run(record(self._server.url, pool))
-            before = self._stress()
             crowd = [Client(self._server.url, pool, longest_pause) for _ in range(clients)]
-            asyncio.run(self._load(crowd))
-            self.counts.update({name: now - before[name] for name, now in self._stress().items()})
-            self._check_the_end()
+            try:
+                self._run(pool, crowd)
+            except Exception as error:
+                error.add_note(f"The end of the server's log:\n{self._server.log[-5000:]}")
+                raise
+
+    def _run(self, pool, crowd):
+        asyncio.run(record(self._server.url, pool))
+        before = self._stress()
+        asyncio.run(self._load(crowd))
+        self.counts.update({name: now - before[name] for name, now in self._stress().items()})
+        self._check_the_end()
 
     async def _load(self, crowd):
         fates = [FATES[number % len(FATES)] for number in range(self._requests)]
