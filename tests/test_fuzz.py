@@ -126,3 +126,10 @@ def test_a_streamed_response_does_not_call_the_clients_mistake_the_servers(serve
     body = {"input": "a", "guided_regex": regex, "stop_token_ids": [letter], "stream": True}
     [error] = stream_errors(server.http.post("/v1/responses", json=body))
     assert error["code"] == "invalid_prompt"
+
+
+def test_arguments_that_are_nested_almost_too_deep_to_read_cause_no_fault(server):
+    for depth in range(950, 1000):  # Python's recursion limit, less the frames in use.
+        call = {"function": {"name": "f", "arguments": "[" * depth + "]" * depth}}
+        messages = [{"role": "assistant", "tool_calls": [call]}]
+        send(server, "POST", "/tokenize", json={"messages": messages})

@@ -74,9 +74,9 @@ class ChatTemplate:
         for name in sorted(variables.keys() & self._reserved):
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         uses_tools = tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
-        if uses_tools and not self.knows_tools:
-            turns, tools = self._with_note(_as_text(turns), tools), ()
         try:
+            if uses_tools and not self.knows_tools:
+                turns, tools = self._with_note(_as_text(turns), tools), ()
             text: str = self._library.apply_chat_template(
                 turns,
                 tools=list(tools) or None,
