@@ -6,6 +6,7 @@ Usage: python benchmarks/mask_cost.py [--quantization int8] [--model ID]
 import argparse
 import random
 import time
+from copy import copy
 
 from hookspecs import GenerateRequest, SamplingParams, StructuredOutputs
 from host.api.shape import ReplyShape
@@ -63,7 +64,8 @@ def main() -> None:
 
     for name, constraint in constraints(tokenizer).items():
         began, lark = time.perf_counter(), to_lark(constraint)
-        cursors = [grammars.start(lark) for _ in range(CLIENTS)]
+        start = grammars.start(lark)
+        cursors = [copy(start) for _ in range(CLIENTS)]
         compiling = time.perf_counter() - began
         sampler.constrain = applying = Stopwatch(constrain)
         for ticket, cursor in enumerate(cursors):

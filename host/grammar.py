@@ -9,6 +9,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from hookspecs import RequestError, StructuredOutputs
+from host.schemas import adapt
 from host.validation import describe
 
 FIELD = "structured_outputs"
@@ -17,24 +18,15 @@ MAX_GRAMMAR_BYTES = 2**20
 # Where any amount of white space is allowed, small models write it until their tokens run out.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 DETAILS = re.compile(r"<non-verbose/>|<backtrace>|\n +\d+ \| ")
-LARGEST_INTEGER = 9 * 10**18
-OPEN_INTEGER = {
-    "type",
-    "title",
-    "description",
-    "default",
-    "examples",
-    "minimum",
-    "exclusiveMinimum",
-}
+PLACE = re.compile(r"at (\d+)\(\d+\)")
 
 
 def literal(text: str) -> str:
-    return msgspec.json.encode(text).decode()
+    return msgspec.json.encode(text).decode().replace("\x7f", "\\u007f")
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + msgspec.json.encode({**_bounded(schema), "x-guidance": JSON_STYLE}).decode()
+    return "%json " + msgspec.json.encode(adapt(schema) | {"x-guidance": JSON_STYLE}).decode()
 
 
 def to_lark(constraint: StructuredOutputs) -> str:
@@ -48,9 +40,12 @@ def to_lark(constraint: StructuredOutputs) -> str:
     return lark
 
 
-def refusal(reason: str) -> RequestError:
+def refusal(reason: str, lark: str = "") -> RequestError:
     """llguidance follows its reason with details, such as the whole grammar."""
     reason = " ".join(DETAILS.split(reason)[0].split())
+    if place := PLACE.match(reason):  # A comment above a rule says whose it is.
+        above = "".join(lark.split("\n")[: int(place[1]) - 1][-1:])
+        reason = above[3:] + reason[place.end() :] if above.startswith("// ") else reason
     if len(reason) > 400:
         reason = f"{reason[:200]} ... {reason[-200:]}"
     return RequestError(f"the constraint cannot be enforced: {reason}", FIELD)
@@ -67,20 +62,7 @@ def _lark(constraint: StructuredOutputs) -> str:
     schema = {"type": "object"} if constraint.json is None else constraint.json
     if isinstance(schema, str):
         schema = msgspec.json.decode(schema, type=dict[str, Any])
-    return f"start: {json_rule(schema)}"
-
-
-def _bounded(node: Any) -> Any:
-    """Small models can write digits for ever, so an open integer gets about 64 bits."""
-    if isinstance(node, list):
-        return [_bounded(item) for item in node]
-    if not isinstance(node, Mapping):
-        return node
-    if node.get("type") == "integer" and node.keys() <= OPEN_INTEGER:
-        least = node.get("minimum", node.get("exclusiveMinimum", -LARGEST_INTEGER))
-        if isinstance(least, int | float) and least < LARGEST_INTEGER // 10:
-            return {"minimum": least, **node, "maximum": LARGEST_INTEGER}
-    return {key: one if key in ("const", "enum") else _bounded(one) for key, one in node.items()}
+    return f"// the schema\nstart: {json_rule(schema)}"
 
 
 def _require_short(grammar: str) -> None:

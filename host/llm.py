@@ -108,7 +108,9 @@ class LLM:
             many = [many]
         encode = self._frontend.encode_prompt
         tokens = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in many]
-        each = self._sampling(len(tokens), sampling_params, changes, SamplingParams().max_tokens)
+        each = self._sampling(len(tokens), sampling_params, changes)
+        if sampling_params is None and "max_tokens" not in changes:
+            each = self._limited(each, tokens, SamplingParams().max_tokens)
         return self._run(tokens, each, changes)
 
     def chat(
@@ -119,13 +121,13 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **changes: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation or several. By default a reply runs to its end."""
+        """Answer one conversation or several. Without `sampling_params`, there is no limit."""
         many = [messages] if not messages or isinstance(messages[0], Mapping) else messages
         variables = chat_template_kwargs or {}
         chats = [
             convert({"messages": one, "chat_template_kwargs": variables}, Chat) for one in many
         ]
-        each = self._sampling(len(chats), sampling_params, changes, None)
+        each = self._sampling(len(chats), sampling_params, changes)
         prompts = [
             chat.prompt(self._frontend, params.structured_outputs)
             for chat, params in zip(chats, each, strict=True)
@@ -134,7 +136,10 @@ class LLM:
             replace(params, structured_outputs=prompt.constraint)
             for params, prompt in zip(each, prompts, strict=True)
         ]
-        return self._run([p.token_ids for p in prompts], each, changes, [p.markup for p in prompts])
+        tokens = [prompt.token_ids for prompt in prompts]
+        if sampling_params is None and "max_tokens" not in changes:
+            each = self._limited(each, tokens, None)
+        return self._run(tokens, each, changes, [prompt.markup for prompt in prompts])
 
     def end_session(self, session_id: str) -> bool:
         """Stop favouring a session's KV. Returns whether there was such a session."""
@@ -171,16 +176,30 @@ class LLM:
         return _wait(self._loop, function(*args, **kwargs))
 
     def _sampling(
-        self, count: int, given: Sampling, changes: dict[str, Any], max_tokens: int | None
+        self, count: int, given: Sampling, changes: dict[str, Any]
     ) -> list[SamplingParams]:
         """One for each prompt. Without any, the model's defaults apply."""
         if given is None:
-            given = SamplingParams(max_tokens=max_tokens, **self._frontend.defaults.sampling)
+            given = SamplingParams(**self._frontend.defaults.sampling)
         each = given if isinstance(given, Sequence) else [given] * count
         if len(each) != count:
             raise RequestError(f"{len(each)} sampling_params for {count} prompts")
         own = to_plain({name: one for name, one in changes.items() if name not in REQUEST_FIELDS})
         return [convert(to_plain(params) | own, SamplingParams) for params in each]
+
+    def _limited(
+        self, each: list[SamplingParams], prompts: list[list[int]], usual: int | None
+    ) -> list[SamplingParams]:
+        """With the `max_tokens` that a server gives to a request without one."""
+        defaults, context = self._frontend.defaults, self._frontend.admission.max_model_len
+
+        def limited(params: SamplingParams, prompt: list[int]) -> SamplingParams:
+            own = None if params.structured_outputs else usual
+            return replace(
+                params, max_tokens=defaults.limit(own, context - len(prompt), params.min_tokens)
+            )
+
+        return list(map(limited, each, prompts))
 
     def _run(
         self,

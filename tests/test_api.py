@@ -96,6 +96,9 @@ BAD_CHATS = [
     ("response_format", {"type": "xml"}),
     ("response_format", {"type": "json_schema", "json_schema": {"name": "a"}}),
     ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}),
+    ("response_format", {"type": "json_object", "schema": {"type": "colour"}}),
+    ("text", {"format": {"type": "json_object"}}),
+    ("tools", [{"type": "function", "function": {"name": "f", "input_schema": {}}}]),
     ("reasoning_effort", "high"),
     ("store", True),
     ("echo", True),
@@ -173,6 +176,11 @@ def test_what_is_too_large_to_copy_or_to_tokenize_is_refused(server):
     for route, field, body in [
         ("/v1/completions", "extra", {"extra": "x" * 2**22}),
         ("/v1/completions", "cache_salt", {"cache_salt": "x" * 2**19, "n": 128}),
+        (
+            "/v1/completions",
+            "logprobs",
+            {"prompt": ["a"] * 2, "n": 128, "logprobs": 20, "max_tokens": 2000},
+        ),
         ("/tokenize", "prompt", {"prompt": "x" * (2**22 + 1)}),
     ]:
         error = server.http.post(route, json={"prompt": "a"} | body).json()["error"]
@@ -291,7 +299,9 @@ def test_a_client_that_leaves_frees_its_blocks(server, stream):
     before = server.metric("request_success_total", finished_reason="abort")
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
-        wait_until(lambda: server.metric("kv_cache_usage_perc") > 0)
+        wait_until(
+            lambda: sum(map(server.metric, ["num_requests_running", "num_requests_waiting"])) >= 64
+        )
     wait_until(lambda: server.metric("kv_cache_usage_perc") == 0)
     assert server.metric("num_requests_running") == server.metric("num_requests_waiting") == 0
     assert server.metric("request_success_total", finished_reason="abort") - before >= 60

@@ -2,6 +2,8 @@
 
 import json
 import re
+from copy import copy
+from functools import cache
 
 import jsonschema
 import pytest
@@ -24,6 +26,19 @@ ORDER = {
     "additionalProperties": False,
     "$defs": {"line": {"anyOf": [{"enum": ["é", None]}, {"type": "string", "format": "date"}]}},
 }
+IDLE = {
+    # These keywords, which generators of schemas write, ask for nothing.
+    "type": "array",
+    "uniqueItems": False,
+    "maxItems": 2,
+    "items": {
+        "anyOf": [
+            {"not": {}},
+            {"type": "string", "format": "password", "maxLength": 2},
+            {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False},
+        ]
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +48,8 @@ def tokenizer(tiny_checkpoint):
 
 @pytest.fixture(scope="module")
 def start(tokenizer):
-    grammars = Grammars(tokenizer.vocabulary(259))
-    return lambda **fields: grammars.start(to_lark(StructuredOutputs(**fields)))
+    compiled = cache(Grammars(tokenizer.vocabulary(259)).start)
+    return lambda **fields: copy(compiled(to_lark(StructuredOutputs(**fields))))
 
 
 def run(engine, jobs, between_steps=lambda step: None):
@@ -65,8 +80,11 @@ def asking(seed, **sampling):
         ({"choice": ["a", "ab", '"\n', "🦄"]}, {"a", "ab", '"\n', "🦄"}.__contains__),
         ({"grammar": 'root ::= "(" [a-c] ")"'}, re.compile(r"\([a-c]\)").fullmatch),
         ({"grammar": 'start: "x" | "y" start'}, re.compile("y*x").fullmatch),
+        ({"regex": r"<\|im_start\|>[ab]"}, {"<|im_start|>a", "<|im_start|>b"}.__contains__),
+        ({"choice": ["<|im_end|>!", "\x7f"]}, {"<|im_end|>!", "\x7f"}.__contains__),
+        ({"json": IDLE}, lambda text: jsonschema.validate(json.loads(text), IDLE) is None),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_random_model_s_replies_fit(tiny_checkpoint, tokenizer, start, constraint, check):
     replies = run(Engine(tiny_checkpoint()), [(asking(s), start(**constraint)) for s in range(16)])
@@ -107,18 +125,25 @@ def test_stop_tokens_wait_until_the_text_is_complete(tiny_checkpoint, tokenizer,
     assert "needs a token that is a stop token" in str(stuck)
 
 
-def test_an_open_integer_ends(tiny_checkpoint, tokenizer, start):
-    [nine] = tokenizer.encode("9")
-    schemas = (
-        {"type": "integer"},
-        {"type": "integer", "minimum": 0, "maximum": 99},
-        {"const": {"type": "integer"}},
+@pytest.mark.parametrize(
+    ("schema", "eager", "text"),
+    [
+        ({"type": "integer"}, "9", "9" * 18),
+        ({"type": ["integer", "null"], "format": "int64"}, "9", "9" * 18),
+        ({"type": "integer", "maximum": 5}, "-9", "-" + "9" * 18),
+        ({"type": "integer", "minimum": 0, "maximum": 99}, "9", "99"),
+        ({"const": {"type": "integer"}}, '"', '{"type":"integer"}'),
+        ({"type": "string", "format": "time"}, "Z625", '"22:26:26Z"'),
+    ],
+)
+def test_values_stay_within_what_clients_can_hold(
+    tiny_checkpoint, tokenizer, start, schema, eager, text
+):
+    bias = dict(zip(tokenizer.encode(eager), [100, 75, 50, 25], strict=False))
+    [(tokens, end)] = run(
+        Engine(tiny_checkpoint()), [(asking(0, logit_bias=bias), start(json=schema))]
     )
-    jobs = [(asking(0, logit_bias={nine: 100}, max_tokens=30), start(json=one)) for one in schemas]
-    open_ended, bounded, constant = run(Engine(tiny_checkpoint()), jobs)
-    assert open_ended == ([nine] * 18, "stop")
-    assert bounded == ([nine] * 2, "stop")
-    assert json.loads(tokenizer.decode(constant[0])) == {"type": "integer"}
+    assert (tokenizer.decode(tokens), end) == (text, "stop")
 
 
 CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(20_000)} | {"20000": {}}

@@ -118,12 +118,12 @@ def test_a_client_that_takes_nothing_is_dropped(monkeypatch):
 def test_others_are_served_while_a_large_grammar_compiles(server):
     schema = {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(1500)}}
     with ThreadPoolExecutor() as pool:
-        large = pool.submit(server.complete, "a", structured_outputs={"json": schema})
+        large = pool.submit(server.complete, "a", structured_outputs={"json": schema}, n=2)
         wait_until(server.ranks[0].children)  # The trial of its grammar.
         with ExitStack() as frozen:
-            for trial in server.ranks[0].children():
-                trial.suspend()
-                frozen.callback(trial.resume)
+            [trial] = server.ranks[0].children()
+            trial.suspend()
+            frozen.callback(trial.resume)
             assert server.complete("a", guided_choice=["yes"])["choices"][0]["text"] == "yes"
             assert not large.done()
         assert large.result()["choices"][0]["text"].startswith("{")

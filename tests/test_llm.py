@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from hookspecs import ConfigError, EngineError, RequestError
-from host import LLM, SamplingParams
+from host import LLM, SamplingParams, StructuredOutputs
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,15 @@ def test_chat_runs_to_the_end_of_the_context_inside_an_event_loop(llm):
 
     [result] = asyncio.run(notebook_cell())
     assert len(result.prompt_token_ids) + len(result.outputs[0].token_ids) == 64
+
+
+def test_a_constraint_lifts_the_default_limit(llm):
+    text = "a reply of more than sixteen tokens"
+    constraint = StructuredOutputs(choice=[text])
+    [completed] = llm.generate("a", structured_outputs=constraint)
+    [chatted] = llm.chat([{"role": "user", "content": "a"}], structured_outputs=constraint)
+    assert completed.outputs[0].text == chatted.outputs[0].text == text
+    assert len(llm.generate("a", ignore_eos=True)[0].outputs[0].token_ids) == 16
 
 
 def test_mistakes_raise_and_do_no_harm(llm):

@@ -2,6 +2,8 @@
 
 import json
 import random
+from copy import copy
+from functools import cache
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -59,6 +61,12 @@ READINGS = {
         ("call", "weather"),
         ("arguments", '{"city": "7", "days": 2}'),
     ],
+    f"A\n{call('time', '{}')}\nB": [
+        ("content", "A"),
+        ("call", "time"),
+        ("arguments", "{}"),
+        ("content", "\nB"),
+    ],
     call("unknown", "{}"): [("content", call("unknown", "{}"))],
     call("time", "{oops}") + call("weather", '{"city": "Oslo"}'): [
         ("content", call("time", "{oops}")),
@@ -72,6 +80,37 @@ def test_a_reply_reads_the_same_however_it_is_cut(text):
     assert read(THINKER, text) == READINGS[text]
     for cut in range(len(text) + 1):
         assert read(THINKER, [text[:cut], text[cut:]]) == READINGS[text]
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        '{"name": "weather", "args": {"city": "Oslo"}}',
+        "<function=weather><parameter=city>Oslo</function>",
+        "<function=weather><parameter=city>Oslo<parameter=days>1</parameter></function>",
+        "<function=time></function><function=weather></function>",
+    ],
+)
+def test_a_call_that_would_lose_a_part_is_content(inside):
+    text = f"<tool_call>{inside}</tool_call>"
+    assert read(THINKER, text) == [("content", text)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "1", "1"),
+        ({"$ref": "#/$defs/digit"}, "1", "1"),
+        ({"type": ["array", "string"]}, '["a"]', ["a"]),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "boolean"}, "True", True),
+    ],
+)
+def test_a_tagged_argument_gets_its_schema_s_type(schema, text, value):
+    functions = {"f": {"properties": {"x": schema}, "$defs": {"digit": {"enum": ["1"]}}}}
+    reply = f"<tool_call><function=f><parameter=x>{text}</parameter></function>"
+    assert json.loads(read(Markup(None, functions), reply)[1][1]) == {"x": value}
 
 
 @given(st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "<", "{", "a", "</think>"])))
@@ -89,7 +128,7 @@ def models(tiny_checkpoint, tmp_path_factory):
             tokenizer=tokenizer,
             template=ChatTemplate(tokenizer),
             encode_prompt=tokenizer.encode,
-            grammars=Grammars(tokenizer.vocabulary(VOCAB_SIZE)),
+            start=cache(Grammars(tokenizer.vocabulary(VOCAB_SIZE)).start),
         )
 
     reasoner = build_reasoner(tiny_checkpoint, tmp_path_factory.mktemp("reasoner"))
@@ -99,7 +138,7 @@ def models(tiny_checkpoint, tmp_path_factory):
 def walk(model, prompt, seed):
     """Any reply that the grammar allows. Markers are likely, both as tokens and spelt out."""
     rng, tokenizer = random.Random(seed), model.tokenizer
-    cursor, text = model.grammars.start(to_lark(prompt.constraint)), Detokenizer(tokenizer)
+    cursor, text = copy(model.start(to_lark(prompt.constraint))), Detokenizer(tokenizer)
     markers = [tokenizer.encode(m) for m in ("</think>", "<tool_call>", "<think>", '"', "}")]
     markers += [[t for c in m for t in tokenizer.encode(c)] for m in ("</think>", "<tool_call>")]
     wishes = []
@@ -197,6 +236,46 @@ def test_a_template_without_a_system_role_gets_tools_in_the_first_message(
     assert text.endswith("\n\nQ")
 
 
+def test_a_strict_template_loses_nothing_of_an_agent_s_history(tiny_checkpoint, tmp_path):
+    source = """{{ (messages | selectattr('role', '==', 'system') | list | last).content }}
+    {%- for m in messages if m.role != 'system' %}
+    {%- if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('alternate') }}{% endif %}
+    {{- m.content }}{% endfor %}"""
+    template = ChatTemplate(Tokenizer(build_reasoner(tiny_checkpoint, tmp_path, source)))
+    cut = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"ci'}}]}
+    messages = [{"role": "system", "content": "S1"}, {"role": "developer", "content": "S2"}, *LOOP]
+    messages += {"role": "user", "content": "And then?"}, cut
+    text = convert({"messages": messages, "tools": TOOLS}, Chat).render(template)
+    assert text.startswith("S1\n\nS2\n\nYou can call")
+    assert text.endswith("rain\n\nAnd then?" + call("f", '{"unparsed": "{\\"ci"}'))
+
+
+def test_a_reply_that_the_client_began_goes_on_where_it_was(models):
+    def prompt(begun, constraint=None):
+        messages = [QUESTION, {"role": "assistant", "content": begun}]
+        chat = convert({"messages": messages, "continue_final_message": True}, Chat)
+        return chat.prompt(models["reasoner"], constraint)
+
+    assert read(prompt("<think>a").markup, "b</think>c") == [("reasoning", "b"), ("content", "c")]
+    assert read(prompt("a").markup, "<think>b") == [("content", "<think>b")]
+    with pytest.raises(RequestError, match="cannot continue"):
+        prompt("{", StructuredOutputs(json_object=True))
+
+
+def test_a_forced_call_s_marker_is_no_content_and_a_bad_tool_is_named(models):
+    bad = {
+        "type": "function",
+        "function": {"name": "odd", "parameters": {"not": {"required": ["a"]}}},
+    }
+    chat = convert(
+        {"messages": [QUESTION], "tools": [*TOOLS, bad], "tool_choice": "required"}, Chat
+    )
+    prompt = chat.prompt(models["plain"], None)
+    assert read(prompt.markup, "<tool") == []
+    with pytest.raises(RequestError, match="the tool odd: failed to compile"):
+        models["plain"].start(to_lark(prompt.constraint))
+
+
 def test_a_tokenizer_s_files_may_come_from_a_windows_editor(tiny_checkpoint, tmp_path, models):
     for file in build_reasoner(tiny_checkpoint, tmp_path).glob("*.j[si]*"):
         file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
@@ -219,8 +298,9 @@ def test_the_most_tools_that_are_taken_can_be_enforced(models):
 
 
 def test_reasoning_effort_is_passed_on_or_refused(models):
-    def render(name, effort):
-        chat = convert({"messages": [QUESTION], "reasoning_effort": effort}, Chat)
+    def render(name, effort, **variables):
+        fields = {"reasoning_effort": effort, "chat_template_kwargs": variables}
+        chat = convert({"messages": [QUESTION], **fields}, Chat)
         return chat.render(models[name].template)
 
     assert render("reasoner", "none").endswith("<think></think>")
@@ -228,3 +308,5 @@ def test_reasoning_effort_is_passed_on_or_refused(models):
     assert render("plain", "none")
     with pytest.raises(RequestError, match="amount of reasoning"):
         render("plain", "high")
+    with pytest.raises(RequestError, match="against the reasoning effort"):
+        render("reasoner", "none", enable_thinking=True)

@@ -20,14 +20,19 @@ class StreamOptions(Struct, frozen=True):
     continuous_usage_stats: bool | None = None
 
 
-class AnyText(Struct, frozen=True, tag="text"):
+class AnyText(Struct, frozen=True, tag="text", forbid_unknown_fields=True):
     def constraint(self) -> StructuredOutputs | None:
         return None
 
 
-class AnyObject(Struct, frozen=True, tag="json_object"):
+class AnyObject(
+    Struct, frozen=True, tag="json_object", omit_defaults=True, forbid_unknown_fields=True
+):
+    schema: dict[str, Any] | None = None
+    """As llama.cpp takes it."""
+
     def constraint(self) -> StructuredOutputs | None:
-        return StructuredOutputs(json_object=True)
+        return StructuredOutputs(json=self.schema, json_object=self.schema is None)
 
 
 class NamedSchema(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -92,9 +97,9 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
     ) -> GenerateRequest:
         fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__}
         limit = next((value for value in self.limits().values() if value is not None), None)
-        if limit is None and (default := frontend.defaults.max_tokens or usual_limit):
+        if limit is None:
             room = frontend.admission.max_model_len - len(prompt)
-            limit = max(min(max(default, self.min_tokens), room), 1)
+            limit = frontend.defaults.limit(usual_limit, room, self.min_tokens)
         fields["max_tokens"] = limit
         return GenerateRequest(
             request_id=request_id,

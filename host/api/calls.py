@@ -11,16 +11,28 @@ CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 CALL_HEAD = re.compile(r'\s*\{\s*"name":\s*"([^"]+)",\s*"arguments":\s*(?=\{)')
 """Up to the arguments, as `call_head` writes it."""
 
+INSIDE = r"((?:(?!</?(?:function|parameter)[=>]).)*?)"
+TAGGED_ARGUMENT = re.compile(rf"\s*<parameter=([^>\n]+)>\n?{INSIDE}\n?</parameter>", re.DOTALL)
 TAGGED_CALL = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-TAGGED_ARGUMENT = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+JSON_TYPES: dict[type, set[str]] = {
+    bool: {"boolean"},
+    dict: {"object"},
+    float: {"number"},
+    int: {"integer", "number"},
+    list: {"array"},
+    str: set(),  # Its quotes would be part of the text.
+    type(None): {"null"},
+}
 
 
-class Call(msgspec.Struct):
+class Call(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     arguments: dict[str, Any] | str | None = None
     parameters: dict[str, Any] | None = None
     """What some models call the arguments."""
+    id: Any = None
+    type: Any = None
 
 
 def call_head(name: str) -> str:
@@ -35,7 +47,8 @@ def to_json(value: object) -> str:
 def read_calls(text: str, functions: Mapping[str, Mapping[str, Any]]) -> list[tuple[str, str]]:
     """Names and arguments, or nothing if the text is not calls of these functions."""
     with suppress(msgspec.DecodeError, RecursionError):
-        if tagged := TAGGED_CALL.fullmatch(text):
+        tagged = TAGGED_CALL.fullmatch(text)
+        if tagged and not TAGGED_ARGUMENT.sub("", tagged[2]).strip():
             calls = [_from_tags(tagged[1], tagged[2], functions.get(tagged[1], {}))]
         else:
             calls = msgspec.json.decode(text, type=Call | list[Call])
@@ -56,21 +69,30 @@ def _from_tags(name: str, body: str, schema: Mapping[str, Any]) -> Call:
     arguments: dict[str, Any] = dict(TAGGED_ARGUMENT.findall(body))
     known = schema.get("properties")
     for key, text in arguments.items():
-        if not (isinstance(known, dict) and _takes_text(known.get(key))):
-            with suppress(msgspec.DecodeError):
-                arguments[key] = msgspec.json.decode(PYTHON_WORDS.get(text, text))
+        types = _types(known.get(key) if isinstance(known, dict) else None, schema)
+        with suppress(msgspec.DecodeError):
+            value = msgspec.json.decode(PYTHON_WORDS.get(text, text))
+            if "string" not in types or types & JSON_TYPES[type(value)]:
+                arguments[key] = value
     return Call(name, arguments)
 
 
-def _takes_text(schema: object) -> bool:
+def _types(schema: object, root: Mapping[str, Any]) -> set[str]:
     match schema:
-        case {"type": kind}:
-            return "string" in str(kind)
-        case {"anyOf": [*options]}:
-            return any(map(_takes_text, options))
-        case {"enum": [str(), *_]}:
-            return True
-    return False
+        case {"type": str(kind)}:
+            return {kind}
+        case {"type": [*kinds]}:
+            return set(map(str, kinds))
+        case {"anyOf": [*options]} | {"oneOf": [*options]} | {"allOf": [*options]}:
+            return {kind for option in options for kind in _types(option, root)}
+        case {"enum": [str(), *_]} | {"const": str()}:
+            return {"string"}
+        case {"$ref": str(path)}:
+            target: Any = root
+            for step in path.split("/")[1:]:
+                target = target.get(step) if isinstance(target, Mapping) else None
+            return _types(target, root)
+    return set()
 
 
 class ObjectEnd:

@@ -1,11 +1,14 @@
 """The shape that completions and chat completions share: a list of choices."""
 
+import asyncio
 import time
 from collections import ChainMap
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from hookspecs import GenerateRequest
+import msgspec
+
+from hookspecs import GenerateRequest, RequestError
 from host.api.bodies import GenerationBody
 from host.api.errors import explain
 from host.api.frontend import Frontend
@@ -13,6 +16,8 @@ from host.api.generation import Delta
 from host.api.logprobs import LogprobWriter
 from host.api.markup import Markup
 from host.api.reply import Reply, event
+
+MAX_HELD_LOGPROBS = 2**23
 
 
 class ChoicesReply(Reply):
@@ -29,6 +34,11 @@ class ChoicesReply(Reply):
         markups: Sequence[Markup] = (),
     ) -> None:
         super().__init__(frontend, body, requests, markups)
+        held = sum(_most_logprobs(one, frontend.admission.max_model_len) for one in requests)
+        if held > MAX_HELD_LOGPROBS and not body.stream:
+            problem = f"the reply could hold {held} logprobs, and the limit is {MAX_HELD_LOGPROBS}"
+            raise RequestError(f"{problem}; stream it, or ask for fewer tokens", "logprobs")
+        self._heavy = held > 0
         self.logprobs = LogprobWriter(frontend.tokenizer, body.return_tokens_as_token_ids)
         self._head = {
             "id": self.id,
@@ -43,27 +53,33 @@ class ChoicesReply(Reply):
     def prompt_of(self, delta: Delta) -> Sequence[int]:
         return self.generation.choices[delta.index].request.prompt_token_ids
 
-    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
-        return {**self._object(*deltas), "usage": self._usage()}
+    async def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+        return {**await self._made(self._heavy, deltas), "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[bytes]:
         options = self.asked.stream_options
         try:
-            async for delta in self.generation:
-                chunk = self._object(delta)
-                if options.include_usage:
-                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                yield event(chunk)
+            with self.asked.naming_fields(self.prompt_field):
+                async for delta in self.generation:
+                    chunk = await self._made(bool(delta.prompt_logprobs), [delta])
+                    if options.include_usage or options.continuous_usage_stats:
+                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                    yield event(chunk)
             if options.include_usage:
-                yield event(self.whole([]))
+                yield event({**self._object([]), "usage": self._usage()})
         except Exception as error:
             yield event(explain(error)[1])
         yield b"data: [DONE]\n\n"
 
-    def _object(self, *deltas: Delta) -> dict[str, Any]:
+    async def _made(self, heavy: bool, deltas: list[Delta]) -> dict[str, Any]:
+        """Many logprobs take seconds to write, and other clients' streams must go on."""
+        return await asyncio.to_thread(self._object, deltas) if heavy else self._object(deltas)
+
+    def _object(self, deltas: list[Delta]) -> dict[str, Any]:
         """Where the choices' extensions differ, the first choice's stand."""
         extensions = ChainMap(*(delta.extensions for delta in deltas if delta.extensions))
-        return {**extensions, **self._head, "choices": [self._choice(delta) for delta in deltas]}
+        choices = [msgspec.Raw(msgspec.json.encode(self._choice(delta))) for delta in deltas]
+        return {**extensions, **self._head, "choices": choices}
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
         choice = {
@@ -90,3 +106,10 @@ class ChoicesReply(Reply):
             "prompt_tokens_details": {"cached_tokens": usage.cached},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
         }
+
+
+def _most_logprobs(request: GenerateRequest, context: int) -> int:
+    sampling, prompt = request.sampling, min(len(request.prompt_token_ids), context)
+    reply = context - prompt if sampling.max_tokens is None else min(sampling.max_tokens, context)
+    spans = (prompt, sampling.prompt_logprobs), (reply, sampling.logprobs)
+    return sampling.n * sum(length * (top + 1) for length, top in spans if top is not None)

@@ -1,12 +1,11 @@
 """A chat's messages and tools, and the prompt that they make."""
 
-from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from hookspecs import StructuredOutputs
+from hookspecs import RequestError, StructuredOutputs
 from host.api.frontend import Frontend
 from host.api.markup import Markup
 from host.api.shape import ReplyShape
@@ -30,6 +29,16 @@ class ToolCall(Struct, frozen=True):
     function: FunctionCall
     id: str = ""
     type: Literal["function"] = "function"
+
+
+def _as_object(arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """Templates expect one, even of a call that was cut short."""
+    if isinstance(arguments, dict):
+        return arguments
+    try:
+        return msgspec.json.decode(arguments or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return {"unparsed": arguments}
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -58,10 +67,8 @@ class Message(Struct, frozen=True, omit_defaults=True):
             turn["reasoning"] = turn["reasoning_content"] = reasoning
         if not self.tool_calls:
             turn.pop("tool_calls", None)
-        for call in turn.get("tool_calls", ()):  # Templates expect arguments as an object.
-            if isinstance(text := call["function"]["arguments"], str):
-                with suppress(msgspec.DecodeError, RecursionError):
-                    call["function"]["arguments"] = msgspec.json.decode(text or "{}")
+        for call in turn.get("tool_calls", ()):
+            call["function"]["arguments"] = _as_object(call["function"]["arguments"])
         return turn
 
 
@@ -85,10 +92,15 @@ class Chat(Struct, frozen=True, kw_only=True):
     add_special_tokens: bool = False
 
     def render(self, template: ChatTemplate) -> str:
+        variables = template.effort_variables(self.reasoning_effort)
+        for name, value in self.chat_template_kwargs.items():
+            if variables.setdefault(name, value) != value:
+                problem = f"chat_template_kwargs sets {name} against the reasoning effort"
+                raise RequestError(problem, "chat_template_kwargs")
         return template.render(
             [message.for_template() for message in self.messages],
             [] if self.tool_choice == "none" else msgspec.to_builtins(self.tools),
-            template.effort_variables(self.reasoning_effort) | self.chat_template_kwargs,
+            variables,
             self.add_generation_prompt,
             self.continue_final_message,
         )
@@ -98,13 +110,15 @@ class Chat(Struct, frozen=True, kw_only=True):
         template = frontend.template
         functions = callable_functions(self.tools, self.tool_choice)
         text = self.render(template)
-        thought = template.thought_after(text)
-        if thought and thought.start and self.continue_final_message:
-            thought = None
+        begun = self.messages[-1].for_template()["content"] if self.continue_final_message else ""
+        thought = template.thought_after(text, begun)
         forced = self.tool_choice not in ("auto", "none")
-        # A model that has only been told how to call, and is made to, would never stop.
-        stops = self.tool_choice == "required" and template.knows_tools if forced else True
-        several = self.parallel_tool_calls and stops
+        if self.continue_final_message and (forced or content):
+            problem = "a constraint or a forced call begins a reply, and cannot continue one"
+            raise RequestError(problem, "continue_final_message")
+        several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
+        if forced and not template.knows_tools:  # Such a model would go on calling for ever.
+            several = False
         shape = ReplyShape(
             frontend.tokenizer.added_ids, thought, content, functions, forced, several
         )

@@ -30,6 +30,11 @@ class Defaults:
     sampling: dict[str, Any] = field(default_factory=dict)
     max_tokens: int | None = None
 
+    def limit(self, usual: int | None, room: int, least: int) -> int | None:
+        """`max_tokens` where a request has none. `usual` stands in if the model has none."""
+        default = self.max_tokens or usual
+        return default and max(min(max(default, least), room), 1)
+
 
 def read_defaults(folder: Path) -> Defaults:
     path = folder / "generation_config.json"

@@ -29,6 +29,8 @@ LABELS = {"metadata", "prompt_cache_key", "safety_identifier", "user"}
 
 UNSUPPORTED: Mapping[str, Sequence[object]] = {
     # Known fields, each with the values that ask for nothing. A route may take some of them.
+    "add_generation_prompt": [True],
+    "add_special_tokens": [False],
     "allowed_token_ids": [],
     "audio": [],
     "background": [False],
@@ -65,12 +67,13 @@ UNSUPPORTED: Mapping[str, Sequence[object]] = {
     "prompt_cache_retention": ["in_memory", "in-memory"],
     "prompt_embeds": [],
     "reasoning": [{}],
-    "reasoning_effort": ["none"],
+    "reasoning_effort": [],
     "regex": [],
     "service_tier": ["auto", "default"],
     "store": [False],
     "structural_tag": [],
     "suffix": [""],
+    "text": [],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "top_logprobs": [0],
@@ -123,9 +126,8 @@ class BodyReader:
         return await asyncio.wrap_future(job)
 
     def _parse(self, request: Request, data: bytes) -> Fields:
-        if (
-            brackets := data.count(b"[") + data.count(b"{")
-        ) > MAX_BRACKETS:  # Parsing holds the GIL.
+        brackets = data.count(b"[") + data.count(b"{")
+        if brackets > MAX_BRACKETS:  # Parsing holds the GIL.
             raise RequestError(f"the body's JSON has more than {MAX_BRACKETS} opening brackets")
         try:
             body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])

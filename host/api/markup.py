@@ -34,6 +34,8 @@ class Markup:
     """Each one's parameters, by its name."""
     enforced: bool = False
     """Whether a grammar shapes the calls. Only then are they sent before they are whole."""
+    forced: bool = False
+    """Whether it has no content."""
     either: bool = False
     """Whether it is all calls or all content, in which a marker is then only text."""
     token_ids: frozenset[int] = frozenset()
@@ -92,6 +94,8 @@ class Reader:
     def _answer(self) -> State | None:
         if not self._markup.functions:
             return self._plain
+        if self._markup.forced:
+            return self._between_calls
         if not self._markup.either:
             return self._content
         begins = self._begins_with(CALL_START)
@@ -109,12 +113,13 @@ class Reader:
         """The end marker may also stand in an argument, or be left out."""
         ends = [end.span() for end in END.finditer(self._text, self._searched)]
         ends += [(len(self._text),) * 2] if self._last else []
-        for start, self._searched in ends:
+        for start, end in ends:
+            self._searched = end
             if calls := read_calls(self._text[:start], self._markup.functions):
                 for name, arguments in calls:
                     self._parts += Part("call", name), Part("arguments", arguments)
-                self._text, self._searched = self._text[self._searched :], 0
-                return self._after_call
+                self._text, self._searched = self._text[end:], 0
+                return self._between_calls
         if not self._last:
             return None
         # What only looked like a call is content, so that nothing is lost.
@@ -139,13 +144,13 @@ class Reader:
         if not found:
             return None
         self._text = rest
-        return self._after_call
+        return self._between_calls
 
-    def _after_call(self) -> State | None:
-        self._text = self._text.lstrip()
-        if self._markup.either and self._last and CALL_START.startswith(self._text):
-            return None
-        return self._content if self._text else None
+    def _between_calls(self) -> State | None:
+        """White space alone is no content, and nor is a marker that was cut short."""
+        text = self._text.lstrip()
+        cut = self._markup.either and text != CALL_START and CALL_START.startswith(text)
+        return self._content if text and not cut else None
 
     def _begins_with(self, marker: str) -> bool | None:
         """None if it is too early to say. A marker that is there is taken."""

@@ -50,7 +50,7 @@ class Reply(Response):
         self.generation = Generation(frontend, requests, markups, body.stream)
         self._seats = frontend.seats
 
-    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+    async def whole(self, deltas: list[Delta]) -> dict[str, Any]:
         raise NotImplementedError
 
     def events(self) -> AsyncIterator[bytes]:
@@ -87,7 +87,7 @@ class Reply(Response):
                     if self.asked.stream:
                         return await self._stream(send)
                     deltas = await self.generation.collect()
-            response = json_response(self.whole(deltas))
+            response = json_response(await self.whole(deltas))
         except Exception as error:
             response = error_response(error)
         return await response(scope, receive, send)

@@ -28,6 +28,7 @@ class ReplyShape:
             self.thought,
             {function.name: function.schema for function in self.functions},
             self._enforces_calls,
+            forced=self.forced,
             either=bool(self.forced or self.content),
             token_ids=frozenset(self.added_ids[tag] for tag in tags if tag in self.added_ids),
         )
@@ -67,7 +68,7 @@ class ReplyShape:
         start, options, rules = self._spell(CALL_START), [], []
         for number, function in enumerate(self.functions):
             schema = function.schema if self.forced or function.strict else {"type": "object"}
-            rules.append(f"arguments_{number}: {json_rule(schema)}")
+            rules.append(f"// the tool {function.name}\narguments_{number}: {json_rule(schema)}")
             options.append(f"{literal(call_head(function.name))} arguments_{number}")
         return [
             *rules,
@@ -79,8 +80,9 @@ class ReplyShape:
 
     def _text_until(self, rule: str, marker: str) -> list[str]:
         """A model may spell a marker out even if it has a token for it."""
+        spelt = literal(marker).replace("<", "\\u003c")  # Or it would look like fixed text.
         as_token = f" | TEXT {self._spell(marker)}" if marker in self.added_ids else ""
-        return [f"{rule}: {rule}_text{as_token}", f"{rule}_text[lazy]: TEXT {literal(marker)}"]
+        return [f"{rule}: {rule}_text{as_token}", f"{rule}_text[lazy]: TEXT {spelt}"]
 
     def _spell(self, marker: str) -> str:
         """llguidance matches a token like <tag> only by its id."""

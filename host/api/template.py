@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from hookspecs import RequestError
@@ -75,6 +75,7 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         uses_tools = tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
         try:
+            turns = self._with_one_system(turns)
             if uses_tools and not self.knows_tools:
                 turns, tools = self._with_note(_as_text(turns), tools), ()
             text: str = self._library.apply_chat_template(
@@ -90,12 +91,14 @@ class ChatTemplate:
             raise RequestError(problem, "messages") from None
         return text
 
-    def thought_after(self, prompt: str) -> Thought | None:
-        """How the reply to this prompt may reason."""
+    def thought_after(self, prompt: str, begun: str) -> Thought | None:
+        """How the reply may reason. The prompt ends with what the client has `begun` of it."""
         thought, prompt = self._thought, prompt[-100:].rstrip()
-        if not thought or prompt.endswith(thought.end):
+        if not thought or prompt.endswith(thought.end) or thought.end in begun:
             return None
-        return thought._replace(start="") if prompt.endswith(thought.start) else thought
+        if prompt.endswith(thought.start) or begun.lstrip().startswith(thought.start):
+            return thought._replace(start="")
+        return None if begun else thought
 
     def effort_variables(self, effort: str | None) -> dict[str, Any]:
         """How to ask the template for an amount of reasoning."""
@@ -103,10 +106,19 @@ class ChatTemplate:
             return {}
         offers = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables = {name: value for name, value in offers.items() if name in self._source}
-        if not variables and (effort != "none" or self._thought):
+        reasons = self._thought and self._thought.end in self._source
+        if not variables and (effort != "none" or reasons):
             problem = "this model's chat template has no setting for the amount of reasoning"
             raise RequestError(problem, "reasoning_effort")
         return variables
+
+    def _with_one_system(self, turns: list[Turn]) -> list[Turn]:
+        """Many templates refuse a second system message, or keep only one of them."""
+        leading = list(takewhile(lambda turn: turn["role"] == "system", turns))
+        if len(leading) < 2 or self._systems > 1:
+            return turns
+        joined = "\n\n".join(turn["content"] for turn in leading)
+        return [turns[0] | {"content": joined}, *turns[len(leading) :]]
 
     def _with_note(self, turns: list[Turn], tools: Tools) -> list[Turn]:
         if not tools:
@@ -115,14 +127,15 @@ class ChatTemplate:
         first, *rest = turns
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{note}"}, *rest]
-        if self._knows_system:
+        if self._systems:
             return [{"role": "system", "content": note}, *turns]
         return [first | {"content": f"{note}\n\n{first['content']}"}, *rest]
 
     @cached_property
-    def _knows_system(self) -> bool:
-        turns = [{"role": "system", "content": "probe"}, {"role": "user", "content": "a"}]
-        return "probe" in self._probe(turns, None)
+    def _systems(self) -> int:
+        """How many system messages it shows, of up to two."""
+        system, user = {"role": "system", "content": "probe"}, {"role": "user", "content": "a"}
+        return max(self._probe([*[system] * n, user], None).count("probe") for n in (1, 2))
 
     def _probe(self, turns: list[Any], tools: list[Any] | None) -> str:
         try:
@@ -135,15 +148,19 @@ def _as_text(turns: list[Turn]) -> list[Turn]:
     """Calls as the assistant's text, and their results as the user's."""
     names = {c["id"]: c["function"]["name"] for turn in turns for c in turn.get("tool_calls", ())}
     plain: list[Turn] = []
-    for role, run in groupby(turns, key=lambda turn: turn["role"]):
-        if role != "tool":
-            plain += map(_with_calls_as_text, run)
+    for asking, run in groupby(turns, key=lambda turn: turn["role"] in ("tool", "user")):
+        turns = list(run)
+        if not (asking and any(turn["role"] == "tool" for turn in turns)):
+            plain += map(_with_calls_as_text, turns)
             continue
-        results = [
+        texts = [  # In one turn, since many templates want the roles to alternate.
             f"{names.get(turn.get('tool_call_id'), 'The call')} returned: {turn['content']}"
-            for turn in run
+            if turn["role"] == "tool"
+            else f"\n{turn['content']}"
+            for turn in turns
         ]
-        plain.append({"role": "user", "content": "\n".join([*results, "", RESULTS_NOTE])})
+        texts += ["", RESULTS_NOTE] if turns[-1]["role"] == "tool" else []
+        plain.append({"role": "user", "content": "\n".join(texts)})
     return plain
 
 

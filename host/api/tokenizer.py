@@ -79,7 +79,9 @@ class Tokenizer:
     def vocabulary(self, model_size: int) -> Vocabulary:
         size = self._backend.get_vocab_size()
         end_token = min((id for id in self.eos_ids if id < size), default=size - 1)
-        return Vocabulary(self._backend.to_str(), max(size, model_size), end_token)
+        return Vocabulary(
+            self._backend.to_str(), max(size, model_size), end_token, [*self.added_ids]
+        )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if re.search("[\ud800-\udfff]", text):

@@ -54,6 +54,8 @@ def token_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
 
     def decode(fields: Fields) -> Response:
         tokens = fields.take(DetokenizeBody).tokens
+        fields.take(Options)
+        fields.rest()
         frontend.admission.require_tokens("tokens", tokens)
         return json_response({"prompt": tokenizer.decode(tokens)})
 

@@ -18,6 +18,8 @@ class Function(Struct, frozen=True, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    input_schema: None = None
+    """Another API's name for `parameters`."""
 
     def __post_init__(self) -> None:
         if (self.parameters or {}).get("type", "object") != "object":

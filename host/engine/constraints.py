@@ -1,6 +1,6 @@
 """Follows a reply through its grammar, and says which tokens may come next."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -10,7 +10,7 @@ from host.engine.messages import Vocabulary
 from host.grammar import FIELD, refusal
 from host.worker.step import Mask
 
-CACHED_GRAMMARS = 32
+NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 
 def _next_mask(matcher: LLMatcher, end_token: int) -> Mask:
@@ -22,7 +22,7 @@ def _next_mask(matcher: LLMatcher, end_token: int) -> Mask:
 
 
 class Cursor:
-    """A `Constraint`. It moves with the tokens, and so is not touched by a preemption."""
+    """A `Constraint`, which a preemption does not touch. One that has not moved can be copied."""
 
     def __init__(self, start: LLMatcher, mask: Mask, end_token: int) -> None:
         self.mask = mask
@@ -49,10 +49,18 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def start(self, lark: str) -> Cursor:
-        return Cursor(*self._compiled(lark), self._vocabulary.end_token)
+        words, fixed = self._vocabulary, lark.replace("\\", "")
+        # Fixed text gets its usual tokens, but llguidance would then refuse an added one.
+        forcing = not any(token in fixed for token in words.added_tokens)
+        grammar = LLMatcher.grammar_from_lark(lark if forcing else lark + NO_FORCING)
+        if not trial.survives(grammar):
+            raise refusal("it is too deep, or takes too much time or memory to compile")
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=trial.LIMITS)
+        if matcher.is_error():
+            raise refusal(matcher.get_error(), lark)
+        return Cursor(matcher, _next_mask(matcher, words.end_token), words.end_token)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -61,12 +69,3 @@ class Grammars:
             return LLTokenizer(words.tokenizer_json, words.size, words.end_token)
         except ValueError as error:
             raise refusal(f"llguidance cannot read this model's tokenizer: {error}") from None
-
-    def _compile(self, lark: str) -> tuple[LLMatcher, Mask]:
-        grammar = LLMatcher.grammar_from_lark(lark)
-        if not trial.survives(grammar):
-            raise refusal(
-                f"it is too deep, or needs over {trial.CPU_SECONDS} s or 1 GiB to compile"
-            )
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=trial.LIMITS)
-        return matcher, _next_mask(matcher, self._vocabulary.end_token)

@@ -44,6 +44,7 @@ class Vocabulary(Message, frozen=True):
     size: int
     """It covers the tokens of both the tokenizer and the model."""
     end_token: int
+    added_tokens: list[str]
 
 
 class Park(Message, frozen=True):

@@ -12,11 +12,11 @@ import zmq
 
 from hookspecs import ConfigError, KVConnector, RequestError, SchedulingPolicy
 from host.engine import messages
+from host.engine.compiler import Compiler
 from host.engine.constraints import Grammars
 from host.engine.controls import Controls
 from host.engine.core import Core
 from host.engine.executor import Executor
-from host.engine.intake import Intake
 from host.plugins import PluginContext, Plugins, Services
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Service:
         self.core = core
         self.executor = executor
         self.controls = Controls(core, executor, self._send)
-        self._intake = Intake(core, self._send)
+        self._compiler = Compiler(core, self._send)
         self._start_plugins(services)
 
         self._encode = msgspec.msgpack.Encoder().encode
@@ -71,7 +71,7 @@ class Service:
         while True:
             while self._socket.poll(0):
                 self._handle(self._decode(self._socket.recv()))
-            self._intake.update()
+            self._compiler.update()
             busy = core.step(frozen=gate.mode == "keep")
             self._flush()
             busy |= gate.update()
@@ -107,15 +107,15 @@ class Service:
     def _handle(self, message: messages.ToEngine) -> None:
         match message:
             case messages.Add(ticket, request):
-                self._intake.add(ticket, request)
+                self._compiler.add(ticket, request)
             case messages.Vocabulary():
-                self._intake.grammars = Grammars(message)
+                self._compiler.grammars = Grammars(message)
             case messages.Park(ticket):
                 self.core.park(ticket)
             case messages.Unpark(ticket):
                 self.core.unpark(ticket)
             case messages.Abort(ticket):
-                self._intake.abort(ticket)
+                self._compiler.abort(ticket)
             case messages.Call(ticket, name, arguments):
                 self.controls.call(ticket, name, arguments)
             case messages.CallWorkers(ticket, order, drain):

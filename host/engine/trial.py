@@ -10,7 +10,8 @@ import sys
 
 from llguidance import LLMatcher, LLParserLimits
 
-CPU_SECONDS = 10
+LEAST_SECONDS, MOST_SECONDS, BYTES_A_SECOND = 2, 10, 2**14
+"""Of processor time. A small grammar gets less, since others wait for its thread."""
 MEMORY_BYTES = 2**30
 STACK_BYTES = 2**23
 
@@ -30,16 +31,17 @@ def survives(grammar: str) -> bool:
 
 
 def main() -> None:
+    grammar = sys.stdin.buffer.read().decode()
     for kind, wanted in {
         resource.RLIMIT_CORE: 0,
-        resource.RLIMIT_CPU: CPU_SECONDS,
+        resource.RLIMIT_CPU: min(LEAST_SECONDS + len(grammar) // BYTES_A_SECOND, MOST_SECONDS),
         resource.RLIMIT_DATA: MEMORY_BYTES,
         resource.RLIMIT_STACK: STACK_BYTES,
     }.items():
         _, most = resource.getrlimit(kind)
         limit = wanted if most == resource.RLIM_INFINITY else min(wanted, most)
         resource.setrlimit(kind, (limit, limit))
-    LLMatcher.validate_grammar(sys.stdin.buffer.read().decode(), limits=LIMITS)
+    LLMatcher.validate_grammar(grammar, limits=LIMITS)
 
 
 if __name__ == "__main__":

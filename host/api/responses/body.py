@@ -35,7 +35,7 @@ class BySchema(NamedSchema, frozen=True, tag="json_schema"):
         return StructuredOutputs(json=self.schema)
 
 
-class TextOptions(Struct, frozen=True):
+class TextOptions(Struct, frozen=True, forbid_unknown_fields=True):
     format: AnyText | AnyObject | BySchema | None = AnyText()
     verbosity: Literal["medium"] | None = None
 

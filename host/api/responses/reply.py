@@ -64,7 +64,7 @@ class ResponseReply(Reply):
             "truncation": "disabled",
         } | {name: getattr(body, name) for name in ECHOED}
 
-    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+    async def whole(self, deltas: list[Delta]) -> dict[str, Any]:
         deque(self._take_in(deltas[0]), maxlen=0)
         return self._response
 

@@ -1,0 +1,52 @@
+"""Suits a JSON Schema to llguidance and small models. What fits the result fits the original."""
+
+from collections.abc import Mapping
+from typing import Any
+
+LARGEST_INTEGER = 9 * 10**18
+NOTES = {"type", "title", "description", "default", "examples", "format"}
+LOWER, UPPER = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
+ANY_TEXT = "binary", "directory-path", "file-path", "password", "path"
+NO_LEAP_SECOND = "^[^:]*:[0-9]{2}:[0-5]"
+
+
+def adapt(node: Any) -> Any:
+    if isinstance(node, list):
+        return [adapt(item) for item in node]
+    if not isinstance(node, Mapping):
+        return node
+    if node == {"not": {}}:
+        return {"enum": []}  # No value fits either, and llguidance has no "not".
+    schema = {
+        key: value if key in ("const", "enum") else adapt(value)
+        for key, value in node.items()
+        if not _asks_nothing(node, key)
+    }
+    if schema.get("format") in ("date-time", "time"):  # Most parsers refuse a 60th second.
+        schema.setdefault("pattern", NO_LEAP_SECOND)
+    if schema.get("type") in ("integer", ["integer"], ["integer", "null"], ["null", "integer"]):
+        return _bounded(schema)
+    return schema
+
+
+def _asks_nothing(schema: Mapping[str, Any], keyword: str) -> bool:
+    """llguidance would refuse these, and generators of schemas write them."""
+    match keyword, schema[keyword]:
+        case "uniqueItems", False:
+            return schema.get("type") == "array"
+        case "propertyNames", names:
+            return schema.get("type") == "object" and names == {"type": "string"}
+        case "format", name:
+            return name in ANY_TEXT
+    return False
+
+
+def _bounded(integer: dict[str, Any]) -> dict[str, Any]:
+    """Small models can write digits for ever, so an open side ends at about 64 bits."""
+    bounds = [integer[key] for key in integer.keys() & (LOWER | UPPER)]
+    modest = all(isinstance(one, int | float) and abs(one) < LARGEST_INTEGER for one in bounds)
+    if not (modest and integer.keys() <= NOTES | LOWER | UPPER):
+        return integer
+    lower = {} if integer.keys() & LOWER else {"minimum": -LARGEST_INTEGER}
+    upper = {} if integer.keys() & UPPER else {"maximum": LARGEST_INTEGER}
+    return integer | lower | upper
