@@ -116,3 +116,7 @@ class Config(EngineConfig, frozen=True):
         Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")],
         option("What stands before the colon in every metric's name."),
     ] = "host"
+    shutdown_timeout: Annotated[
+        Annotated[float, Meta(ge=0, le=86400)],
+        option("Seconds that open requests have to finish after SIGTERM or Ctrl-C."),
+    ] = 25.0

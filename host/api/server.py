@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import logging
+import math
 import re
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
@@ -19,33 +21,36 @@ from host.engine.launcher import Launcher
 
 logger = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 5
 SHUTTING_DOWN = "the server is shutting down"
 
 
 class Server(uvicorn.Server):
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, hurry: Callable[[], None]) -> None:
         self._app = build_app(frontend)
         config = uvicorn.Config(
             self._app,
             log_config=None,
             access_log=False,
             timeout_keep_alive=75,  # Longer than clients', so that they close an idle one first.
-            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+            timeout_graceful_shutdown=math.ceil(frontend.config.shutdown_timeout) + 2,
         )
         super().__init__(config)
         self.failure: str | None = None  # Why the engine stopped, if nobody asked it to.
         self._frontend = frontend
         self._engine = frontend.engine
+        self._hurry = hurry
         self._loop = asyncio.get_running_loop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Give open requests a moment to end, and then an error. A second signal skips the wait."""
-        delay = 0 if self.should_exit else DRAIN_SECONDS
-        self.should_exit = True
-        self._loop.call_soon_threadsafe(
-            self._loop.call_later, delay, self._engine.fail, SHUTTING_DOWN
-        )
+        """Give open requests time to end, and then an error. A second signal skips the wait."""
+        if self.should_exit:
+            self._engine.fail(SHUTTING_DOWN)
+            self._loop.call_soon_threadsafe(self._hurry)
+        else:
+            self.should_exit, seconds = True, self._frontend.config.shutdown_timeout
+            self._loop.call_soon_threadsafe(
+                self._loop.call_later, seconds, self._engine.fail, SHUTTING_DOWN
+            )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         frontend, config = self._frontend, self._frontend.config
@@ -64,10 +69,22 @@ class Server(uvicorn.Server):
             plugins,
         )
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks and not self._engine.failure:
+            logger.info(
+                "Giving %d open request(s) %g s to finish; a second signal stops at once",
+                len(self.server_state.tasks),
+                self._frontend.config.shutdown_timeout,
+            )
+        await super().shutdown(sockets)
+
     async def exit_with_engine(self) -> None:
         await self._engine.failed.wait()
-        if not self.should_exit:
-            self.should_exit, self.failure = True, self._engine.failure
+        # Ctrl-C may reach a plugin's engine too. That is a failure only if it costs a request.
+        harmless = self.should_exit and not self.server_state.tasks
+        if self._engine.failure != SHUTTING_DOWN and not harmless:
+            self.failure = self._engine.failure
+        self.should_exit = True
         await asyncio.sleep(1)
         # Errors have gone out. What is still open is a client that neither sends nor reads.
         for connection in list(self.server_state.connections):
@@ -84,7 +101,7 @@ async def _require_distinct_metrics(frontend: Frontend) -> None:
 async def serve(launcher: Launcher, listener: socket.socket) -> None:
     disable_created_metrics()
     async with open_frontend(launcher) as frontend:
-        server = Server(frontend)
+        server = Server(frontend, launcher.hurry)
         gc.freeze()
         watcher = asyncio.create_task(server.exit_with_engine())
         await server.serve([listener])

@@ -44,7 +44,7 @@ class EngineClient(EngineHandle):
         self._socket.set_hwm(0)  # Sending never blocks, so an abort can be sent from `finally`.
         self._socket.connect(f"ipc://{process.runtime_dir / messages.ENGINE_SOCKET}")
         self._reader = self._loop.create_task(self._read())
-        process.ended.add_done_callback(lambda end: self.fail(end.result() or "it got SIGTERM"))
+        process.ended.add_done_callback(lambda end: self.fail(end.result() or "it was told to"))
 
     async def ready(self, services: Services) -> messages.Ready:
         try:

@@ -39,6 +39,10 @@ class Launcher:
             settings, self.model_dir, self.runtime_dir
         )
 
+    def hurry(self) -> None:
+        if isinstance(self.engine, RankProcesses):
+            self.engine.hurry()
+
     def close(self) -> None:
         if isinstance(self.engine, RankProcesses):
             self.engine.close()

@@ -1,8 +1,7 @@
-"""Ends a rank's process: on SIGTERM, on a failure in any thread, or when its parent dies."""
+"""Ends a rank's process: when its parent says so or dies, or on a failure in any thread."""
 
 import logging
 import os
-import select
 import shutil
 import signal
 import sys
@@ -15,14 +14,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from host.deadline import Abandoned, within
-from host.engine.messages import FAILURE_FILE, TEARDOWN_SECONDS
+from host.engine.messages import CLEANING_UP, FAILURE_FILE, HURRY, TEARDOWN_SECONDS
 from host.validation import sendable
 
 logger = logging.getLogger(__name__)
 
-STUCK_SECONDS = 3.0
+STUCK_SECONDS, HURRIED_SECONDS = 3.0, 0.2
 """How long the main thread has to notice a stop, before the teardown goes on without it."""
 CLEANUP_SECONDS = 5.0
+SIGNALS = signal.SIGTERM, signal.SIGINT
+"""They stop no rank: a supervisor may send one to every process, while requests still drain."""
 
 
 class Stop(BaseException):
@@ -30,9 +31,9 @@ class Stop(BaseException):
 
 
 def _leave_signals() -> None:
-    """Or the SIGTERM that a plugin sends to a forked child of its own would stop this rank."""
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    """Or the SIGTERM that a plugin sends to a forked child of its own would not end it."""
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 class Lifetime:
@@ -45,12 +46,11 @@ class Lifetime:
         self.interruptible = True
         self._cleanups: list[tuple[str, Callable[[], object]]] = []
         self._finishing = threading.Lock()
-        # Plugins' subprocesses inherit standard input, and must not read from the parent's pipe.
+        # Plugins' subprocesses inherit standard input, and must not read the parent's orders.
         self._lifeline = os.dup(0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(writer)
-        signal.signal(signal.SIGTERM, self._interrupt)
+        for number in SIGNALS:
+            signal.signal(number, self._interrupt)
         os.register_at_fork(after_in_child=_leave_signals)
         threading.Thread(target=self._supervise, daemon=True).start()
 
@@ -58,12 +58,12 @@ class Lifetime:
         self._cleanups.append((what, cleanup))
 
     def stop(self) -> None:
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        threading.Thread(target=self._stop, daemon=True).start()
 
     def fail(self, reason: str) -> None:
         if not self.stopping:  # What a teardown breaks is no failure.
             self.record_failure(reason)
-            threading.Thread(target=self.stop, daemon=True).start()
+            self.stop()
 
     def record_failure(self, reason: str) -> None:
         """Leave the first reason for the parent, which reads it once a rank's process is gone."""
@@ -85,6 +85,7 @@ class Lifetime:
     def finish(self) -> NoReturn:
         """Clean up, the last deferred first, and exit. A second caller waits for the exit."""
         self._finishing.acquire()
+        self._reach_parent()
         deadline = time.monotonic() + TEARDOWN_SECONDS
         for farewell in self.farewells:
             self.defer("a message to another rank", partial(farewell, self._failure))
@@ -96,23 +97,33 @@ class Lifetime:
                 within(seconds, cleanup)
             except Abandoned:
                 logger.error("Abandoned %s after %.1f s", what, seconds)
-        if select.select([self._lifeline], [], [], 0)[0]:  # The parent cannot do it any more.
+        if not self._reach_parent():  # Else the parent does it.
             shutil.rmtree(self._runtime_dir, ignore_errors=True)
         with suppress(OSError, ValueError):
             sys.stdout.flush()
         os._exit(int(bool(self._failure)))  # A plugin's threads must not keep the process alive.
 
+    def _reach_parent(self) -> bool:
+        with suppress(OSError):
+            return bool(os.write(self._lifeline, CLEANING_UP))
+        return False
+
     def _interrupt(self, *_: object) -> None:
-        self.stopping = True
-        if self.interruptible:
+        if self.stopping and self.interruptible:
             self.interruptible = False
             raise Stop
 
-    def _supervise(self) -> NoReturn:
-        while self._lifeline not in select.select([self._lifeline, self._signals], [], [])[0]:
-            if signal.SIGTERM in os.read(self._signals, 64):
-                break
+    def _stop(self, patience: float = STUCK_SECONDS) -> NoReturn:
         self.stopping = True
-        self.stop()
-        time.sleep(STUCK_SECONDS)  # It may be in a call that no signal interrupts.
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        time.sleep(patience)  # It may be in a call that no signal interrupts.
         self.finish()
+
+    def _supervise(self) -> None:
+        with suppress(OSError):
+            while order := os.read(self._lifeline, 1):
+                if order == HURRY:
+                    self._stop(HURRIED_SECONDS)
+                self.stopping = True  # At once, since the other ranks are saying goodbye.
+                self.stop()
+        self._stop()

@@ -17,6 +17,9 @@ FAILURE_FILE = "failure"
 TEARDOWN_SECONDS = 20.0
 """How long a stopping rank has for all of its plugins' clean-up."""
 
+# After its `Launch`, a rank's standard input carries single bytes: two orders, and their answer.
+STOP, HURRY, CLEANING_UP = b"s", b"h", b"c"
+
 
 class Launch(Struct, frozen=True):
     """One line, in hex, on a rank's standard input, which then stays open while we live."""

@@ -1,8 +1,8 @@
 """A rank's process, as `RankProcesses` starts it. Rank 0's holds the engine's core too."""
 
 import gc
+import io
 import logging
-import sys
 import time
 from concurrent.futures import Future
 from contextlib import nullcontext
@@ -85,7 +85,8 @@ def main() -> None:
     gc.disable()  # Start-up makes many objects, and little garbage.
     configure_logging()
     disable_created_metrics()
-    launch = msgspec.msgpack.decode(bytes.fromhex(sys.stdin.readline()), type=Launch)
+    with io.FileIO(0, closefd=False) as lifeline:  # A buffer would swallow the orders after it.
+        launch = msgspec.msgpack.decode(bytes.fromhex(lifeline.readline().decode()), type=Launch)
     lifetime = Lifetime(Path(launch.runtime_dir))
     try:
         try:

@@ -1,7 +1,9 @@
 """Starts and stops this machine's ranks, from the outside."""
 
+import math
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,23 +14,37 @@ from threading import Thread
 
 import msgspec
 
-from host.engine.messages import FAILURE_FILE, TEARDOWN_SECONDS, Launch
+from host.engine.messages import FAILURE_FILE, HURRY, STOP, TEARDOWN_SECONDS, Launch
 from host.settings import Settings
 
 KILL_SECONDS = TEARDOWN_SECONDS + 5
+DEAF_SECONDS = 2.0
+"""How long a hurried rank has to begin its clean-up. One that holds the GIL for good cannot."""
+GLANCE_SECONDS = 0.02
 
 
-def _start(launch: Launch) -> subprocess.Popen[bytes]:
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "host.engine.process"],
-        stdin=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        start_new_session=True,  # Ctrl-C is for the parent, which stops things in order.
-    )
-    assert process.stdin
-    process.stdin.write(msgspec.msgpack.encode(launch).hex().encode() + b"\n")
-    process.stdin.flush()
-    return process
+class Rank:
+    def __init__(self, launch: Launch) -> None:
+        self.lifeline, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "host.engine.process"],
+                stdin=theirs.fileno(),
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # The terminal's signals are for the parent.
+            )
+        self.tell(msgspec.msgpack.encode(launch).hex().encode() + b"\n")
+
+    def tell(self, order: bytes) -> None:
+        with suppress(OSError):  # It has ended, which its watcher reports.
+            self.lifeline.sendall(order)
+        self.process.send_signal(signal.SIGCONT)  # A suspended process would not hear it.
+
+    @property
+    def cleans_up(self) -> bool:
+        with suppress(OSError):
+            return bool(self.lifeline.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        return False
 
 
 class RankProcesses:
@@ -39,30 +55,37 @@ class RankProcesses:
         config = settings.config
         self._alone = config.tensor_parallel_size == 1
         count = config.tensor_parallel_size // config.nnodes
-        self._processes = {
-            rank: _start(Launch(settings, str(model_dir), str(runtime_dir), rank))
+        self._give_up = math.inf
+        self._ranks = {
+            rank: Rank(Launch(settings, str(model_dir), str(runtime_dir), rank))
             for rank in range(config.node_rank * count, (config.node_rank + 1) * count)
         }
-        for rank in self._processes:
+        for rank in self._ranks:
             Thread(target=self._watch, args=[rank], daemon=True).start()
+
+    def hurry(self) -> None:
+        """Stop without waiting for a step. No clean-up that has begun is cut short."""
+        self._give_up = min(self._give_up, time.monotonic() + DEAF_SECONDS)
+        for rank in self._ranks.values():
+            rank.tell(HURRY)
 
     def close(self) -> None:
         deadline = time.monotonic() + KILL_SECONDS
-        for process in self._processes.values():
-            process.terminate()
-        for process in self._processes.values():
-            assert process.stdin
-            while process.returncode is None:
-                # A further Ctrl-C must not cut the plugins' clean-up short.
-                with suppress(KeyboardInterrupt):
-                    try:
-                        process.wait(deadline - time.monotonic())
-                    except subprocess.TimeoutExpired:
-                        process.kill()
-            process.stdin.close()
+        for rank in self._ranks.values():
+            rank.tell(STOP)
+        for rank in self._ranks.values():
+            while rank.process.poll() is None:
+                try:
+                    time.sleep(GLANCE_SECONDS)
+                    now = time.monotonic()
+                    if now > deadline or (now > self._give_up and not rank.cleans_up):
+                        rank.process.kill()
+                except KeyboardInterrupt:
+                    self.hurry()
+            rank.lifeline.close()
 
     def _watch(self, rank: int) -> None:
-        status = self._processes[rank].wait()
+        status = self._ranks[rank].process.wait()
         who = "its process" if self._alone else f"rank {rank}"
         reason = f"{who} exited with status {status}" if status else None
         if status < 0:

@@ -50,7 +50,7 @@ class Child:
 
     def stop(self) -> None:
         failed = self.failed  # The monitor sets it too, once the process has ended.
-        urges = self._lifeline.close, self._process.terminate, self._process.kill
+        urges = self._lifeline.close, self._process.kill
         for urge in urges[-1:] if failed else urges:  # Clients are waiting for the error.
             with suppress(OSError, subprocess.TimeoutExpired):
                 urge()
@@ -70,6 +70,8 @@ def _exit_when_asked(fault: Fault | None) -> None:
 
 def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # It works on a stuck process too.
+    for number in signal.SIGTERM, signal.SIGINT:  # Its server needs it while requests drain.
+        signal.signal(number, signal.SIG_IGN)
     start_logging()
     try:
         if not select.select([0], [], [], float(sys.argv[1]))[0]:
