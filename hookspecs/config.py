@@ -120,3 +120,7 @@ class Config(EngineConfig, frozen=True):
         Annotated[float, Meta(ge=0, le=86400)],
         option("Seconds that open requests have to finish after SIGTERM or Ctrl-C."),
     ] = 25.0
+    health_timeout: Annotated[
+        Annotated[float, Meta(ge=1, le=86400)],
+        option("Seconds without progress, as in one step, after which /health fails."),
+    ] = 20.0

@@ -31,7 +31,7 @@ def info_routes(frontend: Frontend) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Response:
-        frontend.engine.require_alive()
+        frontend.engine.require_healthy()
         return json_response({"status": "ok"})
 
     @router.get("/version")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from contextlib import closing
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from hookspecs import (
 )
 from host.engine import messages
 from host.engine.handle import EngineHandle
+from host.engine.pulse import Pulse
 from host.engine.ranks import RankProcesses
 from host.grammar import to_lark
 from host.plugins import Services
@@ -30,6 +32,8 @@ MAX_BACKLOG = 64
 
 Describe = Callable[[int], messages.Vocabulary]
 """Takes the model's number of tokens. It is called once a constraint needs it."""
+SCRAPE_SECONDS = 5
+"""Less than a scraper waits, so that it gets the reason."""
 
 
 class EngineClient(EngineHandle):
@@ -47,6 +51,8 @@ class EngineClient(EngineHandle):
         process.ended.add_done_callback(lambda end: self.fail(end.result() or "it was told to"))
 
     async def ready(self, services: Services) -> messages.Ready:
+        self._pulse = Pulse(services.runtime_dir, services.config.tensor_parallel_size)
+        self._patience = services.config.health_timeout
         try:
             with self._inbox() as (_, inbox):
                 ready: messages.Ready = await inbox.receive()
@@ -90,11 +96,22 @@ class EngineClient(EngineHandle):
     async def metrics(self) -> bytes:
         self.require_alive()
         path = self._process.runtime_dir / messages.METRICS_SOCKET
-        reader, writer = await asyncio.open_unix_connection(str(path))
         try:
-            return await reader.read()
-        finally:
-            writer.close()
+            async with asyncio.timeout(min(SCRAPE_SECONDS, self._patience)):
+                reader, writer = await asyncio.open_unix_connection(str(path))
+                with closing(writer):
+                    return await reader.read()
+        except OSError:  # A timeout is one too.
+            raise EngineError("the engine does not answer for its metrics") from None
+
+    def require_healthy(self) -> None:
+        self.require_alive()
+        for rank, silence in enumerate(self._pulse.silences()):
+            if silence > self._patience:
+                raise EngineError(
+                    f"{f'rank {rank}' if rank else 'the engine'} has made no progress for "
+                    f"{silence:.0f} s; if a step can take so long, raise --health-timeout"
+                )
 
     def close(self) -> None:
         super().close()

@@ -10,6 +10,7 @@ from host.engine import messages
 from host.engine.core import Core
 from host.engine.executor import Executor
 from host.engine.gate import Gate
+from host.engine.pulse import Pulse
 from host.validation import describe
 from host.worker.orders import Invoke
 
@@ -19,7 +20,7 @@ Send = Callable[[messages.FromEngine], None]
 
 
 class Controls:
-    def __init__(self, core: Core, executor: Executor, send: Send) -> None:
+    def __init__(self, core: Core, executor: Executor, send: Send, pulse: Pulse) -> None:
         self.gate = gate = Gate(core)
         self.exposed: dict[str, Callable[..., object]] = {
             "reset_prefix_cache": core.cache.forget_prefixes,
@@ -30,6 +31,7 @@ class Controls:
         self._core = core
         self._executor = executor
         self._send = send
+        self._pulse = pulse
 
     def call(self, ticket: int, name: str, arguments: dict[str, object]) -> None:
         try:
@@ -50,7 +52,10 @@ class Controls:
         self.gate.pause(mode, partial(self._answer, ticket, confirm))
 
     def call_workers(self, ticket: int, order: Invoke, drain: bool) -> None:
-        answer = partial(self._answer, ticket, partial(self._invoke, order, drain))
+        def answer() -> None:
+            with self._pulse.excused(order.timeout):
+                self._answer(ticket, partial(self._invoke, order, drain))
+
         if drain:
             self.gate.when_drained(answer)
         else:

@@ -66,6 +66,10 @@ class EngineHandle(ABC):
         if self.failure:
             raise EngineError(f"the engine stopped: {self.failure}")
 
+    def require_healthy(self) -> None:
+        """Alive, and not stuck as far as can be told. It does not wait for the engine."""
+        self.require_alive()
+
     def fail(self, reason: str) -> None:
         """End every open request and refuse new ones. Any thread may call it."""
         with suppress(RuntimeError):  # The loop has closed, so nobody is left to tell.

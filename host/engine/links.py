@@ -4,6 +4,7 @@ import queue
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -31,7 +32,11 @@ class Goodbye(Tagged, frozen=True):
     failure: str | None
 
 
-Message = Hello | Welcome | Goodbye | Order | Answer | Transfer | Report
+class Alive(Tagged, frozen=True):
+    """Without it, a rank that is stuck would show only once there is work for it."""
+
+
+Message = Hello | Welcome | Goodbye | Alive | Order | Answer | Transfer | Report
 
 
 class Link:
@@ -39,6 +44,7 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self.on_alive: Callable[[], None] = lambda: None
         self._reader = connection.makefile("rb")
         self._decode = msgspec.msgpack.Decoder(Message).decode
         self._sending = threading.Lock()
@@ -91,7 +97,9 @@ class Link:
 
     def _watch(self, lifetime: Lifetime) -> None:
         while (message := self.read()) and not isinstance(message, Goodbye):
-            if not isinstance(message, Report):
+            if isinstance(message, Alive):
+                self.on_alive()
+            elif not isinstance(message, Report):
                 self._inbox.put(message)
             elif message.error is None:
                 self._reports.pop(message.lease_id).set_result(None)

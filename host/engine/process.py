@@ -19,10 +19,11 @@ from hookspecs.metrics import Registry
 from host.engine.core import Core
 from host.engine.executor import Executor
 from host.engine.lifetime import Lifetime, Stop
-from host.engine.links import Link
+from host.engine.links import Alive, Link
 from host.engine.messages import Launch, Ready
+from host.engine.pulse import BEAT_SECONDS, Pulse
 from host.engine.rendezvous import meet
-from host.engine.service import IDLE_POLL_MS, Service
+from host.engine.service import Service
 from host.logs import configure_logging
 from host.plugins import Plugins, Services
 from host.validation import describe
@@ -56,7 +57,11 @@ def serve(launch: Launch, lifetime: Lifetime) -> NoReturn:
     core = Core(config, worker.layout, executor, time.monotonic, metrics)
     if worker.overlaps:
         core.overlap(executor.launch)
-    service = Service(core, executor, replace(services, config=config))
+    pulse = Pulse(folder, place.world_size)
+    for link in links:
+        link.on_alive = partial(pulse.beat, link.peer)
+        link.on_alive()
+    service = Service(core, executor, replace(services, config=config), pulse)
     ranks = f"{place.world_size} ranks of " if links else ""
     summary = (
         f"ops {worker.backend}, {config.dtype}, {ranks}{config.threads} threads, "
@@ -69,8 +74,12 @@ def follow(worker: "Worker", leader: Link, lifetime: Lifetime) -> NoReturn:
     def report(lease_id: int, future: Future[None]) -> None:
         leader.send(Report(lease_id, describe_failure(future)))
 
+    due = 0.0
     while True:
-        order = leader.receive(IDLE_POLL_MS / 1000)
+        if (now := time.monotonic()) >= due:
+            leader.send(Alive())
+            due = now + BEAT_SECONDS
+        order = leader.receive(due - now)
         if isinstance(order, Transfer):
             start_transfer(worker.transports, order).add_done_callback(
                 partial(report, order.lease.id)

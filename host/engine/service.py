@@ -17,12 +17,12 @@ from host.engine.constraints import Grammars
 from host.engine.controls import Controls
 from host.engine.core import Core
 from host.engine.executor import Executor
+from host.engine.pulse import BEAT_SECONDS, Pulse
 from host.plugins import PluginContext, Plugins, Services
 
 logger = logging.getLogger(__name__)
 
-# A signal that lands just before a wait begins is handled only when the wait ends.
-IDLE_POLL_MS = 500
+IDLE_POLL_MS = round(1000 * BEAT_SECONDS)
 BLOCKED_POLL_MS = 50  # How late a load's deadline may be noticed.
 
 
@@ -46,10 +46,11 @@ class EngineContext(PluginContext):
 
 
 class Service:
-    def __init__(self, core: Core, executor: Executor, services: Services) -> None:
+    def __init__(self, core: Core, executor: Executor, services: Services, pulse: Pulse) -> None:
         self.core = core
         self.executor = executor
-        self.controls = Controls(core, executor, self._send)
+        self.controls = Controls(core, executor, self._send, pulse)
+        self._pulse = pulse
         self._compiler = Compiler(core, self._send)
         self._start_plugins(services)
 
@@ -61,6 +62,7 @@ class Service:
         _serve_metrics(services)
 
     def run(self, ready: messages.Ready) -> NoReturn:
+        self._pulse.beat()
         self._send(ready)
         core, gate = self.core, self.controls.gate
         alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -71,8 +73,10 @@ class Service:
         while True:
             while self._socket.poll(0):
                 self._handle(self._decode(self._socket.recv()))
+                self._pulse.beat()
             self._compiler.update()
             busy = core.step(frozen=gate.mode == "keep")
+            self._pulse.beat()
             self._flush()
             busy |= gate.update()
             if not busy and alarm in dict(
@@ -156,6 +160,8 @@ def _serve_metrics(services: Services) -> None:
             with listener.accept()[0] as connection:
                 try:
                     connection.sendall(services.metrics.render())
+                except ConnectionError:
+                    pass  # The scrape has timed out.
                 except Exception:
                     logger.exception("The engine's metrics were not sent")
 

@@ -1,0 +1,40 @@
+"""When each rank last made progress, in a file that rank 0 and the API process both map."""
+
+import mmap
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+BEAT_SECONDS = 0.25
+"""How long an idle rank waits between two beats."""
+PULSE_FILE = "pulse"
+TIME_BYTES = 8
+
+
+class Pulse:
+    """Reading it asks nothing of the engine, so it works however that is stuck."""
+
+    def __init__(self, runtime_dir: Path, ranks: int) -> None:
+        size = TIME_BYTES * (ranks + 1)  # A time for each rank, and the end of the last excuse.
+        with (runtime_dir / PULSE_FILE).open("a+b") as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+            self._times = memoryview(mmap.mmap(file.fileno(), size)).cast("d")
+
+    def beat(self, rank: int = 0) -> None:
+        self._times[rank] = time.monotonic()
+
+    @contextmanager
+    def excused(self, seconds: float) -> Iterator[None]:
+        """For work with a timeout of its own: no silence counts until it ends or that passes."""
+        self._times[-1] = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._times[-1] = time.monotonic()
+
+    def silences(self) -> list[float]:
+        """Each rank's, in seconds."""
+        *beats, excuse = self._times.tolist()
+        return [time.monotonic() - max(beat, excuse) for beat in beats]
