@@ -44,7 +44,7 @@ class EngineClient(EngineHandle):
         self._process = process
         self._encode = msgspec.msgpack.Encoder(enc_hook=simplify).encode
         self._context = zmq.asyncio.Context()
-        self._socket = self._context.socket(zmq.DEALER)
+        self._socket = self._context.socket(zmq.PAIR)
         self._socket.set_hwm(0)  # Sending never blocks, so an abort can be sent from `finally`.
         self._socket.connect(f"ipc://{process.runtime_dir / messages.ENGINE_SOCKET}")
         self._reader = self._loop.create_task(self._read())
@@ -141,8 +141,8 @@ class EngineClient(EngineHandle):
         while True:
             try:
                 message = decode(await self._socket.recv())
-            except msgspec.DecodeError as error:
-                return self._fail(f"it sent a malformed message: {error}")
+            except messages.MALFORMED as error:  # To go on would drop tokens from some reply.
+                return self._fail(f"it sent a malformed message: {error!s:.200}")
             match message:
                 case messages.Outputs(outputs):
                     for ticket, output in outputs.items():

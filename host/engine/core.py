@@ -90,6 +90,9 @@ class Core:
         """Unfinished requests, apart from those that are held."""
         return len(self._sequences)
 
+    def __contains__(self, ticket: int) -> bool:
+        return ticket in self._sequences or ticket in (self._held or ())
+
     def overlap(self, launch: Launch) -> None:
         """From now on, launch decode steps ahead where that is possible."""
         # Recurrent state could not be rewound after a step that was launched in vain.

@@ -1,8 +1,8 @@
 """What passes between the API process and the engine's, and the files that they share."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from hookspecs import Config, GenerateOutput, GenerateRequest, PauseMode, RequestError
 from host.settings import Settings
@@ -19,6 +19,9 @@ TEARDOWN_SECONDS = 20.0
 
 # After its `Launch`, a rank's standard input carries single bytes: two orders, and their answer.
 STOP, HURRY, CLEANING_UP = b"s", b"h", b"c"
+
+MALFORMED = ValueError, RecursionError
+"""What the decoding of a frame can raise."""
 
 
 class Launch(Struct, frozen=True):
@@ -105,7 +108,7 @@ class Refusal(Message, frozen=True):
     ticket: int
     message: str
     field: str | None
-    status: int
+    status: Annotated[int, Meta(ge=400, le=599)]
 
     @classmethod
     def of(cls, ticket: int, error: RequestError) -> "Refusal":

@@ -17,6 +17,7 @@ from host.engine.constraints import Grammars
 from host.engine.controls import Controls
 from host.engine.core import Core
 from host.engine.executor import Executor
+from host.engine.intake import Intake
 from host.engine.pulse import BEAT_SECONDS, Pulse
 from host.plugins import PluginContext, Plugins, Services
 
@@ -55,8 +56,7 @@ class Service:
         self._start_plugins(services)
 
         self._encode = msgspec.msgpack.Encoder().encode
-        self._decode = msgspec.msgpack.Decoder(messages.ToEngine).decode
-        self._socket = zmq.Context().socket(zmq.DEALER)
+        self._socket = zmq.Context().socket(zmq.PAIR)  # A second peer gets no share of outputs.
         self._socket.set_hwm(0)
         self._socket.bind(f"ipc://{services.runtime_dir / messages.ENGINE_SOCKET}")
         _serve_metrics(services)
@@ -64,7 +64,7 @@ class Service:
     def run(self, ready: messages.Ready) -> NoReturn:
         self._pulse.beat()
         self._send(ready)
-        core, gate = self.core, self.controls.gate
+        core, gate, intake = self.core, self.controls.gate, Intake(self.core, ready)
         alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         core.transfers.leases.wake = lambda: os.eventfd_write(alarm, 1)
         poller = zmq.Poller()
@@ -72,7 +72,7 @@ class Service:
         poller.register(alarm, zmq.POLLIN)
         while True:
             while self._socket.poll(0):
-                self._handle(self._decode(self._socket.recv()))
+                self._handle(intake.read(self._socket.recv()))
                 self._pulse.beat()
             self._compiler.update()
             busy = core.step(frozen=gate.mode == "keep")
@@ -108,8 +108,10 @@ class Service:
         if outputs:
             self._send(messages.Outputs(outputs))
 
-    def _handle(self, message: messages.ToEngine) -> None:
+    def _handle(self, message: messages.ToEngine | messages.Refusal | None) -> None:
         match message:
+            case messages.Refusal():
+                self._send(message)
             case messages.Add(ticket, request):
                 self._compiler.add(ticket, request)
             case messages.Vocabulary():

@@ -4,7 +4,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import zmq
 from msgspec import msgpack
@@ -12,6 +12,8 @@ from msgspec import msgpack
 from hookhost_kv_nixl.options import Address
 from hookhost_kv_nixl.wire import Answer, Denial, Question
 from hookspecs import ConfigError
+
+A = TypeVar("A", bound=Answer)
 
 TICK_MS = 100
 LARGEST_MESSAGE = 16 << 20
@@ -51,7 +53,7 @@ def listen(
                 try:
                     reply = answer(msgpack.decode(data, type=Question))
                 except (ValueError, RecursionError) as error:
-                    reply = Denial(f"it runs another version of this plugin: {error}")
+                    reply = Denial(f"it runs another version of this plugin: {error!s:.200}")
                 if reply:
                     server.send_multipart([sender, msgpack.encode(reply)])
             tick()
@@ -71,15 +73,21 @@ class Conversation:
         )
         _connect(self._socket, peer)
 
-    def ask(self, question: Question) -> Any:
+    def ask(self, question: Question, kind: type[A]) -> A:
         self._socket.send(msgpack.encode(question))
         readable, _, _ = zmq.select([self._socket, self._events], [], [], self._timeout)
         if self._socket not in readable:
             raise PeerError(
                 f"{self._peer} {'cannot be reached' if readable else 'does not answer'}"
             )
-        if isinstance(answer := msgpack.decode(self._socket.recv(), type=Answer), Denial):
-            raise PeerError(f"{self._peer} says that {answer.reason}")
+        try:
+            answer = msgpack.decode(self._socket.recv_multipart()[-1], type=Answer)
+        except (ValueError, RecursionError) as error:
+            raise PeerError(f"{self._peer} sent nonsense: {error!s:.200}") from None
+        if isinstance(answer, Denial):
+            raise PeerError(f"{self._peer} says that {answer.reason:.200}")
+        if not isinstance(answer, kind):
+            raise PeerError(f"{self._peer} sent a {type(answer).__name__} out of turn")
         return answer
 
     def __enter__(self) -> Self:

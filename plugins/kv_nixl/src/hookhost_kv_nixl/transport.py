@@ -65,7 +65,7 @@ class Transport(KVTransport):
         if self._device.type == "cuda":  # UCX copies in the calling thread's CUDA context.
             torch.cuda.set_device(self._device)
         with Conversation(ticket.peer, self._timeout) as peer:
-            grant: wire.Grant = peer.ask(ticket.claim)
+            grant = peer.ask(ticket.claim, wire.Grant)
             remote = grant.endpoints[self._rank]
             first = lease.start_token // self._layout.tokens_per_block
             pieces = []
@@ -79,7 +79,8 @@ class Transport(KVTransport):
                 ]
             pieces = merge(pieces)
             timing = self._reader.read(ticket.peer, remote, pieces)
-            peer.ask(wire.Confirm(ticket.claim.engine_id, ticket.claim.token, grant.hold))
+            confirm = wire.Confirm(ticket.claim.engine_id, ticket.claim.token, grant.hold)
+            peer.ask(confirm, wire.Confirmed)
         self._seconds.observe(timing.seconds)
         self._posting.observe(timing.post_seconds)
         self._bytes.observe(sum(piece.size for piece in pieces))

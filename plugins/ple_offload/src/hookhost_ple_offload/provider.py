@@ -152,8 +152,8 @@ class Provider:
                 raise TimeoutError(f"no answer from {self._rank.door} within {flag} {seconds:g}")
         try:
             reply: wire.Reply = msgpack.decode(self._link.recv(), type=wire.Reply)
-        except ValueError as error:
-            raise ValueError(f"the table process sent nonsense: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the table process sent nonsense: {error!s:.200}") from None
         if isinstance(reply, wire.Failure):
             raise OSError(f"the table process failed: {reply.reason}")
         return reply

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -54,7 +55,7 @@ class TableServer:
             try:
                 attach = msgpack.decode(door.recv(), type=wire.Attach)
             except (ValueError, RecursionError) as error:
-                logger.warning("Ignored a message that is not an attachment: %s", error)
+                logger.warning("Ignored a message that is not an attachment: %.200s", error)
             else:
                 threading.Thread(target=self._attend, args=[attach], daemon=True).start()
 
@@ -103,10 +104,11 @@ class TableServer:
             except Exception as error:
                 if not self._loads_on_demand:  # Else the server's own diagnostic is the only one.
                     logger.warning(
-                        "Dropped a server's rank %d in phase %s: %r", attach.rank, phase, error
+                        "Dropped a server's rank %d in phase %s: %.200r", attach.rank, phase, error
                     )
-                link.send(msgpack.encode(wire.Failure(str(error))))
-                gone.poll(1000 * FAREWELL_SECONDS)  # Let it hear why before it sees us leave.
+                with suppress(zmq.Again):  # There is no such socket.
+                    link.send(msgpack.encode(wire.Failure(f"{error!s:.250}")), zmq.NOBLOCK)
+                    gone.poll(1000 * FAREWELL_SECONDS)  # Let it hear why before it sees us leave.
             link.disable_monitor()
 
 
