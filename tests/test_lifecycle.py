@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from hookspecs.testing import Server, wait_until
-from support import events, only_error, run_host
+from support import only_error, run_host
 
 pytestmark = pytest.mark.usefixtures("samples")
 
@@ -59,10 +59,9 @@ def scene(tiny_checkpoint, tmp_path, monkeypatch):
         assert not list(Path(temp).glob("hookhost-*"))
 
 
-@pytest.mark.parametrize("sig", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_everything_in_order(scene, sig):
-    with scene.start() as server:
-        server.process.send_signal(sig)
+def test_a_signal_stops_an_idle_server_in_order_and_without_a_drain(scene):
+    with scene.start("--shutdown-timeout=600") as server:
+        server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0
     assert scene.journal == FULL_LIFE
     assert scene.engine_is_gone()
@@ -70,7 +69,7 @@ def test_a_signal_stops_everything_in_order(scene, sig):
 
 
 def test_a_request_that_outlasts_the_shutdown_gets_an_error(scene):
-    with scene.start() as server, ThreadPoolExecutor() as pool:
+    with scene.start("--shutdown-timeout=0.5") as server, ThreadPoolExecutor() as pool:
         reply = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
         wait_until(lambda: server.metric("num_requests_running"))
         with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as dawdler:
@@ -78,31 +77,8 @@ def test_a_request_that_outlasts_the_shutdown_gets_an_error(scene):
             server.http.get("/health")
             assert server.stop() == 0
         assert "shutting down" in reply.result().json()["error"]["message"]
-    assert len(server.log.splitlines()) == 1
-
-
-def test_when_the_engine_dies_clients_get_errors_and_the_server_exits(scene):
-    with scene.start() as server, ThreadPoolExecutor() as pool:
-        whole = pool.submit(server.http.post, "/v1/completions", json=ENDLESS | {"n": 64})
-        wait_until(lambda: server.metric("num_requests_running"))
-        with server.http.stream(
-            "POST", "/v1/completions", json=ENDLESS | {"stream": True}
-        ) as stream:
-            scene.engine.kill()
-            *_, last = events(stream.read().decode().split("\n"))
-        assert "the engine stopped" in last["error"]["message"]
-        assert whole.result().status_code == 503
-        assert server.process.wait(30) == 1
-    assert server.log.splitlines()[1:] == [
-        "error: the engine stopped: its process got signal 9 (Killed)"
-    ]
-
-
-def test_when_the_server_is_killed_the_engine_cleans_up(scene):
-    with scene.start() as server:
-        server.process.kill()
-        wait_until(scene.engine_is_gone, 30)
-    assert scene.journal == FULL_LIFE
+    [_, line] = server.log.splitlines()
+    assert "Giving 2 open request(s) 0.5 s to finish" in line
 
 
 def test_a_plugin_can_stop_the_server(scene):

@@ -6,7 +6,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -84,22 +83,11 @@ def test_each_family_s_halves_add_up_to_transformers(tiny_checkpoint, family, co
     assert (first.log_softmax(-1) - expected_logprobs(folder, [prompt])[0]).abs().max() < 0.002
 
 
-def test_two_ranks_match_transformers_and_a_dead_one_stops_the_server(tiny_checkpoint):
+def test_two_ranks_match_transformers(tiny_checkpoint):
     folder = tiny_checkpoint("qwen2")
     prompts = [random_prompt(length) for length in (1, 33, 300)]
     with Server(folder, *TWO, "--max-num-batched-tokens", "100") as server:
         assert worst_error(server, folder, prompts) < 0.002
-        ranks = psutil.Process(server.process.pid).children()
-        endless = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
-        with server.http.stream("POST", "/v1/completions", json=endless) as stream:
-            lines = stream.iter_lines()
-            next(lines)
-            max(ranks, key=lambda rank: (rank.create_time(), rank.pid)).kill()
-            assert "the engine stopped: rank 1 " in [*filter(None, lines)][-2]
-        assert server.process.wait(30) == 1
-    [line] = server.log.splitlines()[1:]
-    assert line.startswith("error: the engine stopped: rank 1 ")
-    assert not any(rank.is_running() for rank in ranks)
 
 
 def test_the_real_model_runs_on_three_ranks_with_the_same_bits_in_any_batch():

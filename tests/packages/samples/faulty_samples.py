@@ -1,11 +1,14 @@
 """Plugins that load, and have the fault that they are told to have, for the suites to catch."""
 
 import asyncio
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -86,6 +89,57 @@ class Policy(Faulty):
     def observe(self, report):
         if self.fault == "observes badly":
             raise KeyError(report.step_id)
+
+
+class Brake(Plugin):
+    """Its policy does what a file in `--brake-folder` is called. It leaves notes there too."""
+
+    requires_api = (1, 0)
+
+    class Options(Options):
+        brake_folder: Path = Path()
+
+    def asked(self, name):
+        return (self.options.brake_folder / name).exists()
+
+    def note(self, name):
+        (self.options.brake_folder / name).touch()
+
+    @hookimpl
+    def host_worker_init(self, worker):
+        worker.expose("sleep", lambda seconds: time.sleep(seconds))
+        worker.defer(lambda: self.note(f"clean {worker.rank}"))
+
+    @hookimpl
+    def host_routes(self, api):
+        router = APIRouter()
+
+        @router.post("/sleep")
+        async def sleep(seconds: float):
+            await api.call_workers("sleep", {"seconds": seconds})
+
+        return router
+
+    @hookimpl
+    def host_scheduling_policy(self):
+        return self
+
+    def plan(self, view):
+        if self.asked("slow"):
+            time.sleep(0.1)
+        while self.asked("hang"):  # As in a long kernel, no signal interrupts it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            self.note("stuck")
+            time.sleep(0.01)
+        if self.asked("deadlock"):  # With the GIL.
+            self.note("stuck")
+            mutex = ctypes.create_string_buffer(64)
+            for _ in range(2):
+                ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+        return StepPlan()
+
+    def observe(self, report):
+        pass
 
 
 class Connector(Faulty):

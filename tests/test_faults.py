@@ -1,0 +1,205 @@
+"""What clients see when a server is told to stop, gets stuck, or loses a process."""
+
+import json
+import signal
+import socket
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from hookspecs.testing import Server, wait_until
+from support import events
+
+ERROR_SECONDS = 5
+HEALTH_SECONDS = 1
+TOKENS = 80
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Scene:
+    """A server with two slots, and the processes that it has started."""
+
+    def __init__(self, server, folder, pool):
+        self.server, self.folder, self.pool = server, folder, pool
+        api = psutil.Process(server.process.pid)
+        self.everyone = [api, *api.children(recursive=True)]
+        self.processes = {f"rank {n}": rank for n, rank in enumerate(server.ranks)} | {"api": api}
+        if tables := server.ranks[0].children():
+            [self.processes["table"]] = tables
+        assert {*self.everyone} == {*self.processes.values()}
+
+    @contextmanager
+    def braking(self, how):
+        (self.folder / how).touch()
+        yield
+        (self.folder / how).unlink()
+
+    def noted(self, name):
+        return (self.folder / name).exists()
+
+    def ask(self, stream=False):
+        """The reply, or the last event of a stream, or an error of the connection."""
+        body = {"prompt": "abc", "max_tokens": TOKENS, "ignore_eos": True, "stream": stream}
+        body |= {"stream_options": {"include_usage": True}} if stream else {}
+        try:
+            text = self.server.http.post("/v1/completions", json=body).text
+        except httpx.TransportError as error:
+            return {"error": {"message": f"the connection broke: {error!r}"}}
+        return [*events(text.split("\n"))][-1] if text.startswith("data:") else json.loads(text)
+
+    def open_clients(self):
+        """A streaming and a whole request that run, and one of each that waits."""
+        clients = [self.pool.submit(self.ask, stream) for stream in (True, False)]
+        wait_until(lambda: self.server.metric("num_requests_running") == 2)
+        clients += [self.pool.submit(self.ask, stream) for stream in (True, False)]
+        wait_until(lambda: self.server.metric("num_requests_waiting") == 2)
+        return clients
+
+    def refuses_connections(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.server.http.base_url.port))
+
+    def complaint(self):
+        response = self.server.http.get("/health", timeout=ERROR_SECONDS)
+        return response.status_code == 503 and response.json()["error"]["message"]
+
+    def leaves_nothing(self):
+        wait_until(lambda: all(map(is_gone, self.everyone)), 30)
+        return self.refuses_connections() and not [*self.folder.glob("hookhost-*")]
+
+
+@pytest.fixture(scope="module")
+def start(tiny_checkpoint, samples):
+    @contextmanager
+    def start(*flags, ranks=1, table=False):
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4) as pool:
+            flags += "--threads=1", "--max-num-seqs=2", f"--tensor-parallel-size={ranks}"
+            flags += "--plugins=brake" + ",ple_offload" * table, f"--brake-folder={folder}"
+            with Server(tiny_checkpoint("gemma4"), *flags, env={"TMPDIR": folder}) as server:
+                assert [*Path(folder).glob("hookhost-*")]
+                scene = Scene(server, Path(folder), pool)
+                try:
+                    yield scene
+                finally:
+                    for process in scene.everyone:
+                        with suppress(psutil.NoSuchProcess):
+                            process.kill()
+
+    return start
+
+
+def errors_of(clients, since, seconds):
+    replies = [client.result(max(since + seconds - time.monotonic(), 0)) for client in clients]
+    return [reply["error"]["message"] for reply in replies]
+
+
+@pytest.mark.parametrize(
+    ("victim", "ranks", "reason"),
+    [
+        ("api", 2, "the connection broke"),
+        ("rank 0", 1, "the engine stopped: its process got signal 9"),
+        ("rank 1", 2, "the engine stopped: rank 1 "),
+        ("table", 1, "the engine stopped: plugin ple_offload: "),
+    ],
+)
+def test_a_killed_process_gives_every_client_an_error(start, victim, ranks, reason):
+    with start(ranks=ranks, table=True) as scene, scene.braking("slow"):
+        clients = scene.open_clients()
+        maps = [part.path for one in scene.everyone for part in one.memory_maps()]
+        segments = [Path(path) for path in maps if path.startswith("/dev/shm/")]
+        scene.processes[victim].kill()
+        assert all(reason in text for text in errors_of(clients, time.monotonic(), ERROR_SECONDS))
+        assert scene.leaves_nothing()
+        assert segments and not any(segment.exists() for segment in segments)
+        assert all(scene.noted(f"clean {n}") for n in range(ranks) if victim != f"rank {n}")
+        assert "Traceback" not in scene.server.log
+        if victim != "api":
+            assert scene.server.process.wait() == 1
+            assert scene.server.log.splitlines()[-1].startswith(f"error: {reason}")
+
+
+@pytest.mark.parametrize(("how", "seconds"), [("hang", 2.5), ("deadlock", 5)])
+def test_a_second_signal_stops_a_stuck_and_suspended_engine_at_once(start, how, seconds):
+    with start() as scene, scene.braking("slow"):
+        clients = scene.open_clients()
+        with scene.braking(how):
+            wait_until(lambda: scene.noted("stuck"))
+            scene.processes["rank 0"].suspend()
+            scene.server.process.send_signal(signal.SIGTERM)
+            wait_until(scene.refuses_connections)
+            assert not any(client.done() for client in clients)
+            scene.server.process.send_signal(signal.SIGINT)
+            assert scene.server.process.wait(seconds) == 0
+        assert all("shutting down" in text for text in errors_of(clients, time.monotonic(), 1))
+        assert scene.leaves_nothing()
+        assert scene.noted("clean 0") == (how == "hang")
+
+
+@pytest.fixture(scope="module")
+def scene(start):
+    """The tests from here on share it."""
+    flags = "--admin", f"--health-timeout={HEALTH_SECONDS}"
+    with start(*flags, ranks=2, table=True) as scene:
+        yield scene
+
+
+def complains_in_time(scene):
+    complaint = wait_until(scene.complaint, HEALTH_SECONDS + ERROR_SECONDS)
+    assert "--health-timeout" in complaint
+    return complaint
+
+
+@pytest.mark.parametrize(("rank", "who"), [(0, "the engine"), (1, "rank 1")])
+def test_an_idle_rank_that_is_suspended_fails_health_until_it_goes_on(scene, rank, who):
+    with scene.server.stalled(rank):
+        metrics = scene.pool.submit(scene.server.http.get, "/metrics")
+        assert "has made no progress" in complains_in_time(scene)
+        wait_until(lambda: scene.complaint().startswith(who), ERROR_SECONDS)
+        assert metrics.result(ERROR_SECONDS).status_code == (200 if rank else 503)
+    wait_until(lambda: not scene.complaint(), ERROR_SECONDS)
+
+
+def test_a_policy_that_hangs_fails_health_until_it_returns(scene):
+    with scene.braking("hang"):
+        reply = scene.pool.submit(scene.server.complete, "abc", max_tokens=1)
+        assert complains_in_time(scene).startswith("the engine has made no progress")
+    assert reply.result()["choices"]
+    wait_until(lambda: not scene.complaint(), ERROR_SECONDS)
+
+
+def test_a_long_call_and_a_pause_are_no_alarm(scene):
+    post = scene.server.http.post
+    assert post("/pause").is_success
+    call = scene.pool.submit(post, "/sleep", params={"seconds": 1.5 * HEALTH_SECONDS})
+    wait_until(lambda: scene.complaint() or call.done())
+    assert call.done() and call.result().is_success
+    later = time.monotonic() + 1.5 * HEALTH_SECONDS
+    assert wait_until(lambda: scene.complaint() or time.monotonic() > later) is True
+    assert post("/resume").is_success
+
+
+def test_requests_drain_whole_though_every_process_gets_sigterm(scene):
+    """It ends the server, so it comes last."""
+    with scene.braking("slow"):
+        clients = scene.open_clients()
+        for process in reversed(scene.everyone):
+            process.terminate()
+        wait_until(scene.refuses_connections)
+        assert not any(client.done() for client in clients)
+    assert [client.result()["usage"]["completion_tokens"] for client in clients] == [TOKENS] * 4
+    assert scene.server.process.wait(10) == 0
+    assert scene.leaves_nothing()
+    assert scene.noted("clean 0") and scene.noted("clean 1")
+    assert "Traceback" not in scene.server.log
