@@ -1,10 +1,10 @@
-"""Malformed frames on the side channel, in both directions."""
+"""Malformed frames on kv_nixl's side channel, in both directions."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zmq
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from msgspec import msgpack
 
 from frames import AWKWARD, LONG_WORD, damaged, decoded
@@ -20,8 +20,6 @@ ENDPOINT = wire.Endpoint("agent", b"", {"kv": wire.Region(64, 8, None)})
 GRANT = wire.Grant(1, {"kv": [3]}, [ENDPOINT])
 CONFIRM = wire.Confirm("engine", "other", 2)
 
-seeded = settings(derandomize=True, deadline=None, database=None)
-
 
 @pytest.fixture(scope="module")
 def address():
@@ -33,7 +31,6 @@ def address():
     return address
 
 
-@seeded
 @given(
     frames=damaged(
         wire.Claim("engine", "other", b"prompt", "weights", 1),
@@ -55,7 +52,6 @@ def test_a_lease_is_still_granted_after_any_frames(address, frames):
             assert len(answer) < 300
 
 
-@seeded
 @given(frames=damaged(wire.Confirmed(), wire.Denial("no"), GRANT))
 @example(frames=[msgpack.encode(GRANT)])
 @example(frames=[msgpack.encode(wire.Denial(LONG_WORD))])

@@ -1,4 +1,4 @@
-"""Malformed frames at the table process's door, and on both ends of a rank's link."""
+"""Malformed frames at ple_offload's door, and on both ends of a rank's link."""
 
 import itertools
 import tempfile
@@ -28,8 +28,6 @@ PATIENCE_SECONDS = 30
 ROWS = torch.arange(80.0).view(10, 8)
 IDS = torch.tensor([7, 2])
 ATTACH = wire.Attach(Source("table", "F32", 32, (Piece("", 0, 10, ()),)), 0, "", "", 4)
-
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
 
 class Scene:
@@ -100,7 +98,7 @@ def scene():
         yield Scene(Path(folder), worker)
 
 
-@seeded
+@settings(max_examples=60)
 @given(frames=damaged(ATTACH, wire.Fetch(1, 2)))
 @example(frames=AWKWARD)
 def test_ranks_are_still_served_after_any_frames_at_the_door(scene, frames):
@@ -122,7 +120,7 @@ def test_senseless_attachments_leave_no_thread_and_short_log_lines(scene, caplog
     assert 0 < max(map(len, caplog.messages)) < 300
 
 
-@seeded
+@settings(max_examples=60)
 @given(frames=damaged(wire.Fetch(1, 2), wire.Fetch(2, 5), wire.Rows(1, 2, 0)))
 @example(frames=AWKWARD[2:3])
 @example(frames=AWKWARD[4:])
@@ -139,7 +137,7 @@ def test_a_rank_s_bad_frame_drops_only_that_rank(scene, frames):
 
 
 @pytest.mark.parametrize("turn", range(3))
-@settings(seeded, max_examples=20)
+@settings(max_examples=20)
 @given(frames=damaged(wire.Passed("load"), wire.Rows(1, 2, 0), wire.Failure("no")))
 @example(frames=AWKWARD[2:3])
 @example(frames=AWKWARD[4:])
