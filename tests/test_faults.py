@@ -119,8 +119,10 @@ def test_a_killed_process_gives_every_client_an_error(start, victim, ranks, reas
         clients = scene.open_clients()
         maps = [part.path for one in scene.everyone for part in one.memory_maps()]
         segments = [Path(path) for path in maps if path.startswith("/dev/shm/")]
-        scene.processes[victim].kill()
-        assert all(reason in text for text in errors_of(clients, time.monotonic(), ERROR_SECONDS))
+        with scene.braking("linger"):  # No error may wait for a clean-up.
+            scene.processes[victim].kill()
+            errors = errors_of(clients, time.monotonic(), ERROR_SECONDS)
+        assert all(reason in text for text in errors), errors
         assert scene.leaves_nothing()
         assert segments and not any(segment.exists() for segment in segments)
         assert all(scene.noted(f"clean {n}") for n in range(ranks) if victim != f"rank {n}")

@@ -66,7 +66,7 @@ class Lifetime:
             self.stop()
 
     def record_failure(self, reason: str) -> None:
-        """Leave the first reason for the parent, which reads it once a rank's process is gone."""
+        """Leave the first reason for the parent, which watches this file."""
         self._failure = self._failure or sendable(reason)
         with suppress(OSError), (self._runtime_dir / FAILURE_FILE).open("xb") as file:
             file.write(self._failure.encode())

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -20,6 +20,8 @@ from host.settings import Settings
 KILL_SECONDS = TEARDOWN_SECONDS + 5
 DEAF_SECONDS = 2.0
 """How long a hurried rank has to begin its clean-up. One that holds the GIL for good cannot."""
+NOTICE_SECONDS = 1.0
+"""How late a failure is noticed, if the rank is slow to exit."""
 GLANCE_SECONDS = 0.02
 
 
@@ -51,7 +53,7 @@ class RankProcesses:
     def __init__(self, settings: Settings, model_dir: Path, runtime_dir: Path) -> None:
         self.runtime_dir = runtime_dir
         self.ended: Future[str | None] = Future()
-        """Set once a process has ended: to the reason, or to None if it was only told to stop."""
+        """Set once a rank has failed or ended: to the reason, or to None if it was told to stop."""
         config = settings.config
         self._alone = config.tensor_parallel_size == 1
         count = config.tensor_parallel_size // config.nnodes
@@ -62,6 +64,7 @@ class RankProcesses:
         }
         for rank in self._ranks:
             Thread(target=self._watch, args=[rank], daemon=True).start()
+        Thread(target=self._watch_for_failure, daemon=True).start()
 
     def hurry(self) -> None:
         """Stop without waiting for a step. No clean-up that has begun is cut short."""
@@ -90,7 +93,20 @@ class RankProcesses:
         reason = f"{who} exited with status {status}" if status else None
         if status < 0:
             reason = f"{who} got signal {-status} ({signal.strsignal(-status)})"
+        # A kill is the cause of whatever the other ranks have recorded since.
+        self._end(reason if status == -signal.SIGKILL else self._recorded_failure() or reason)
+
+    def _watch_for_failure(self) -> None:
+        """Clients must not wait for their errors until every clean-up has ended."""
+        while not wait([self.ended], NOTICE_SECONDS).done:
+            if failure := self._recorded_failure():
+                self._end(failure)
+
+    def _recorded_failure(self) -> str | None:
         with suppress(OSError):
-            reason = (self.runtime_dir / FAILURE_FILE).read_text("utf-8") or reason
+            return (self.runtime_dir / FAILURE_FILE).read_text("utf-8", "replace")
+        return None
+
+    def _end(self, reason: str | None) -> None:
         with suppress(InvalidStateError):
             self.ended.set_result(reason)

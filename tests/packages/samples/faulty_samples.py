@@ -108,7 +108,12 @@ class Brake(Plugin):
     @hookimpl
     def host_worker_init(self, worker):
         worker.expose("sleep", lambda seconds: time.sleep(seconds))
-        worker.defer(lambda: self.note(f"clean {worker.rank}"))
+        worker.defer(lambda: self.clean_up(worker.rank))
+
+    def clean_up(self, rank):
+        while self.asked("linger"):
+            time.sleep(0.01)
+        self.note(f"clean {rank}")
 
     @hookimpl
     def host_routes(self, api):
