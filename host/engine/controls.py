@@ -35,9 +35,7 @@ class Controls:
 
     def call(self, ticket: int, name: str, arguments: dict[str, object]) -> None:
         try:
-            self._send(messages.Reply(ticket, self.exposed[name](**arguments)))
-        except RequestError as error:
-            self._send(messages.Refusal.of(ticket, error))
+            self._answer(ticket, lambda: self.exposed[name](**arguments))
         except FAULTS as error:
             logger.exception("The call of %s failed", name)
             self._send(messages.Refusal(ticket, f"{name}: {describe(error)}", None, 500))
@@ -62,7 +60,7 @@ class Controls:
             answer()
 
     def _answer(self, ticket: int, work: Callable[[], object]) -> None:
-        """Any other error here is the host's own, and stops the engine."""
+        """Any other error stops the engine, unless the caller catches it."""
         try:
             self._send(messages.Reply(ticket, work()))
         except RequestError as error:

@@ -39,11 +39,11 @@ def _leave_signals() -> None:
 class Lifetime:
     def __init__(self, runtime_dir: Path) -> None:
         self.stopping = False
+        self.interruptible = True
         self.farewells: list[Callable[[str | None], None]] = []
         """Told first, with the failure if there is one, so that all ranks clean up together."""
         self._runtime_dir = runtime_dir
         self._failure: str | None = None
-        self.interruptible = True
         self._cleanups: list[tuple[str, Callable[[], object]]] = []
         self._finishing = threading.Lock()
         # Plugins' subprocesses inherit standard input, and must not read the parent's orders.
@@ -58,6 +58,7 @@ class Lifetime:
         self._cleanups.append((what, cleanup))
 
     def stop(self) -> None:
+        self.stopping = True
         threading.Thread(target=self._stop, daemon=True).start()
 
     def fail(self, reason: str) -> None:
@@ -124,6 +125,5 @@ class Lifetime:
             while order := os.read(self._lifeline, 1):
                 if order == HURRY:
                     self._stop(HURRIED_SECONDS)
-                self.stopping = True  # At once, since the other ranks are saying goodbye.
                 self.stop()
         self._stop()

@@ -65,6 +65,7 @@ def _host(
         address = door.getsockname()[0]
         logger.info("Waiting for the other machines at %s:%s", address, config.master_port)
     store = _listen(address, 0)
+    meeting = Meeting(address, store.getsockname()[1], address, store)
     links: dict[int, Link] = {}
     deadline = time.monotonic() + PATIENCE_SECONDS
     with door:
@@ -83,12 +84,10 @@ def _host(
             if problem := _disagreement(hello, settings, missing):
                 link.send(Goodbye(problem))
                 raise ConfigError(problem)
-            link.send(Welcome(store.getsockname()[1]))
+            link.send(Welcome(meeting.store_port))
             link.watch(hello.rank, lifetime)
             links[hello.rank] = link
-    return Meeting(address, store.getsockname()[1], address, store), [
-        links[r] for r in sorted(links)
-    ]
+    return meeting, [links[rank] for rank in sorted(links)]
 
 
 def _disagreement(hello: Hello, settings: dict[str, str], missing: list[int]) -> str | None:
