@@ -67,6 +67,11 @@ class Scene:
         wait_until(lambda: self.server.metric("num_requests_waiting") == 2)
         return clients
 
+    def begin_drain(self, clients):
+        self.server.process.terminate()
+        wait_until(self.refuses_connections)
+        assert not any(client.done() for client in clients)
+
     def refuses_connections(self):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.server.http.base_url.port))
@@ -100,8 +105,9 @@ def start(tiny_checkpoint, samples):
     return start
 
 
-def errors_of(clients, since, seconds):
-    replies = [client.result(max(since + seconds - time.monotonic(), 0)) for client in clients]
+def errors_of(clients, seconds):
+    deadline = time.monotonic() + seconds
+    replies = [client.result(max(deadline - time.monotonic(), 0)) for client in clients]
     return [reply["error"]["message"] for reply in replies]
 
 
@@ -119,9 +125,11 @@ def test_a_killed_process_gives_every_client_an_error(start, victim, ranks, reas
         clients = scene.open_clients()
         maps = [part.path for one in scene.everyone for part in one.memory_maps()]
         segments = [Path(path) for path in maps if path.startswith("/dev/shm/")]
+        if victim == "table":  # A drain must not hide a failure.
+            scene.begin_drain(clients)
         with scene.braking("linger"):  # No error may wait for a clean-up.
             scene.processes[victim].kill()
-            errors = errors_of(clients, time.monotonic(), ERROR_SECONDS)
+            errors = errors_of(clients, ERROR_SECONDS)
         assert all(reason in text for text in errors), errors
         assert scene.leaves_nothing()
         assert segments and not any(segment.exists() for segment in segments)
@@ -132,21 +140,36 @@ def test_a_killed_process_gives_every_client_an_error(start, victim, ranks, reas
             assert scene.server.log.splitlines()[-1].startswith(f"error: {reason}")
 
 
-@pytest.mark.parametrize(("how", "seconds"), [("hang", 2.5), ("deadlock", 5)])
-def test_a_second_signal_stops_a_stuck_and_suspended_engine_at_once(start, how, seconds):
+def test_a_second_signal_stops_a_stuck_and_suspended_engine_at_once(start):
     with start() as scene, scene.braking("slow"):
         clients = scene.open_clients()
-        with scene.braking(how):
+        with scene.braking("hang"):
             wait_until(lambda: scene.noted("stuck"))
             scene.processes["rank 0"].suspend()
-            scene.server.process.send_signal(signal.SIGTERM)
-            wait_until(scene.refuses_connections)
-            assert not any(client.done() for client in clients)
+            scene.begin_drain(clients)
             scene.server.process.send_signal(signal.SIGINT)
-            assert scene.server.process.wait(seconds) == 0
-        assert all("shutting down" in text for text in errors_of(clients, time.monotonic(), 1))
-        assert scene.leaves_nothing()
-        assert scene.noted("clean 0") == (how == "hang")
+            assert scene.server.process.wait(2.5) == 0
+        assert all("shutting down" in text for text in errors_of(clients, 1))
+        assert scene.leaves_nothing() and scene.noted("clean 0")
+
+
+def test_the_deadline_ends_requests_and_a_second_signal_a_deadlocked_engine(start):
+    with start("--shutdown-timeout=0.5") as scene, scene.braking("slow"):
+        server, clients = scene.server, scene.open_clients()
+        address = "127.0.0.1", server.http.base_url.port
+        with scene.braking("deadlock"), socket.create_connection(address, ERROR_SECONDS) as dawdler:
+            dawdler.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            wait_until(lambda: scene.noted("stuck") and server.http.get("/version"))
+            (engine := scene.processes["rank 0"]).suspend()
+            server.process.terminate()
+            assert all("shutting down" in text for text in errors_of(clients, ERROR_SECONDS))
+            assert not dawdler.recv(1)
+            wait_until(lambda: engine.status() != psutil.STATUS_STOPPED, 30)  # It is told to stop.
+            server.process.terminate()
+            assert server.process.wait(ERROR_SECONDS) == 0
+        assert scene.leaves_nothing() and not scene.noted("clean 0")
+        assert "Giving 5 open request(s) 0.5 s to finish" in server.log
+        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="module")
@@ -196,10 +219,9 @@ def test_requests_drain_whole_though_every_process_gets_sigterm(scene):
     """It ends the server, so it comes last."""
     with scene.braking("slow"):
         clients = scene.open_clients()
-        for process in reversed(scene.everyone):
+        for process in scene.everyone[1:]:
             process.terminate()
-        wait_until(scene.refuses_connections)
-        assert not any(client.done() for client in clients)
+        scene.begin_drain(clients)
     assert [client.result()["usage"]["completion_tokens"] for client in clients] == [TOKENS] * 4
     assert scene.server.process.wait(10) == 0
     assert scene.leaves_nothing()

@@ -4,18 +4,16 @@ import shutil
 import signal
 import socket
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from hookspecs.testing import Server, wait_until
+from hookspecs.testing import Server
 from support import only_error, run_host
 
 pytestmark = pytest.mark.usefixtures("samples")
 
-ENDLESS = {"prompt": "abc", "n": 128, "max_tokens": 4000, "ignore_eos": True}
 FULL_LIFE = [
     "FirstWorker init",
     "SecondWorker init",
@@ -66,19 +64,6 @@ def test_a_signal_stops_an_idle_server_in_order_and_without_a_drain(scene):
     assert scene.journal == FULL_LIFE
     assert scene.engine_is_gone()
     assert len(server.log.splitlines()) == 1
-
-
-def test_a_request_that_outlasts_the_shutdown_gets_an_error(scene):
-    with scene.start("--shutdown-timeout=0.5") as server, ThreadPoolExecutor() as pool:
-        reply = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
-        wait_until(lambda: server.metric("num_requests_running"))
-        with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as dawdler:
-            dawdler.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
-            server.http.get("/health")
-            assert server.stop() == 0
-        assert "shutting down" in reply.result().json()["error"]["message"]
-    [_, line] = server.log.splitlines()
-    assert "Giving 2 open request(s) 0.5 s to finish" in line
 
 
 def test_a_plugin_can_stop_the_server(scene):

@@ -7,10 +7,11 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, wait
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from threading import Thread
+from threading import Thread, current_thread, main_thread
 
 import msgspec
 
@@ -23,6 +24,17 @@ DEAF_SECONDS = 2.0
 NOTICE_SECONDS = 1.0
 """How late a failure is noticed, if the rank is slow to exit."""
 GLANCE_SECONDS = 0.02
+
+
+@contextmanager
+def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
+    """In place of `KeyboardInterrupt`, which a burst of signals raises in its own handler too."""
+    signals = (signal.SIGINT, signal.SIGTERM) if current_thread() is main_thread() else ()
+    with ExitStack() as stack:
+        for number in signals:
+            if signal.getsignal(number) is signal.default_int_handler:
+                stack.callback(signal.signal, number, signal.signal(number, lambda *_: action()))
+        yield
 
 
 class Rank:
@@ -74,18 +86,16 @@ class RankProcesses:
 
     def close(self) -> None:
         deadline = time.monotonic() + KILL_SECONDS
-        for rank in self._ranks.values():
-            rank.tell(STOP)
-        for rank in self._ranks.values():
-            while rank.process.poll() is None:
-                try:
-                    time.sleep(GLANCE_SECONDS)
+        with _on_interrupt(self.hurry):
+            for rank in self._ranks.values():
+                rank.tell(STOP)
+            for rank in self._ranks.values():
+                while rank.process.poll() is None:
                     now = time.monotonic()
                     if now > deadline or (now > self._give_up and not rank.cleans_up):
                         rank.process.kill()
-                except KeyboardInterrupt:
-                    self.hurry()
-            rank.lifeline.close()
+                    time.sleep(GLANCE_SECONDS)
+                rank.lifeline.close()
 
     def _watch(self, rank: int) -> None:
         status = self._ranks[rank].process.wait()
