@@ -81,7 +81,6 @@ class Provider:
         self._step += 1
         with self._failing_closed("prefetch"):
             self._check_and_send(row_ids)
-        self._phase = "gather"
 
     def gather_into(self, out: torch.Tensor) -> None:
         began = time.perf_counter()
@@ -141,6 +140,7 @@ class Provider:
         wire.check_ids(ids := row_ids.cpu().numpy(), self._table.rows)
         self._count, self._pending = len(ids), True
         self._ids[: len(ids)] = ids
+        self._phase = "gather"  # Before the fetch can kill it, and the monitor names a phase.
         self._link.send(msgpack.encode(wire.Fetch(self._step, len(ids))), zmq.NOBLOCK)
 
     def _receive(self, seconds: float, flag: str) -> wire.Reply:
