@@ -335,8 +335,7 @@ def test_the_key_guards_all_but_health(server):
 
 
 def test_nothing_above_made_the_server_complain(server):
-    usual = "INFO Serving", "INFO Request ", "INFO The field "
-    assert [line for line in server.log.splitlines() if not line[9:].startswith(usual)] == []
+    assert server.complaints == []
 
 
 @pytest.mark.parametrize("mode", ["abort", "wait", "keep"])

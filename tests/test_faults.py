@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from hookspecs.testing import Server, wait_until
+from host.engine.lifetime import DRAIN_NOTICE_SECONDS
 from support import events
 
 ERROR_SECONDS = 5
@@ -140,6 +141,14 @@ def test_a_killed_process_gives_every_client_an_error(start, victim, ranks, reas
             assert scene.server.log.splitlines()[-1].startswith(f"error: {reason}")
 
 
+def test_a_rank_that_alone_gets_sigterm_stops_the_server(start):
+    with start() as scene:
+        scene.processes["rank 0"].terminate()
+        assert scene.server.process.wait(30) == 1
+        assert scene.server.log.endswith("error: the engine stopped: it got SIGTERM\n")
+        assert scene.leaves_nothing() and scene.noted("clean 0")
+
+
 def test_a_second_signal_stops_a_stuck_and_suspended_engine_at_once(start):
     with start() as scene, scene.braking("slow"):
         clients = scene.open_clients()
@@ -222,6 +231,8 @@ def test_requests_drain_whole_though_every_process_gets_sigterm(scene):
         for process in scene.everyone[1:]:
             process.terminate()
         scene.begin_drain(clients)
+        later = time.monotonic() + 1.25 * DRAIN_NOTICE_SECONDS
+        wait_until(lambda: time.monotonic() > later or all(client.done() for client in clients))
     assert [client.result()["usage"]["completion_tokens"] for client in clients] == [TOKENS] * 4
     assert scene.server.process.wait(10) == 0
     assert scene.leaves_nothing()

@@ -16,7 +16,7 @@ from hypothesis import example, given, settings
 from msgspec import msgpack
 
 from frames import AWKWARD, damaged, decoded
-from hookspecs import Config, EngineError, GenerateOutput, TokenLogprobs
+from hookspecs import Config, EngineError, GenerateOutput, StructuredOutputs, TokenLogprobs
 from host.engine import messages
 from host.engine.client import EngineClient
 from host.engine.intake import Intake
@@ -36,7 +36,10 @@ RICH = request(
 TO_ENGINE = damaged(
     Add(1, RICH),
     Add(2, request([8], max_tokens=0, prompt_logprobs=1, session_id="s")),
+    Add(6, request([8], max_tokens=2, structured_outputs=StructuredOutputs(grammar="?"))),
     Abort(1),
+    messages.Park(1),
+    messages.Unpark(1),
     Call(3, "end_session", {"session_id": "s"}),
     CallWorkers(4, Invoke("unknown", {"x": 1}, 1.0), True),
     Pause(5, "keep"),
@@ -171,7 +174,7 @@ async def call_after(frames):
         with context.socket(zmq.PAIR) as engine:
             engine.linger = 0
             engine.bind(f"ipc://{folder}/{messages.ENGINE_SOCKET}")
-            with closing(EngineClient(process)) as client:
+            with closing(EngineClient(process, vocabulary=None)) as client:
                 client._tickets = itertools.count(BYSTANDER)
                 call = asyncio.create_task(client.call("any"))
                 async with asyncio.timeout(PATIENCE_MS / 1000):

@@ -63,7 +63,7 @@ def test_a_signal_stops_an_idle_server_in_order_and_without_a_drain(scene):
         assert server.process.wait(30) == 0
     assert scene.journal == FULL_LIFE
     assert scene.engine_is_gone()
-    assert len(server.log.splitlines()) == 1
+    assert server.complaints == []
 
 
 def test_a_plugin_can_stop_the_server(scene):

@@ -93,6 +93,11 @@ class Server:
         return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
     @property
+    def complaints(self) -> list[str]:
+        """The log's lines that are not at level INFO."""
+        return [line for line in self.log.splitlines() if not re.match(r"\S+ INFO ", line)]
+
+    @property
     def ranks(self) -> list[psutil.Process]:
         """The processes of its ranks, in order."""
         children = psutil.Process(self.process.pid).children()

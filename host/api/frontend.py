@@ -17,12 +17,9 @@ from host.api.seats import Seats
 from host.api.template import ChatTemplate
 from host.api.tokenizer import Tokenizer
 from host.blame import blamed_generate
-from host.engine.client import EngineClient
-from host.engine.foreign import ForeignEngine
 from host.engine.handle import EngineHandle
 from host.engine.launcher import Launcher
 from host.engine.messages import CallWorkers, Ready
-from host.engine.ranks import RankProcesses
 from host.plugins import PluginContext, Services
 from host.worker.orders import Invoke
 
@@ -114,11 +111,7 @@ async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
         read_defaults(launcher.model_dir) if config.generation_config == "auto" else Defaults()
     )
     with ExitStack() as teardown:
-        engine = (
-            EngineClient(launcher.engine, tokenizer.vocabulary)
-            if isinstance(launcher.engine, RankProcesses)
-            else ForeignEngine(*launcher.engine, launcher.model_dir)
-        )
+        engine = launcher.connect(tokenizer.vocabulary)
         teardown.callback(engine.close)
         metrics = Registry(config.metrics_prefix)
         services = Services(

@@ -6,7 +6,6 @@ import logging
 import math
 import re
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
@@ -18,6 +17,7 @@ from host.api.app import build_app
 from host.api.frontend import Frontend, open_frontend
 from host.api.listener import listen
 from host.engine.launcher import Launcher
+from host.engine.ranks import RankProcesses
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ SHUTTING_DOWN = "the server is shutting down"
 
 
 class Server(uvicorn.Server):
-    def __init__(self, frontend: Frontend, hurry: Callable[[], None]) -> None:
+    def __init__(self, frontend: Frontend, ranks: RankProcesses | None) -> None:
         self._app = build_app(frontend)
         config = uvicorn.Config(
             self._app,
@@ -38,19 +38,19 @@ class Server(uvicorn.Server):
         self.failure: str | None = None  # Why the engine stopped, if nobody asked it to.
         self._frontend = frontend
         self._engine = frontend.engine
-        self._hurry = hurry
+        self._ranks = ranks
         self._loop = asyncio.get_running_loop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Give open requests time to end, and then an error. A second signal skips the wait."""
-        if self.should_exit:
+        again, self.should_exit = self.should_exit, True
+        soon, seconds = self._loop.call_soon_threadsafe, self._frontend.config.shutdown_timeout
+        if again:
             self._engine.fail(SHUTTING_DOWN)
-            self._loop.call_soon_threadsafe(self._hurry)
         else:
-            self.should_exit, seconds = True, self._frontend.config.shutdown_timeout
-            self._loop.call_soon_threadsafe(
-                self._loop.call_later, seconds, self._engine.fail, SHUTTING_DOWN
-            )
+            soon(self._loop.call_later, seconds, self._engine.fail, SHUTTING_DOWN)
+        if self._ranks:
+            soon(self._ranks.hurry if again else self._ranks.announce_drain)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         frontend, config = self._frontend, self._frontend.config
@@ -101,7 +101,7 @@ async def _require_distinct_metrics(frontend: Frontend) -> None:
 async def serve(launcher: Launcher, listener: socket.socket) -> None:
     disable_created_metrics()
     async with open_frontend(launcher) as frontend:
-        server = Server(frontend, launcher.hurry)
+        server = Server(frontend, launcher.ranks)
         gc.freeze()
         watcher = asyncio.create_task(server.exit_with_engine())
         await server.serve([listener])

@@ -13,7 +13,6 @@ from host.cli.config_file import ConfigFile, read_config_file
 from host.cli.flags import add_flag, parse_flag
 from host.cli.parser import Parser
 from host.engine.launcher import Launcher
-from host.engine.ranks import RankProcesses
 from host.loader import load_plugins
 from host.options import options_of, split_list
 from host.settings import Settings, build_settings
@@ -60,9 +59,9 @@ def lend_ranks(settings: Settings) -> None:
     config = settings.config
     logger.info("Joining the server at %s:%s", config.master_addr, config.master_port)
     with closing(Launcher(settings)) as launcher, suppress(KeyboardInterrupt):
-        if not isinstance(launcher.engine, RankProcesses):
+        if not launcher.ranks:
             raise ConfigError("--node-rank needs the built-in engine")
-        if failure := launcher.engine.ended.result():
+        if failure := launcher.ranks.ended.result():
             raise EngineError(f"the engine stopped: {failure}")
 
 

@@ -29,7 +29,7 @@ class Compiler:
         self._compiled: deque[int] = deque()
 
     def __contains__(self, ticket: int) -> bool:
-        return ticket in self._waiting
+        return ticket in self._waiting or ticket in self._core
 
     def add(self, ticket: int, request: GenerateRequest) -> None:
         if constraint := request.sampling.structured_outputs:

@@ -1,6 +1,7 @@
 """Reads the frames that reach the engine, and keeps from the core those that would break it."""
 
 import logging
+from collections.abc import Container
 from contextlib import suppress
 from itertools import chain
 
@@ -8,7 +9,6 @@ import msgspec
 
 from hookspecs import GenerateRequest
 from host.engine import messages
-from host.engine.core import Core
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ class Envelope(msgspec.Struct, array_like=True):
 class Intake:
     """Admission gives a client its reasons. What fails here is a bug, and harms only its sender."""
 
-    def __init__(self, core: Core, ready: messages.Ready) -> None:
-        self._core = core
+    def __init__(self, tickets: Container[int], ready: messages.Ready) -> None:
+        self._tickets = tickets  # Those in use.
         self._vocab_size = ready.vocab_size
         self._max_model_len = ready.config.max_model_len or 0
         self._decode = msgspec.msgpack.Decoder(messages.ToEngine).decode
@@ -43,7 +43,7 @@ class Intake:
 
     def _check(self, message: messages.ToEngine) -> None:
         match message:
-            case messages.Add(ticket) if ticket in self._core:
+            case messages.Add(ticket) if ticket in self._tickets:
                 raise ValueError(f"ticket {ticket} is in use")
             case messages.Add(_, request):
                 self._check_request(request)
@@ -67,6 +67,6 @@ class Intake:
             logger.warning("The engine dropped a message, %d so far: %r", self._dropped, reason)
         with suppress(*messages.MALFORMED):
             ticket = msgspec.msgpack.decode(frame, type=Envelope).ticket
-            if ticket not in self._core:
+            if ticket not in self._tickets:
                 return messages.Refusal(ticket, f"the engine cannot take this: {reason}", None, 500)
         return None

@@ -4,12 +4,17 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hookspecs import Backend, ConfigError
 from host.engine.ranks import RankProcesses
 from host.model_files import find_model
 from host.plugins import Plugins
 from host.settings import Settings
+
+if TYPE_CHECKING:
+    from host.engine.client import Describe
+    from host.engine.handle import EngineHandle
 
 LONGEST_TEMP_PATH = 60  # A Unix socket's whole path has about 100 bytes.
 API_HOOKS = {
@@ -29,23 +34,27 @@ class Launcher:
         self.plugins = Plugins(settings)
         for name in self.plugins.names:
             self.plugins.call(name, "host_check_config", config=config)
-        foreign = self._find_backend()
+        self._foreign = foreign = self._find_backend()
         dummy = config.load_format == "dummy"
         self.model_dir = find_model(config.model, weights=not foreign, dummy=dummy)
 
         short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PATH
         self.runtime_dir = Path(tempfile.mkdtemp(prefix="hookhost-", dir=None if short else "/tmp"))
-        self.engine: RankProcesses | tuple[str, Backend] = foreign or RankProcesses(
-            settings, self.model_dir, self.runtime_dir
-        )
+        self.ranks = None if foreign else RankProcesses(settings, self.model_dir, self.runtime_dir)
 
-    def hurry(self) -> None:
-        if isinstance(self.engine, RankProcesses):
-            self.engine.hurry()
+    def connect(self, vocabulary: "Describe") -> "EngineHandle":
+        """Call it on the event loop that will use the engine."""
+        from host.engine.client import EngineClient  # Only now: the ranks must not wait for these.
+        from host.engine.foreign import ForeignEngine
+
+        if self._foreign:
+            return ForeignEngine(*self._foreign, self.model_dir)
+        assert self.ranks
+        return EngineClient(self.ranks, vocabulary)
 
     def close(self) -> None:
-        if isinstance(self.engine, RankProcesses):
-            self.engine.close()
+        if self.ranks:
+            self.ranks.close()
         shutil.rmtree(self.runtime_dir, ignore_errors=True)
 
     def _find_backend(self) -> tuple[str, Backend] | None:

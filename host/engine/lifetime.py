@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from host.deadline import Abandoned, within
-from host.engine.messages import CLEANING_UP, FAILURE_FILE, HURRY, TEARDOWN_SECONDS
+from host.engine.messages import CLEANING_UP, DRAINING, FAILURE_FILE, HURRY, TEARDOWN_SECONDS
 from host.validation import sendable
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,8 @@ STUCK_SECONDS, HURRIED_SECONDS = 3.0, 0.2
 """How long the main thread has to notice a stop, before the teardown goes on without it."""
 CLEANUP_SECONDS = 5.0
 SIGNALS = signal.SIGTERM, signal.SIGINT
-"""They stop no rank: a supervisor may send one to every process, while requests still drain."""
+DRAIN_NOTICE_SECONDS = 2.0
+"""A supervisor may signal every process. So a signal stops a rank only if no drain follows."""
 
 
 class Stop(BaseException):
@@ -45,6 +46,7 @@ class Lifetime:
         self._runtime_dir = runtime_dir
         self._failure: str | None = None
         self._cleanups: list[tuple[str, Callable[[], object]]] = []
+        self._draining = threading.Event()
         self._finishing = threading.Lock()
         # Plugins' subprocesses inherit standard input, and must not read the parent's orders.
         self._lifeline = os.dup(0)
@@ -109,10 +111,16 @@ class Lifetime:
             return bool(os.write(self._lifeline, CLEANING_UP))
         return False
 
-    def _interrupt(self, *_: object) -> None:
-        if self.stopping and self.interruptible:
+    def _interrupt(self, number: int, _: object) -> None:
+        if not self.stopping:
+            threading.Thread(target=self._heed, args=[number], daemon=True).start()
+        elif self.interruptible:
             self.interruptible = False
             raise Stop
+
+    def _heed(self, number: int) -> None:
+        if not self._draining.wait(DRAIN_NOTICE_SECONDS):
+            self.fail(f"it got {signal.Signals(number).name}")
 
     def _stop(self, patience: float = STUCK_SECONDS) -> NoReturn:
         self.stopping = True
@@ -123,7 +131,10 @@ class Lifetime:
     def _supervise(self) -> None:
         with suppress(OSError):
             while order := os.read(self._lifeline, 1):
-                if order == HURRY:
+                if order == DRAINING:
+                    self._draining.set()
+                elif order == HURRY:
                     self._stop(HURRIED_SECONDS)
-                self.stop()
+                else:
+                    self.stop()
         self._stop()

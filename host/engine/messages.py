@@ -17,8 +17,8 @@ FAILURE_FILE = "failure"
 TEARDOWN_SECONDS = 20.0
 """How long a stopping rank has for all of its plugins' clean-up."""
 
-# After its `Launch`, a rank's standard input carries single bytes: two orders, and their answer.
-STOP, HURRY, CLEANING_UP = b"s", b"h", b"c"
+# After its `Launch`, a rank's standard input carries single bytes: orders, and their answer.
+DRAINING, STOP, HURRY, CLEANING_UP = b"d", b"s", b"h", b"c"
 
 MALFORMED = ValueError, RecursionError
 """What the decoding of a frame can raise."""

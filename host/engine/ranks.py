@@ -15,7 +15,7 @@ from threading import Thread, current_thread, main_thread
 
 import msgspec
 
-from host.engine.messages import FAILURE_FILE, HURRY, STOP, TEARDOWN_SECONDS, Launch
+from host.engine.messages import DRAINING, FAILURE_FILE, HURRY, STOP, TEARDOWN_SECONDS, Launch
 from host.settings import Settings
 
 KILL_SECONDS = TEARDOWN_SECONDS + 5
@@ -47,11 +47,14 @@ class Rank:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # The terminal's signals are for the parent.
             )
-        self.tell(msgspec.msgpack.encode(launch).hex().encode() + b"\n")
+        self.send(msgspec.msgpack.encode(launch).hex().encode() + b"\n")
+
+    def send(self, data: bytes) -> None:
+        with suppress(OSError):  # It has ended, which its watcher reports.
+            self.lifeline.sendall(data)
 
     def tell(self, order: bytes) -> None:
-        with suppress(OSError):  # It has ended, which its watcher reports.
-            self.lifeline.sendall(order)
+        self.send(order)
         self.process.send_signal(signal.SIGCONT)  # A suspended process would not hear it.
 
     @property
@@ -77,6 +80,11 @@ class RankProcesses:
         for rank in self._ranks:
             Thread(target=self._watch, args=[rank], daemon=True).start()
         Thread(target=self._watch_for_failure, daemon=True).start()
+
+    def announce_drain(self) -> None:
+        """The ranks may have had the same signal, and must go on."""
+        for rank in self._ranks.values():
+            rank.send(DRAINING)
 
     def hurry(self) -> None:
         """Stop without waiting for a step. No clean-up that has begun is cut short."""

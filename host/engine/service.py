@@ -64,7 +64,7 @@ class Service:
     def run(self, ready: messages.Ready) -> NoReturn:
         self._pulse.beat()
         self._send(ready)
-        core, gate, intake = self.core, self.controls.gate, Intake(self.core, ready)
+        core, gate, intake = self.core, self.controls.gate, Intake(self._compiler, ready)
         alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         core.transfers.leases.wake = lambda: os.eventfd_write(alarm, 1)
         poller = zmq.Poller()

@@ -193,7 +193,7 @@ def test_heartbeats_keep_one_lease_while_the_rest_expire(prefill, strict, alone)
 def test_a_pending_load_holds_up_no_other_request(prefill, decode, alone):
     """And vllm#25844: the load of a request that was cancelled reports later."""
     prompt, other = fresh(), fresh(600)
-    params, log = prefill.prefill(prompt), len(decode.server.log)
+    params, log = prefill.prefill(prompt), decode.server.complaints
     with ThreadPoolExecutor() as pool, prefill.stopped():
         pending = pool.submit(decode.post, prompt, params, timeout=READ - 1)
         wait_until(lambda: decode.metric("kv_cache_usage_perc"))
@@ -202,7 +202,7 @@ def test_a_pending_load_holds_up_no_other_request(prefill, decode, alone):
         assert isinstance(pending.exception(), httpx.TimeoutException)
         wait_until(lambda: decode.metric("num_requests_waiting") == 0)
     decode.await_rest()
-    assert decode.server.log[log:] == ""
+    assert decode.server.complaints == log
     assert decode.answer(prompt)[0] == alone(prompt)
 
 

@@ -93,7 +93,7 @@ def test_outputs_are_those_of_a_plain_server_even_across_live_updates(serve, ser
         assert server.metric("scheduler_compute_pressure", **{"class": kind}) == 1
     assert server.metric("scheduler_local_prefill_backlog_tokens") == 0
     assert server.metric("kv_cache_usage_perc") == 0
-    assert len(server.log.splitlines()) == 1
+    assert server.complaints == []
 
 
 def test_an_urgent_prompt_preempts_whoever_s_turn_it_is(serve):
