@@ -12,8 +12,6 @@ from schemathesis import GenerationMode
 
 from hookspecs.testing import wait_until
 from host.api.generation import UNSENT_DELTAS
-from host.api.openapi import takes
-from host.api.responses.body import Input
 from support import events
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 20))
@@ -34,14 +32,7 @@ def server(serve):
 
 @pytest.fixture(scope="module")
 def schema(server):
-    def fields(operation):
-        return operation["requestBody"]["content"]["application/json"]["schema"]["properties"]
-
-    document = server.http.get("/openapi.json").json()
-    # The document says of a response's input items only that they are objects.
-    inputs = fields(document["paths"]["/v1/responses"]["post"])["input"]
-    inputs["anyOf"].append(fields(takes(Input))["input"])
-    return schemathesis.openapi.from_dict(document)
+    return schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
 
 
 def cases(operation, mode):

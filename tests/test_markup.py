@@ -102,6 +102,7 @@ def test_a_call_that_would_lose_a_part_is_content(inside):
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "1", "1"),
         ({"$ref": "#/$defs/digit"}, "1", "1"),
+        ({"anyOf": [{"$ref": "#/properties/x"}, {"type": "string"}]}, "1", "1"),
         ({"type": ["array", "string"]}, '["a"]', ["a"]),
         ({"type": "string"}, '"a"', '"a"'),
         ({"type": "boolean"}, "True", True),

@@ -69,7 +69,7 @@ def _from_tags(name: str, body: str, schema: Mapping[str, Any]) -> Call:
     arguments: dict[str, Any] = dict(TAGGED_ARGUMENT.findall(body))
     known = schema.get("properties")
     for key, text in arguments.items():
-        types = _types(known.get(key) if isinstance(known, dict) else None, schema)
+        types = _types(known.get(key) if isinstance(known, dict) else None, schema, set())
         with suppress(msgspec.DecodeError):
             value = msgspec.json.decode(PYTHON_WORDS.get(text, text))
             if "string" not in types or types & JSON_TYPES[type(value)]:
@@ -77,21 +77,23 @@ def _from_tags(name: str, body: str, schema: Mapping[str, Any]) -> Call:
     return Call(name, arguments)
 
 
-def _types(schema: object, root: Mapping[str, Any]) -> set[str]:
+def _types(schema: object, root: Mapping[str, Any], seen: set[str]) -> set[str]:
+    """Each reference is followed once: they may form a cycle."""
     match schema:
         case {"type": str(kind)}:
             return {kind}
         case {"type": [*kinds]}:
             return set(map(str, kinds))
         case {"anyOf": [*options]} | {"oneOf": [*options]} | {"allOf": [*options]}:
-            return {kind for option in options for kind in _types(option, root)}
+            return {kind for option in options for kind in _types(option, root, seen)}
         case {"enum": [str(), *_]} | {"const": str()}:
             return {"string"}
-        case {"$ref": str(path)}:
+        case {"$ref": str(path)} if path not in seen:
+            seen.add(path)
             target: Any = root
             for step in path.split("/")[1:]:
                 target = target.get(step) if isinstance(target, Mapping) else None
-            return _types(target, root)
+            return _types(target, root, seen)
     return set()
 
 

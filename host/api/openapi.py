@@ -11,7 +11,7 @@ def takes(*kinds: type[msgspec.Struct]) -> dict[str, Any]:
     schema = {
         "type": "object",
         "properties": {n: p for one in schemas for n, p in one["properties"].items()},
-        "required": [name for one in schemas for name in one["required"]],
+        "required": sorted({name for one in schemas for name in one["required"]}),
     }
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 

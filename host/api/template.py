@@ -148,19 +148,19 @@ def _as_text(turns: list[Turn]) -> list[Turn]:
     """Calls as the assistant's text, and their results as the user's."""
     names = {c["id"]: c["function"]["name"] for turn in turns for c in turn.get("tool_calls", ())}
     plain: list[Turn] = []
-    for asking, run in groupby(turns, key=lambda turn: turn["role"] in ("tool", "user")):
-        turns = list(run)
-        if not (asking and any(turn["role"] == "tool" for turn in turns)):
-            plain += map(_with_calls_as_text, turns)
-            continue
-        texts = [  # In one turn, since many templates want the roles to alternate.
-            f"{names.get(turn.get('tool_call_id'), 'The call')} returned: {turn['content']}"
-            if turn["role"] == "tool"
-            else f"\n{turn['content']}"
-            for turn in turns
-        ]
-        texts += ["", RESULTS_NOTE] if turns[-1]["role"] == "tool" else []
-        plain.append({"role": "user", "content": "\n".join(texts)})
+
+    def told(turn: Turn) -> str:
+        if turn["role"] == "user":
+            return f"\n{turn['content']}"
+        return f"{names.get(turn.get('tool_call_id'), 'The call')} returned: {turn['content']}"
+
+    for _, group in groupby(turns, key=lambda turn: turn["role"] in ("tool", "user")):
+        run = list(group)
+        if any(turn["role"] == "tool" for turn in run):  # As one: roles may have to alternate.
+            note = ["", RESULTS_NOTE] if run[-1]["role"] == "tool" else []
+            plain.append({"role": "user", "content": "\n".join([*map(told, run), *note])})
+        else:
+            plain += map(_with_calls_as_text, run)
     return plain
 
 

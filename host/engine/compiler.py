@@ -28,7 +28,7 @@ class Compiler:
         self._waiting: dict[int, tuple[GenerateRequest, Future[Cursor]]] = {}
         self._compiled: deque[int] = deque()
 
-    def __contains__(self, ticket: int) -> bool:
+    def __contains__(self, ticket: object) -> bool:
         return ticket in self._waiting or ticket in self._core
 
     def add(self, ticket: int, request: GenerateRequest) -> None:

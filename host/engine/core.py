@@ -90,7 +90,7 @@ class Core:
         """Unfinished requests, apart from those that are held."""
         return len(self._sequences)
 
-    def __contains__(self, ticket: int) -> bool:
+    def __contains__(self, ticket: object) -> bool:
         return ticket in self._sequences or ticket in (self._held or ())
 
     def overlap(self, launch: Launch) -> None:

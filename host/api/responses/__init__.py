@@ -8,7 +8,7 @@ from host.api.errors import json_response
 from host.api.fields import BodyReader, Fields
 from host.api.frontend import Frontend
 from host.api.openapi import takes
-from host.api.responses.body import ResponseBody
+from host.api.responses.body import Input, ResponseBody
 from host.api.responses.reply import ResponseReply
 from host.api.responses.store import Store
 
@@ -34,7 +34,7 @@ def response_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
         )
         return ResponseReply(frontend, body, request, prompt.markup, items, store)
 
-    @router.post("/v1/responses", openapi_extra=takes(ResponseBody))
+    @router.post("/v1/responses", openapi_extra=takes(ResponseBody, Input))
     async def create_response(request: Request) -> Response:
         return await bodies.read(request, prepare)
 

@@ -46,7 +46,9 @@ class Reasoning(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Input(Struct):
-    input: list[Item]
+    """A message may leave its type out, so a body's items are read in a second step."""
+
+    input: str | list[Item]
 
 
 class ResponseBody(GenerationBody, frozen=True, kw_only=True):
@@ -79,9 +81,10 @@ class ResponseBody(GenerationBody, frozen=True, kw_only=True):
                 raise RequestError(f"{name} is not supported on this route", name)
 
     def items(self) -> list[Item]:
-        if isinstance(self.input, str):
-            return [MessageItem("user", self.input)]
-        return convert({"input": [{"type": "message"} | item for item in self.input]}, Input).input
+        given = self.input
+        typed = given if isinstance(given, str) else [{"type": "message"} | item for item in given]
+        items = convert({"input": typed}, Input).input
+        return [MessageItem("user", items)] if isinstance(items, str) else items
 
     def chat(self, items: list[Item]) -> Chat:
         messages = to_messages(items)
