@@ -121,7 +121,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **changes: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation or several. Without `sampling_params`, there is no limit."""
+        """Answer one conversation or several. Without `sampling_params`, as a server would."""
         many = [messages] if not messages or isinstance(messages[0], Mapping) else messages
         variables = chat_template_kwargs or {}
         chats = [

@@ -132,8 +132,10 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
 
 def _guided(name: str, value: object) -> StructuredOutputs | None:
     """vLLM's older names."""
+    if value is None:
+        return None
     try:
-        return None if value is None else convert({name[7:]: value}, StructuredOutputs)
+        return convert({name.removeprefix("guided_"): value}, StructuredOutputs)
     except RequestError as error:
         raise RequestError(f"guided_{error}", name) from None
 

@@ -104,10 +104,8 @@ def _require_light(request: GenerateRequest, choices: int) -> None:
     settings = [*request.extensions.items(), *asdict(request.sampling).items()]
     settings.append(("cache_salt", request.cache_salt))
     sizes = [(len(msgspec.json.encode(one)), one[0]) for one in settings]
-    size, limit = (
-        sum(size for size, _ in sizes),
-        MAX_SETTINGS_BYTES * MAX_COPIES // max(choices, MAX_COPIES),
-    )
+    size = sum(length for length, _ in sizes)
+    limit = MAX_SETTINGS_BYTES * MAX_COPIES // max(choices, MAX_COPIES)
     if size > limit:
         problem = f"the fields apart from the prompt take {size} bytes"
         raise RequestError(

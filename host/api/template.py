@@ -42,11 +42,11 @@ PROBE_CALL = {"id": "1", "type": "function", "function": {"name": "echo", "argum
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._library = library = tokenizer.library
-        self._source = str(library.chat_template)
+        self._pretrained = pretrained = tokenizer.pretrained
+        self._source = str(pretrained.chat_template)
         self._reserved = {
-            *inspect.signature(library.apply_chat_template).parameters,
-            *library.special_tokens_map,
+            *inspect.signature(pretrained.apply_chat_template).parameters,
+            *pretrained.special_tokens_map,
             *RENDERER_NAMES,
         }
         known = self._source + "".join(tokenizer.added_ids)
@@ -69,7 +69,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        if not self._library.chat_template:
+        if not self._pretrained.chat_template:
             raise RequestError("this model has no chat template; use /v1/completions", "messages")
         for name in sorted(variables.keys() & self._reserved):
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
@@ -78,7 +78,7 @@ class ChatTemplate:
             turns = self._with_one_system(turns)
             if uses_tools and not self.knows_tools:
                 turns, tools = self._with_note(_as_text(turns), tools), ()
-            text: str = self._library.apply_chat_template(
+            text: str = self._pretrained.apply_chat_template(
                 turns,
                 tools=list(tools) or None,
                 tokenize=False,
@@ -139,7 +139,7 @@ class ChatTemplate:
 
     def _probe(self, turns: list[Any], tools: list[Any] | None) -> str:
         try:
-            return str(self._library.apply_chat_template(turns, tools=tools, tokenize=False))
+            return str(self._pretrained.apply_chat_template(turns, tools=tools, tokenize=False))
         except Exception:
             return ""
 

@@ -45,9 +45,11 @@ def _load(folder: Path) -> Any:
 def _link_without_mark(file: Path, link: Path) -> None:
     """transformers takes a byte-order mark for text."""
     if file.name in EDITED_BY_HAND:
-        link.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
-    else:
-        link.symlink_to(file)
+        with file.open("rb") as source:
+            if source.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
+                link.write_bytes(source.read())
+                return
+    link.symlink_to(file)
 
 
 def _declared_eos(folder: Path) -> set[int]:
@@ -62,8 +64,8 @@ def _declared_eos(folder: Path) -> set[int]:
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         try:
-            self.library = _load(folder)
-            self._backend = self.library.backend_tokenizer
+            self.pretrained = _load(folder)
+            self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ConfigError(f"cannot load the tokenizer in {folder}: {describe(error)}") from None
         self._backend.no_truncation()
@@ -71,7 +73,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        self.eos_ids = frozenset({*_declared_eos(folder), self.library.eos_token_id} - {None})
+        self.eos_ids = frozenset({*_declared_eos(folder), self.pretrained.eos_token_id} - {None})
         self.token_bytes = cache(self._token_bytes)
         # Decoders trim a space from the start of a text, so a token is decoded after another.
         self._anchor = self.encode("a", add_special_tokens=False)
