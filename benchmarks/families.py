@@ -18,12 +18,12 @@ import transformers
 
 from hookspecs.testing import Server
 from hookspecs.testing.tiny import build_tiny
-from host.bench.load import TOKEN_IDS
-from host.bench.report import Spread
-from host.bench.rounds import measure
-from host.bench.workloads import SHORT
-from host.machine import usable_cores
-from host.model_files import find_model
+from host.common.machine import usable_cores
+from host.common.model_files import find_model
+from host.perf.bench.load import TOKEN_IDS
+from host.perf.bench.report import Spread
+from host.perf.bench.rounds import measure
+from host.perf.bench.workloads import SHORT
 
 TOKENIZER, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152
 CLIENTS = {"A": 1, "B": 16}

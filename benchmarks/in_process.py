@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 
 from hookspecs.metrics import Registry
 from host.engine.core import Core
-from host.engine.executor import Executor
-from host.plugins import Plugins, Services
-from host.settings import Settings
+from host.plugins.manager import Plugins, Services
+from host.plugins.settings import Settings
+from host.runtime.executor import Executor
 from host.worker.orders import Place
 
 

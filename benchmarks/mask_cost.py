@@ -9,13 +9,13 @@ import time
 from copy import copy
 
 from hookspecs import GenerateRequest, SamplingParams, StructuredOutputs
-from host.api.shape import ReplyShape
-from host.api.tokenizer import Tokenizer
-from host.api.tools import Function
-from host.engine.constraints import Grammars
-from host.grammar import to_lark
-from host.model_files import find_model
-from host.settings import build_settings
+from host.common.model_files import find_model
+from host.engine.structured.constraints import Grammars
+from host.engine.structured.grammar import to_lark
+from host.frontend.reply_grammar import ReplyShape
+from host.frontend.tokenizer import Tokenizer
+from host.frontend.tools import Function
+from host.plugins.settings import build_settings
 from host.worker import sampler
 from in_process import InProcess
 from step_cost import Stopwatch

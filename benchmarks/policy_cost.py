@@ -15,10 +15,10 @@ from typing import Any
 from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from host.cli.serve import parse_settings
+from host.common.model_files import find_model
 from host.engine.core import Core
-from host.model_files import find_model
-from host.plugins import Plugins
-from host.settings import Settings
+from host.plugins.manager import Plugins
+from host.plugins.settings import Settings
 from host.worker.step import Chunk, ChunkResult
 from in_process import InProcess
 

@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 
 from hookspecs import GenerateRequest, SamplingParams
-from host.engine import messages
+from host.common.model_files import find_model
 from host.engine.core import Core
-from host.model_files import find_model
 from host.ops import native
-from host.settings import build_settings
+from host.plugins.settings import build_settings
+from host.runtime import messages
 from host.worker import sampler
 from in_process import InProcess
 

@@ -23,16 +23,16 @@ from hookspecs import (
     SamplingParams,
 )
 from hookspecs.config import DEFAULT_MODEL, EngineConfig
-from host.api.bodies import new_id
-from host.api.conversation import Chat
-from host.api.frontend import Frontend, open_frontend
-from host.api.generation import Delta, Generation
-from host.api.logprobs import Logprob, LogprobWriter
-from host.api.markup import Markup
-from host.engine.launcher import Launcher
-from host.loader import load_plugins
-from host.settings import build_settings
-from host.validation import convert, to_plain
+from host.common.validation import convert, to_plain
+from host.frontend.bodies import new_id
+from host.frontend.conversation import Chat
+from host.frontend.frontend import Frontend, open_frontend
+from host.frontend.generation import Delta, Generation
+from host.frontend.logprobs import Logprob, LogprobWriter
+from host.frontend.reply_parser import Markup
+from host.plugins.discovery import load_plugins
+from host.plugins.settings import build_settings
+from host.runtime.launcher import Launcher
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]

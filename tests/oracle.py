@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hookspecs import Config
-from host.model_files import read_json
+from host.common.model_files import read_json
 from host.models import parse_config
 from host.models.parallel import Ranks
 from host.ops import select_ops

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from hookspecs.testing import make_request as request
 from hookspecs.testing import only_error, random_prompt, run_host
-from host.loader import load_plugins
-from host.settings import build_settings
+from host.plugins.discovery import load_plugins
+from host.plugins.settings import build_settings
 from in_process import InProcess
 
 __all__ = ["REAL_MODEL", "Engine", "events", "only_error", "random_prompt", "request", "run_host"]

@@ -9,11 +9,11 @@ import socket
 import pytest
 
 from hookspecs import ConfigError
-from host.bench.limits import Limits, Machine, Shape
-from host.bench.report import summarize
-from host.bench.workloads import Figure
 from host.cli import bench, simulate
-from host.simulate.costs import read_costs
+from host.perf.bench.limits import Limits, Machine, Shape
+from host.perf.bench.report import summarize
+from host.perf.bench.workloads import Figure
+from host.perf.simulate.costs import read_costs
 from support import only_error, run_host
 
 

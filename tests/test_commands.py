@@ -80,7 +80,7 @@ def converse(monkeypatch):
         chat.run(["--model", "any"])
         return histories[-1]
 
-    monkeypatch.setattr("host.remote.Remote.stream", stream)
+    monkeypatch.setattr("host.common.http_client.Remote.stream", stream)
     return run
 
 

@@ -9,9 +9,9 @@ import jsonschema
 import pytest
 
 from hookspecs import RequestError, StructuredOutputs
-from host.api.tokenizer import Tokenizer
-from host.engine.constraints import Grammars
-from host.grammar import to_lark
+from host.engine.structured.constraints import Grammars
+from host.engine.structured.grammar import to_lark
+from host.frontend.tokenizer import Tokenizer
 from support import Engine, random_prompt, request
 
 EOS = 2

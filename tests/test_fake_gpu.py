@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from gpu_check import models
 from gpu_check.engine import Engine
 from hookspecs import ConfigError, TableSpec
-from host.api.tokenizer import Tokenizer
-from host.engine.constraints import Grammars
+from host.engine.structured.constraints import Grammars
+from host.frontend.tokenizer import Tokenizer
 from host.models.parallel import Ranks
 from host.ops import select_device
 from host.worker.offload import ProvidedRows

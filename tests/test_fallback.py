@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from hookspecs import ConfigError
-from host.model_files import find_model
+from host.common.model_files import find_model
 from oracle import edit_config, reference, worst_error
 from support import Engine, random_prompt
 

@@ -185,6 +185,6 @@ def test_a_wrong_update_is_refused(tiny_checkpoint, name, tensor, named):
 
 
 def test_a_model_that_is_too_large_is_refused_with_its_size(copy_of, monkeypatch):
-    monkeypatch.setattr("host.machine.free_memory", lambda: 1000)
+    monkeypatch.setattr("host.common.machine.free_memory", lambda: 1000)
     with pytest.raises(ConfigError, match=r"the model needs .* GiB"):
         load(copy_of("gemma4"))

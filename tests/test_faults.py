@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from hookspecs.testing import Server, wait_until
-from host.engine.lifetime import DRAIN_NOTICE_SECONDS
+from host.runtime.shutdown import DRAIN_NOTICE_SECONDS
 from support import events
 
 ERROR_SECONDS = 5

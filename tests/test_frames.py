@@ -17,12 +17,12 @@ from msgspec import msgpack
 
 from frames import AWKWARD, damaged, decoded
 from hookspecs import Config, EngineError, GenerateOutput, StructuredOutputs, TokenLogprobs
-from host.engine import messages
-from host.engine.client import EngineClient
-from host.engine.intake import Intake
-from host.engine.launcher import Launcher
-from host.engine.messages import Abort, Add, Call, CallWorkers, Outputs, Pause, Refusal, Reply
-from host.settings import build_settings
+from host.plugins.settings import build_settings
+from host.runtime import messages
+from host.runtime.client import EngineClient
+from host.runtime.frames import Intake
+from host.runtime.launcher import Launcher
+from host.runtime.messages import Abort, Add, Call, CallWorkers, Outputs, Pause, Refusal, Reply
 from host.worker.orders import Invoke
 from rig import Rig
 from support import request

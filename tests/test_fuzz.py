@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from schemathesis import GenerationMode
 
 from hookspecs.testing import wait_until
-from host.api.generation import UNSENT_DELTAS
+from host.frontend.generation import UNSENT_DELTAS
 from support import events
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 20))

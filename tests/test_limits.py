@@ -14,8 +14,8 @@ import pytest
 from hookspecs import Config, ConfigError
 from hookspecs.testing import wait_until
 from host.api import listener
-from host.api.defaults import Defaults, read_defaults
-from host.lanes import Lanes
+from host.common.thread_pools import Lanes
+from host.frontend.defaults import Defaults, read_defaults
 from support import events
 
 PAGE = "https://app.example"

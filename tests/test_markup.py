@@ -14,14 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hookspecs import RequestError, StructuredOutputs
-from host.api.conversation import Chat
-from host.api.detokenizer import Detokenizer
-from host.api.markup import Markup, Reader, Thought
-from host.api.template import ChatTemplate
-from host.api.tokenizer import Tokenizer
-from host.engine.constraints import Grammars
-from host.grammar import to_lark
-from host.validation import convert
+from host.common.validation import convert
+from host.engine.structured.constraints import Grammars
+from host.engine.structured.grammar import to_lark
+from host.frontend.conversation import Chat
+from host.frontend.detokenizer import Detokenizer
+from host.frontend.reply_parser import Markup, Reader, Thought
+from host.frontend.template import ChatTemplate
+from host.frontend.tokenizer import Tokenizer
 from reasoner import CITY, TOOLS, VOCAB_SIZE, build_reasoner, call
 
 THINKER = Markup(Thought("<think>", "</think>", "\n\n"), {"weather": CITY, "time": {}})

@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 from hookspecs import ConfigError, EngineError
-from host.loader import load_plugins
-from host.settings import build_settings
+from host.plugins.discovery import load_plugins
+from host.plugins.settings import build_settings
 from support import Engine, only_error, random_prompt, request, run_host
 
 pytestmark = pytest.mark.usefixtures("samples")

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from hookspecs import ConfigError
 from hookspecs.testing import Server
-from host.model_files import find_model
+from host.common.model_files import find_model
 from host.models.parallel import Ranks
 from namespaces import two_machines
 from oracle import forward, load, new_caches

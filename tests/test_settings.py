@@ -3,9 +3,9 @@
 import pytest
 
 from hookspecs import Config, ConfigError
-from host import machine
 from host.cli.serve import parse_settings
-from host.options import options_of
+from host.common import machine
+from host.common.options import options_of
 
 pytestmark = pytest.mark.usefixtures("samples")
 

@@ -9,10 +9,10 @@ import pytest
 from hookspecs import Config, ConfigError
 from host.cli.simulate import run
 from host.ops.interface import BLOCK_TOKENS
-from host.simulate import engine
-from host.simulate.costs import EXAMPLE, Costs
-from host.simulate.fit import Sample, fit, take_samples
-from host.simulate.loads import VirtualLoad
+from host.perf.simulate import engine
+from host.perf.simulate.costs import EXAMPLE, Costs
+from host.perf.simulate.fit import Sample, fit, take_samples
+from host.perf.simulate.loads import VirtualLoad
 
 SHARE = "scheduler_compute_share --prefill-compute-share 0.7 --max-decode-gap-ms 100"
 ROUND = {"step": 1, "sequence": 0, "context_token": 0, "prefill_token": 0, "prefill_pair": 0}

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 from hookspecs import Config
-from host.options import flag, options_of
+from host.common.options import flag, options_of
 from surface import snapshot
 from surface.source import ROOT, definitions, nodes
 

@@ -7,11 +7,11 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from hookspecs import RequestError
-from host.api.detokenizer import Detokenizer, StopStrings
-from host.api.template import ChatTemplate
-from host.api.tokenizer import Tokenizer
-from host.engine.constraints import Grammars
-from host.model_files import find_model
+from host.common.model_files import find_model
+from host.engine.structured.constraints import Grammars
+from host.frontend.detokenizer import Detokenizer, StopStrings
+from host.frontend.template import ChatTemplate
+from host.frontend.tokenizer import Tokenizer
 from support import REAL_MODEL
 
 

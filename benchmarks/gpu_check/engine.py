@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from host.engine.core import Core
-from host.plugins import Plugins, Services
-from host.settings import build_settings
+from host.plugins.manager import Plugins, Services
+from host.plugins.settings import build_settings
 from host.worker.orders import Place
 from host.worker.worker import Worker
 

@@ -1,1 +1,1 @@
-"""Text and HTTP: everything between a client and the engine."""
+"""The HTTP server."""

@@ -12,21 +12,21 @@ from fastapi.routing import iter_route_contexts
 from starlette.types import ASGIApp
 
 from hookspecs import Config, ConfigError
-from host.api.admin import admin_routes
-from host.api.auth import RequireKey
-from host.api.body_limit import LimitBody
-from host.api.chat import chat_routes
-from host.api.completions import completion_routes
 from host.api.errors import MEANT, handle_errors
 from host.api.fields import BodyReader
-from host.api.frontend import Frontend
-from host.api.info import info_routes
-from host.api.refusals import ReportRefusals
+from host.api.middleware.auth import RequireKey
+from host.api.middleware.body_limit import LimitBody
+from host.api.middleware.refusals import ReportRefusals
+from host.api.middleware.trace import TraceRequests
 from host.api.responses import response_routes
-from host.api.sessions import session_routes
-from host.api.tokens import token_routes
-from host.api.trace import TraceRequests
-from host.blame import blame, blame_request
+from host.api.routes.admin import admin_routes
+from host.api.routes.chat import chat_routes
+from host.api.routes.completions import completion_routes
+from host.api.routes.info import info_routes
+from host.api.routes.sessions import session_routes
+from host.api.routes.tokens import token_routes
+from host.frontend.frontend import Frontend
+from host.plugins.errors import blame, blame_request
 
 
 class App(FastAPI):

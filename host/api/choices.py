@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 
 from hookspecs import GenerateRequest, RequestError
-from host.api.bodies import GenerationBody
 from host.api.errors import explain
-from host.api.frontend import Frontend
-from host.api.generation import Delta
-from host.api.logprobs import LogprobWriter
-from host.api.markup import Markup
 from host.api.reply import Reply, event
+from host.frontend.bodies import GenerationBody
+from host.frontend.frontend import Frontend
+from host.frontend.generation import Delta
+from host.frontend.logprobs import LogprobWriter
+from host.frontend.reply_parser import Markup
 
 MAX_HELD_LOGPROBS = 2**23
 

@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from hookspecs import EngineError, RequestError
-from host.api.trace import current_trace
-from host.blame import PluginError
-from host.validation import describe
+from host.api.middleware.trace import current_trace
+from host.common.validation import describe
+from host.plugins.errors import PluginError
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import msgspec
 from fastapi import Request
 
 from hookspecs import RequestError
-from host.api.frontend import Frontend
-from host.api.refusals import BODY
-from host.api.sessions import session_fields
-from host.lanes import Lanes
-from host.validation import MAX_NESTING, convert, require_shallow
+from host.api.middleware.refusals import BODY
+from host.api.routes.sessions import session_fields
+from host.common.thread_pools import Lanes
+from host.common.validation import MAX_NESTING, convert, require_shallow
+from host.frontend.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from msgspec.structs import asdict
 from starlette.types import Receive, Scope, Send
 
 from hookspecs import GenerateRequest, RequestError
-from host.api.bodies import GenerationBody
 from host.api.errors import error_response, json_response
-from host.api.frontend import Frontend
-from host.api.generation import Delta, Generation
-from host.api.markup import Markup
-from host.api.trace import current_trace
+from host.api.middleware.trace import current_trace
+from host.frontend.bodies import GenerationBody
+from host.frontend.frontend import Frontend
+from host.frontend.generation import Delta, Generation
+from host.frontend.reply_parser import Markup
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

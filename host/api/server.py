@@ -14,10 +14,10 @@ from prometheus_client import disable_created_metrics
 
 from hookspecs import ConfigError, EngineError
 from host.api.app import build_app
-from host.api.frontend import Frontend, open_frontend
 from host.api.listener import listen
-from host.engine.launcher import Launcher
-from host.engine.ranks import RankProcesses
+from host.frontend.frontend import Frontend, open_frontend
+from host.runtime.launcher import Launcher
+from host.runtime.ranks import RankProcesses
 
 logger = logging.getLogger(__name__)
 

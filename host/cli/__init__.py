@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from hookspecs import ConfigError, EngineError
 from host.cli.parser import Parser
-from host.logs import configure_logging
+from host.common.logs import configure_logging
 
 COMMANDS = {
     "serve": "Serve a model over OpenAI's API",

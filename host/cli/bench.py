@@ -6,14 +6,14 @@ import secrets
 from pathlib import Path
 
 from hookspecs import ConfigError
-from host.bench.limits import Limits, Machine, Shape
-from host.bench.report import table
-from host.bench.rounds import measure
-from host.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from host.cli.outputs import check_drawing, check_outputs, show, write
 from host.cli.parser import Parser, choose_workloads, positive_int
-from host.model_files import find_model
-from host.remote import DEFAULT_URL
+from host.common.http_client import DEFAULT_URL
+from host.common.model_files import find_model
+from host.perf.bench.limits import Limits, Machine, Shape
+from host.perf.bench.report import table
+from host.perf.bench.rounds import measure
+from host.perf.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -64,10 +64,10 @@ def run(argv: list[str]) -> None:
     )
     show(args, report, table(report))
     if args.plot:
-        from host.bench.plot import draw_arrivals
+        from host.perf.bench.plot import draw_arrivals
 
         write(args.plot, draw_arrivals(report.servers, traces, args.plot.suffix[1:]))
     if args.report:
-        from host.bench.page import render
+        from host.perf.bench.page import render
 
         write(args.report, render(report, traces))

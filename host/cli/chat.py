@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 
 from host.cli.parser import Parser, positive_int
-from host.remote import DEFAULT_URL, Remote, RemoteError
+from host.common.http_client import DEFAULT_URL, Remote, RemoteError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # They could drive the terminal.
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import inspect
 
 from hookspecs import ConfigError
-from host.options import LISTS, Option, flag, split_list
+from host.common.options import LISTS, Option, flag, split_list
 
 
 def add_flag(group: argparse._ActionsContainer, option: Option) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from hookspecs import ConfigError
 from host.cli.parser import Parser
-from host.keys import normalize
-from host.loader import distribution, installed_plugins
+from host.common.keys import normalize
+from host.plugins.discovery import distribution, installed_plugins
 
 KINDS = {
     "scheduler": "ShortestFirst",

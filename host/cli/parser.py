@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 from hookspecs import ConfigError
-from host.options import split_list
-from host.validation import suggest
+from host.common.options import split_list
+from host.common.validation import suggest
 
 
 class Parser(argparse.ArgumentParser):

@@ -9,8 +9,8 @@ import msgspec
 
 from hookspecs import ConfigError
 from host.cli.parser import Parser
-from host.loader import distribution, installed_plugins, load_plugins, scan
-from host.options import flag, options_of
+from host.common.options import flag, options_of
+from host.plugins.discovery import distribution, installed_plugins, load_plugins, scan
 
 IMPORT_SECONDS = 60
 

@@ -12,10 +12,10 @@ from host.api.listener import bind
 from host.cli.config_file import ConfigFile, read_config_file
 from host.cli.flags import add_flag, parse_flag
 from host.cli.parser import Parser
-from host.engine.launcher import Launcher
-from host.loader import load_plugins
-from host.options import options_of, split_list
-from host.settings import Settings, build_settings
+from host.common.options import options_of, split_list
+from host.plugins.discovery import load_plugins
+from host.plugins.settings import Settings, build_settings
+from host.runtime.launcher import Launcher
 
 logger = logging.getLogger(__name__)
 

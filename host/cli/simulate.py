@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 
 from hookspecs import Config, ConfigError
-from host.bench.workloads import WORKLOADS
 from host.cli.outputs import check_outputs, check_writable, show, to_json, write
 from host.cli.parser import Parser, choose_workloads, positive_int
 from host.cli.serve import parse_settings
-from host.keys import normalize
-from host.loader import installed_plugins, require_installed
-from host.options import flag, options_of, split_list
-from host.settings import Settings
-from host.simulate.compare import compare, table
-from host.simulate.costs import EXAMPLE, read_costs
-from host.simulate.engine import CACHE_TOKENS, cache_tokens
-from host.simulate.fit import fit_server
-from host.simulate.loads import Driver, run_trace, run_workload
-from host.simulate.trace import mixed_trace, read_trace
+from host.common.keys import normalize
+from host.common.options import flag, options_of, split_list
+from host.perf.bench.workloads import WORKLOADS
+from host.perf.simulate.compare import compare, table
+from host.perf.simulate.costs import EXAMPLE, read_costs
+from host.perf.simulate.engine import CACHE_TOKENS, cache_tokens
+from host.perf.simulate.fit import fit_server
+from host.perf.simulate.loads import Driver, run_trace, run_workload
+from host.perf.simulate.trace import mixed_trace, read_trace
+from host.plugins.discovery import installed_plugins, require_installed
+from host.plugins.settings import Settings
 
 REQUESTS, RATE = 1000, 0.5
 SIMULATED = (
@@ -135,6 +135,6 @@ def run(argv: list[str]) -> None:
     comparison, traces = compare(loads, policies, costs, args.seed)
     show(args, comparison, table(comparison))
     if args.plot:
-        from host.simulate.plot import draw_comparison
+        from host.perf.simulate.plot import draw_comparison
 
         write(args.plot, draw_comparison(comparison, traces, args.plot.suffix[1:]))

@@ -1,1 +1,1 @@
-"""Decides what runs in each step. It handles block numbers and token ids, never tensors."""
+"""The scheduler, the KV cache manager and the step loop. It holds no tensors."""

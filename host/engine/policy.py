@@ -8,9 +8,9 @@ from operator import attrgetter
 from typing import Any
 
 from hookspecs import Metrics, RequestView, SchedulerView, SchedulingPolicy, StepPlan, StepReport
-from host.blame import FAULTS
 from host.engine.scheduler import Batch, Scheduler
 from host.engine.sequence import Sequence
+from host.plugins.errors import FAULTS
 
 logger = logging.getLogger(__name__)
 

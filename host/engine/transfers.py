@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 
 from hookspecs import Export, KVConnector, Lease, Load, Metrics, RequestError
-from host.blame import FAULTS
 from host.engine.cache import KVCache
 from host.engine.leases import Leases
 from host.engine.scheduler import Scheduler
 from host.engine.sequence import Sequence
+from host.plugins.errors import FAULTS
 from host.worker.orders import Transfer
 
 logger = logging.getLogger(__name__)

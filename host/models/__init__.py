@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hookspecs import ConfigError, RequestError
+from host.common.validation import convert
 from host.models.gemma4 import Gemma4Config
 from host.models.llama import LlamaConfig
 from host.models.mistral import MistralConfig
@@ -13,7 +14,6 @@ from host.models.qwen3 import Qwen3Config
 from host.models.qwen3_5 import Qwen35Config
 from host.models.qwen3_moe import Qwen3MoeConfig
 from host.models.qwen4_exp import Qwen4ExpConfig
-from host.validation import convert
 
 FAMILIES: dict[str, type[ModelConfig]] = {
     "llama": LlamaConfig,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from host import machine
+from host.common import machine
 from host.ops import native
 from host.ops.memory import lazy_zeros
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import msgspec
 
 from hookspecs import RequestError
-from host.deadline import Abandoned, within
-from host.validation import describe, require_shallow, sendable, simplify
+from host.common.deadline import Abandoned, within
+from host.common.validation import describe, require_shallow, sendable, simplify
 from host.worker.orders import Invoke, Outcome
 from host.worker.weights import Update, applied, require_tied
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hookspecs import ConfigError
-from host.model_files import weight_files
+from host.common.model_files import weight_files
 from host.models.model import FLOATS, Part, Stored, Weight, text_name
 
 CHUNK_BYTES = 4 << 20

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from host.model_files import read_json
+from host.common.model_files import read_json
 from host.models.model import FLOATS, Weight
 
 PERIOD = 262_147

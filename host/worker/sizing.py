@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from hookspecs import Config, ConfigError
-from host import machine
+from host.common import machine
 from host.models.model import StateGroup
 from host.ops.device import CPU
 from host.ops.interface import BLOCK_TOKENS

@@ -6,9 +6,9 @@ from concurrent.futures import CancelledError, Future
 from typing import Any
 
 from hookspecs import CacheLayout, KVTransport
-from host.blame import FAULTS, blame
-from host.plugins import Plugins
-from host.validation import sendable
+from host.common.validation import sendable
+from host.plugins.errors import FAULTS, blame
+from host.plugins.manager import Plugins
 from host.worker.orders import Transfer
 
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ import xxhash
 from torch import Tensor
 
 from hookspecs import ConfigError, RequestError
+from host.common.validation import suggest
 from host.models.model import Part, Weight
 from host.ops.memory import ALIGNMENT
-from host.validation import suggest
 from host.worker.checkpoint import Checkpoint, check_values, spell
 
 applied: ContextVar[list["Update"]] = ContextVar("applied")

@@ -12,16 +12,16 @@ import torch
 from torch import distributed
 
 from hookspecs import CacheGroup, CacheLayout, Config, ConfigError, EmbeddingProvider, TableSpec
-from host import machine
-from host.blame import BlamedProvider, blame
-from host.model_files import read_json
+from host.common import machine
+from host.common.model_files import read_json
 from host.models import parse_config
 from host.models.model import ModelConfig
 from host.ops import select_device, select_ops
 from host.ops.device import CPU, synchronize
 from host.ops.interface import BLOCK_TOKENS
 from host.ops.memory import lazy_zeros
-from host.plugins import PluginContext, Services
+from host.plugins.errors import BlamedProvider, blame
+from host.plugins.manager import PluginContext, Services
 from host.worker import orders, sizing
 from host.worker.calls import Calls
 from host.worker.captured import CapturedDecodes

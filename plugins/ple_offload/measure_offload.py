@@ -24,8 +24,8 @@ from safetensors.torch import load_file, save_file
 from hookhost_ple_offload.sources import find_tables
 from hookhost_ple_offload.storage import DiskTable, RowCache
 from hookspecs.testing import Server
-from host.bench.rounds import measure
 from host.models.ngrams import primes_from
+from host.perf.bench.rounds import measure
 
 FAMILIES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/families.py"))
 HEADS, WIDTH, SHARDS, CACHE_MB = 16, 32, 32, 256

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from textwrap import indent
 
 from hookspecs import Config
-from host.options import flag, options_of
+from host.common.options import flag, options_of
 from surface.snapshot import plugin_options
 from surface.source import ROOT, Definition, parse, plugin_api
 

@@ -13,7 +13,7 @@ import msgspec
 
 from hookspecs import Config, Options
 from host.cli import COMMANDS
-from host.options import flag, options_of
+from host.common.options import flag, options_of
 from surface.source import (
     ROOT,
     Definition,

@@ -3,14 +3,14 @@
 from fastapi import APIRouter, Request, Response
 
 from hookspecs import RequestError
-from host.api.bodies import new_id
 from host.api.errors import json_response
 from host.api.fields import BodyReader, Fields
-from host.api.frontend import Frontend
 from host.api.openapi import takes
 from host.api.responses.body import Input, ResponseBody
 from host.api.responses.reply import ResponseReply
 from host.api.responses.store import Store
+from host.frontend.bodies import new_id
+from host.frontend.frontend import Frontend
 
 
 def response_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:

@@ -6,11 +6,11 @@ from msgspec import Meta, Struct
 
 from hookspecs import RequestError, StructuredOutputs
 from hookspecs.generate import Length
-from host.api.bodies import AnyObject, AnyText, GenerationBody, NamedSchema
-from host.api.conversation import Chat, Effort, Message
 from host.api.responses.items import Item, MessageItem, to_messages
-from host.api.tools import MAX_TOOLS, Function, Mode, Named, NamedTool, Tool
-from host.validation import convert
+from host.common.validation import convert
+from host.frontend.bodies import AnyObject, AnyText, GenerationBody, NamedSchema
+from host.frontend.conversation import Chat, Effort, Message
+from host.frontend.tools import MAX_TOOLS, Function, Mode, Named, NamedTool, Tool
 
 NO_PLACE = {
     # A response has one output and no logprobs. These are the values that ask for no more.

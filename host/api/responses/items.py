@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from host.api.conversation import FunctionCall, Message, ToolCall
+from host.frontend.conversation import FunctionCall, Message, ToolCall
 
 
 class Text(Struct, frozen=True):

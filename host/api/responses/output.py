@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from host.api.bodies import new_id
-from host.api.markup import Part
+from host.frontend.bodies import new_id
+from host.frontend.reply_parser import Part
 
 Event = tuple[str, dict[str, Any]]
 

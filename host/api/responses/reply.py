@@ -8,14 +8,14 @@ from typing import Any
 
 from hookspecs import GenerateRequest
 from host.api.errors import explain
-from host.api.frontend import Frontend
-from host.api.generation import Delta
-from host.api.markup import Markup
 from host.api.reply import Reply, event
 from host.api.responses.body import ResponseBody
 from host.api.responses.items import Item
 from host.api.responses.output import Event, Output
 from host.api.responses.store import Store
+from host.frontend.frontend import Frontend
+from host.frontend.generation import Delta
+from host.frontend.reply_parser import Markup
 
 ECHOED = (
     "instructions",

@@ -12,10 +12,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from host.common.validation import suggest
 from host.models.fallback.decoder import Decoder
 from host.models.fallback.network import Unsupported, make_network, refusing
 from host.models.model import Builder, Model, ModelConfig, text_name
-from host.validation import suggest
 
 ATTENTION_TYPES = {"full_attention", "sliding_attention"}
 # These change a model only at positions that the trial at start-up does not reach.

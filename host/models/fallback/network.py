@@ -14,9 +14,9 @@ from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
 from hookspecs import ConfigError
+from host.common.validation import describe
 from host.models.model import Builder, Part, Weight
 from host.ops.interface import Linear
-from host.validation import describe
 
 EXPERT_PARTS = {"gate_up_proj": ["gate", "up"], "down_proj": ["down"]}
 

@@ -1,0 +1,1 @@
+"""ASGI middleware, which applies to plugins' routes too."""

@@ -1,0 +1,32 @@
+"""Tells plugins of requests that ended in an error, even before any wrapper saw them."""
+
+import logging
+from collections.abc import Sequence
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from host.frontend.frontend import Listener
+from host.plugins.errors import FAULTS
+
+logger = logging.getLogger(__name__)
+
+BODY = "hookhost.body"
+"""Where in a request's scope its parsed body is left."""
+
+
+class ReportRefusals:
+    def __init__(self, app: ASGIApp, listeners: Sequence[tuple[str, Listener]]) -> None:
+        self._app = app
+        self._listeners = listeners
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch(message: Message) -> None:
+            if message.get("status", 0) >= 400 and BODY in scope:
+                for plugin, listener in self._listeners:
+                    try:
+                        listener(scope[BODY])
+                    except FAULTS:
+                        logger.exception("Plugin %s failed in on_refusal", plugin)
+            await send(message)
+
+        await self._app(scope, receive, watch)

@@ -1,0 +1,46 @@
+"""The routes that describe the server."""
+
+import time
+from importlib.metadata import version
+
+from fastapi import APIRouter, Response
+
+from host.api.errors import json_response
+from host.api.fields import require_model
+from host.frontend.frontend import Frontend
+
+
+def info_routes(frontend: Frontend) -> APIRouter:
+    router = APIRouter()
+    model = {
+        "id": frontend.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "hookhost",
+        "max_model_len": frontend.config.max_model_len,
+    }
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [model]})
+
+    @router.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        require_model(name, frontend.model_name)
+        return json_response(model)
+
+    @router.get("/health")
+    async def health() -> Response:
+        frontend.engine.require_healthy()
+        return json_response({"status": "ok"})
+
+    @router.get("/version")
+    async def get_version() -> Response:
+        return json_response({"version": version("hookhost")})
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        text = frontend.metrics.render() + await frontend.engine.metrics()
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    return router

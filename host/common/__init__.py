@@ -1,0 +1,1 @@
+"""Small utilities that any layer may import."""

@@ -1,0 +1,1 @@
+"""Structured outputs: constraints become grammars, and grammars become token masks."""

@@ -1,0 +1,71 @@
+"""Writes constraints in llguidance's Lark, the one form that the engine takes."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from hookspecs import RequestError, StructuredOutputs
+from host.common.validation import describe
+from host.engine.structured.schemas import adapt
+
+FIELD = "structured_outputs"
+MAX_GRAMMAR_BYTES = 2**20
+
+# Where any amount of white space is allowed, small models write it until their tokens run out.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+DETAILS = re.compile(r"<non-verbose/>|<backtrace>|\n +\d+ \| ")
+PLACE = re.compile(r"at (\d+)\(\d+\)")
+
+
+def literal(text: str) -> str:
+    return msgspec.json.encode(text).decode().replace("\x7f", "\\u007f")
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    return "%json " + msgspec.json.encode(adapt(schema) | {"x-guidance": JSON_STYLE}).decode()
+
+
+def to_lark(constraint: StructuredOutputs) -> str:
+    try:
+        lark = _lark(constraint)
+    except RequestError:
+        raise
+    except Exception as error:  # The converter of GBNF raises bare Exceptions.
+        raise refusal(describe(error)) from None
+    _require_short(lark)
+    return lark
+
+
+def refusal(reason: str, lark: str = "") -> RequestError:
+    """llguidance follows its reason with details, such as the whole grammar."""
+    reason = " ".join(DETAILS.split(reason)[0].split())
+    if place := PLACE.match(reason):  # A comment above a rule says whose it is.
+        above = "".join(lark.split("\n")[: int(place[1]) - 1][-1:])
+        reason = above[3:] + reason[place.end() :] if above.startswith("// ") else reason
+    if len(reason) > 400:
+        reason = f"{reason[:200]} ... {reason[-200:]}"
+    return RequestError(f"the constraint cannot be enforced: {reason}", FIELD)
+
+
+def _lark(constraint: StructuredOutputs) -> str:
+    if constraint.grammar is not None:
+        _require_short(constraint.grammar)
+        return any_to_lark(constraint.grammar)
+    if constraint.regex is not None:
+        return f"start: /{regex_to_lark(constraint.regex or '()', 'dw')}/"
+    if constraint.choice is not None:
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, constraint.choice))
+    schema = {"type": "object"} if constraint.json is None else constraint.json
+    if isinstance(schema, str):
+        schema = msgspec.json.decode(schema, type=dict[str, Any])
+    return f"// the schema\nstart: {json_rule(schema)}"
+
+
+def _require_short(grammar: str) -> None:
+    if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
+        problem = f"the constraint takes {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"
+        raise RequestError(problem, FIELD)

@@ -1,0 +1,115 @@
+"""Text to tokens, and tokens to bytes."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+
+from hookspecs import ConfigError, RequestError
+from host.common.model_files import has_tokenizer, read_json
+from host.common.validation import describe
+from host.engine.structured.vocabulary import Vocabulary
+from host.frontend.dummy_tokenizer import stand_in_tokenizer
+
+EDITED_BY_HAND = {
+    "chat_template.jinja",
+    "config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+}
+
+# Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
+
+
+def _load(folder: Path) -> Any:
+    if not has_tokenizer(folder):
+        return stand_in_tokenizer(folder)
+    # AutoTokenizer imports torch, which costs seconds, so it is only for the older formats.
+    modern = (folder / "tokenizer.json").exists()
+    loader = transformers.PreTrainedTokenizerFast if modern else transformers.AutoTokenizer
+    with TemporaryDirectory() as view:
+        for file in folder.absolute().iterdir():
+            _link_without_mark(file, Path(view, file.name))
+        return loader.from_pretrained(view)
+
+
+def _link_without_mark(file: Path, link: Path) -> None:
+    """transformers takes a byte-order mark for text."""
+    if file.name in EDITED_BY_HAND:
+        with file.open("rb") as source:
+            if source.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
+                link.write_bytes(source.read())
+                return
+    link.symlink_to(file)
+
+
+def _declared_eos(folder: Path) -> set[int]:
+    files = [folder / "generation_config.json", folder / "config.json"]
+    configs = [read_json(file) for file in files if file.exists()]
+    configs += [config.get("text_config") or {} for config in configs]
+    values = (config.get("eos_token_id") for config in configs)
+    found: Any = next((value for value in values if value is not None), [])
+    return set(found) if isinstance(found, list) else {found}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.pretrained = _load(folder)
+            self._backend = self.pretrained.backend_tokenizer
+        except Exception as error:  # The tokenizers library raises bare Exceptions.
+            raise ConfigError(f"cannot load the tokenizer in {folder}: {describe(error)}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.eos_ids = frozenset({*_declared_eos(folder), self.pretrained.eos_token_id} - {None})
+        self.token_bytes = cache(self._token_bytes)
+        # Decoders trim a space from the start of a text, so a token is decoded after another.
+        self._anchor = self.encode("a", add_special_tokens=False)
+
+    def vocabulary(self, model_size: int) -> Vocabulary:
+        size = self._backend.get_vocab_size()
+        end_token = min((id for id in self.eos_ids if id < size), default=size - 1)
+        return Vocabulary(
+            self._backend.to_str(), max(size, model_size), end_token, [*self.added_ids]
+        )
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if re.search("[\ud800-\udfff]", text):
+            raise RequestError("the prompt holds half of a surrogate pair", "prompt")
+        # Unlike `encode`, this releases the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        [text] = self._backend.decode_batch([token_ids], skip_special_tokens=False)
+        return str(text)
+
+    def token_text(self, token_id: int) -> str:
+        """A token as logprobs spell it. A part of a character is written as escaped bytes."""
+        data = self.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        text = self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor))
+        if "\ufffd" in text:
+            piece = self._backend.id_to_token(token_id)
+            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+                return bytes.fromhex(byte[1])
+            if set(piece) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[letter] for letter in piece)
+        return text.encode()

@@ -1,0 +1,68 @@
+"""The last check before the engine: what passes here cannot harm it."""
+
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+
+import msgspec
+
+from hookspecs import GenerateRequest, RequestError
+from host.common.validation import check, require_sendable
+
+
+@dataclass(frozen=True)
+class Admission:
+    vocab_size: int
+    max_model_len: int
+    eos_ids: Set[int]
+
+    def admit(self, request: GenerateRequest) -> GenerateRequest:
+        """The request as the engine needs it: with `max_tokens`, and all of its stop tokens."""
+        for name, value in request.extensions.items():
+            require_sendable(name, value)
+        if len(request.prompt_token_ids) > self.max_model_len:  # Checking it would take long.
+            raise self.too_long(len(request.prompt_token_ids))
+        request = check(request)
+        sampling = request.sampling
+        if not request.prompt_token_ids:
+            raise RequestError("the prompt is empty", "prompt")
+        self.require_tokens("prompt", request.prompt_token_ids)
+        self.require_tokens("logit_bias", sampling.logit_bias)
+        self.require_tokens("stop_token_ids", sampling.stop_token_ids)
+
+        max_tokens = self._max_tokens(len(request.prompt_token_ids), sampling.max_tokens)
+        if sampling.min_tokens > max_tokens:
+            problem = f"min_tokens {sampling.min_tokens} exceeds max_tokens {max_tokens}"
+            raise RequestError(problem, "min_tokens")
+        if sampling.min_tokens and sampling.structured_outputs:
+            problem = "min_tokens cannot be met under a constraint, which decides the reply's end"
+            raise RequestError(problem, "min_tokens")
+        eos = [] if sampling.ignore_eos else [id for id in self.eos_ids if id < self.vocab_size]
+        stop_ids = sorted({*sampling.stop_token_ids, *eos})
+        if sampling.min_tokens and len(stop_ids) == self.vocab_size:
+            raise RequestError(
+                "every token is a stop token, so min_tokens cannot be met", "min_tokens"
+            )
+        sampling = msgspec.structs.replace(sampling, max_tokens=max_tokens, stop_token_ids=stop_ids)
+        return msgspec.structs.replace(request, sampling=sampling)
+
+    def require_tokens(self, field: str, token_ids: Iterable[int]) -> None:
+        if (largest := max(token_ids, default=0)) >= self.vocab_size:
+            problem = f"{field}: token {largest} is outside the vocabulary of {self.vocab_size}"
+            raise RequestError(problem, field)
+
+    def too_long(self, prompt_length: int | str) -> RequestError:
+        problem = f"the prompt has {prompt_length} and leaves no room for a reply"
+        return self._exceeded(problem, "prompt")
+
+    def _exceeded(self, problem: str, field: str) -> RequestError:
+        limit = f"this server's maximum context length is {self.max_model_len} tokens"
+        return RequestError(f"{limit}, but {problem}", field)
+
+    def _max_tokens(self, prompt_length: int, asked: int | None) -> int:
+        room = self.max_model_len - prompt_length
+        if room < (0 if asked == 0 else 1):
+            raise self.too_long(prompt_length)
+        if asked is not None and asked > room:
+            problem = f"the prompt has {prompt_length} and max_tokens is {asked}"
+            raise self._exceeded(problem, "max_tokens")
+        return room if asked is None else asked

@@ -1,0 +1,1 @@
+"""Measures performance: `host bench` on real servers, and `host simulate` without a model."""

@@ -1,0 +1,1 @@
+"""Finds plugins, calls their hooks, and names them in errors."""

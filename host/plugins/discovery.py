@@ -1,0 +1,158 @@
+"""Finds plugins through their entry points, and refuses what pluggy would pass over in silence."""
+
+import inspect
+import os
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import Distribution, EntryPoint, EntryPoints, distributions
+from itertools import chain
+
+import msgspec
+import pluggy
+
+from hookspecs import API_VERSION, Config, ConfigError, Plugin, hooks
+from host.common.keys import normalize
+from host.common.options import flag, options_of
+from host.common.validation import describe, suggest
+from host.plugins.errors import FAULTS
+
+GROUP = "host.plugins"
+HOOKS = {name: spec for name, spec in vars(hooks).items() if name.startswith("host_")}
+RESERVED_OPTIONS = ("help", "config", "plugins")
+ORDERING_MARKS = ("wrapper", "hookwrapper", "tryfirst", "trylast")
+NO_SCANS = {"PYDANTIC_DISABLE_PLUGINS": "__all__", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+"""Their own search for entry points would fail on a malformed file, and stop the server."""
+
+
+@dataclass(frozen=True)
+class PluginClass:
+    name: str
+    cls: type[Plugin]
+    hooks: tuple[str, ...]
+
+
+def distribution(entry: EntryPoint) -> str:
+    return _label(entry.dist) if entry.dist else "an unknown distribution"
+
+
+def installed_plugins() -> dict[str, list[EntryPoint]]:
+    """Every plugin's entry points, by name. It imports none of them."""
+    found: dict[str, list[EntryPoint]] = {}
+    for entry in sorted(scan()[0], key=lambda entry: entry.name):
+        found.setdefault(normalize(entry.name), []).append(entry)
+    return found
+
+
+def scan() -> tuple[list[EntryPoint], dict[str, str]]:
+    """The group's entry points, and what is wrong with each distribution that cannot list its own.
+
+    `importlib.metadata.entry_points` would raise for all of them if one's file were malformed.
+    """
+    entries: dict[tuple[str, ...], EntryPoints] = {}
+    unreadable = {}
+    for one in distributions():
+        try:
+            if own := one.entry_points.select(group=GROUP):
+                # One that is on the path twice, as an editable one may be, counts once.
+                entries.setdefault((_label(one), *sorted(own.names)), own)
+        except (OSError, TypeError, ValueError) as error:
+            unreadable[_label(one)] = f"its entry_points.txt is malformed ({describe(error)})"
+    return [*chain(*entries.values())], unreadable
+
+
+def _label(one: Distribution) -> str:
+    with suppress(OSError, KeyError, TypeError, ValueError):
+        if "Name" in one.metadata:
+            return f"{one.name} {one.version}"
+    return f"a distribution without metadata in {one.locate_file('')}"
+
+
+def require_installed(name: str, installed: Collection[str]) -> None:
+    if name not in installed:
+        names = ", ".join(installed) or "none"
+        hint = suggest(name, installed) or "".join(f"; {a}: {b}" for a, b in scan()[1].items())
+        raise ConfigError(f"unknown plugin {name!r} (installed: {names}){hint}")
+
+
+def load_plugins(names: Iterable[str]) -> list[PluginClass]:
+    """Import and check the named plugins, and no others."""
+    if scan()[1]:
+        os.environ.update(NO_SCANS)
+    installed = installed_plugins()
+    owners = dict.fromkeys([*options_of(Config), *RESERVED_OPTIONS], "the host")
+    plugins: list[PluginClass] = []
+    for name in map(normalize, names):
+        require_installed(name, installed)
+        if any(plugin.name == name for plugin in plugins):
+            raise ConfigError(f"plugin {name} is named twice")
+        try:
+            plugin = _load(name, installed[name])
+            for option in options_of(plugin.cls.Options):
+                if owners.setdefault(option, f"plugin {name}") != f"plugin {name}":
+                    raise ConfigError(f"its flag {flag(option)} is taken by {owners[option]}")
+        except ConfigError as error:
+            raise ConfigError(f"plugin {name}: {error}") from None
+        except FAULTS as error:
+            raise ConfigError(f"plugin {name} cannot be loaded: {describe(error)}") from error
+        plugins.append(plugin)
+    return plugins
+
+
+def _load(name: str, entries: list[EntryPoint]) -> PluginClass:
+    if len(entries) > 1:
+        raise ConfigError(f"{' and '.join(map(distribution, entries))} both provide it; remove one")
+    if not entries[0].pattern.match(entries[0].value):
+        raise ConfigError(f"its entry point is {entries[0].value!r}, and not module:Class")
+    cls = entries[0].load()
+    if not (isinstance(cls, type) and issubclass(cls, Plugin)):
+        raise ConfigError(f"{entries[0].value} is not a subclass of hookspecs.Plugin")
+    match getattr(cls, "requires_api", None):
+        case (int(major), int(minor)):
+            if major != API_VERSION[0] or minor > API_VERSION[1]:
+                have = "{}.{}".format(*API_VERSION)
+                raise ConfigError(f"it needs plugin API {major}.{minor}, and this host has {have}")
+        case _:
+            raise ConfigError(f"it must state requires_api = {API_VERSION}")
+    if not issubclass(cls.Options, msgspec.Struct):
+        raise ConfigError("its Options class must extend hookspecs.Options")
+    return PluginClass(name, cls, _checked_hooks(cls))
+
+
+def _checked_hooks(cls: type[Plugin]) -> tuple[str, ...]:
+    manager = pluggy.PluginManager("host")
+    found: list[str] = []
+    for name, method in inspect.getmembers(cls, inspect.isroutine):
+        marks = manager.parse_hookimpl_opts(cls, name)
+        hook = (marks and marks.get("specname")) or name
+        if marks is None and not name.startswith("host_"):
+            continue
+        if hook not in HOOKS:
+            if marks and marks.get("optionalhook"):  # A hook of a later API version.
+                continue
+            raise ConfigError(f"{hook} is not a hook{suggest(hook, HOOKS)}")
+        if marks is None:
+            raise ConfigError(f"{name} lacks the @hookimpl mark")
+        if hook in found:
+            raise ConfigError(f"it implements {hook} twice")
+        if used := [mark for mark in ORDERING_MARKS if marks.get(mark)]:
+            raise ConfigError(f"{name} uses {used[0]}, but hooks run in the order of --plugins")
+        if inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
+            raise ConfigError(f"{name} is async, but hooks are never awaited")
+        if inspect.isgeneratorfunction(method):
+            raise ConfigError(f"{name} is a generator, but hooks are never iterated")
+        offered = inspect.signature(HOOKS[hook]).parameters
+        takes_self = inspect.isfunction(inspect.getattr_static(cls, name))
+        for parameter in list(inspect.signature(method).parameters.values())[takes_self:]:
+            plain = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+            if (
+                not plain
+                or parameter.default is not parameter.empty
+                or parameter.name not in offered
+            ):
+                raise ConfigError(
+                    f"{name} takes {parameter}, which would never be filled; it may take "
+                    f"{', '.join(offered)}, as plain arguments without defaults"
+                )
+        found.append(hook)
+    return tuple(found)

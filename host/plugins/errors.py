@@ -1,0 +1,101 @@
+"""Puts a plugin's name on what goes wrong in its hooks, and in the objects that they return."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from hookspecs import (
+    ConfigError,
+    EmbeddingProvider,
+    EngineError,
+    Generate,
+    GenerateOutput,
+    GenerateRequest,
+    RequestError,
+)
+from host.common.validation import describe
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+FAULTS = (Exception, SystemExit)
+"""What a plugin's code may raise. Its `sys.exit` is a bug like any other."""
+
+
+class PluginError(RuntimeError):
+    """A plugin's bug, which its message names, and which ends one request."""
+
+
+@contextmanager
+def blame(name: str, activity: str) -> Iterator[None]:
+    """At the start-up, which any error stops."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"plugin {name}: {error}") from None
+    except FAULTS as error:
+        logger.exception("Plugin %s failed in %s", name, activity)
+        raise ConfigError(_accusation(name, activity, error)) from error
+
+
+@contextmanager
+def blame_request(name: str, activity: str, *meant: type[Exception]) -> Iterator[None]:
+    """In a request. Refusals pass, and so do the errors of those further in."""
+    passing: tuple[type[Exception], ...] = RequestError, EngineError, PluginError, *meant
+    try:
+        yield
+    except passing:
+        raise
+    except FAULTS as error:
+        raise PluginError(_accusation(name, activity, error)) from error
+
+
+def blamed_generate(name: str, activity: str, generate: Generate) -> Generate:
+    async def blamed(request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
+        with blame_request(name, activity):
+            outputs, finished = generate(request), False
+            try:
+                async for output in outputs:
+                    if not isinstance(output, GenerateOutput):
+                        raise TypeError(f"it yielded {output!r}, and not a GenerateOutput")
+                    finished = finished or output.finish_reason is not None
+                    yield output
+            finally:
+                if isinstance(outputs, AsyncGenerator):
+                    await outputs.aclose()
+            if not finished:
+                raise RuntimeError("its stream ended without a finish_reason")
+
+    return blamed
+
+
+class BlamedProvider:
+    """An `EmbeddingProvider`, whose errors stop the engine."""
+
+    def __init__(self, name: str, provider: EmbeddingProvider) -> None:
+        self._name = name
+        self._provider = provider
+
+    def prefetch(self, row_ids: Tensor) -> None:
+        self._call("prefetch", row_ids)
+
+    def gather_into(self, out: Tensor) -> None:
+        self._call("gather_into", out)
+
+    def _call(self, method: str, tensor: Tensor) -> None:
+        try:
+            getattr(self._provider, method)(tensor)
+        except EngineError as error:
+            raise EngineError(f"plugin {self._name}: {error}") from None
+        except FAULTS as error:
+            logger.exception("Plugin %s failed in %s", self._name, method)
+            raise EngineError(_accusation(self._name, method, error)) from error
+
+
+def _accusation(name: str, activity: str, error: BaseException) -> str:
+    return f"plugin {name} failed in {activity}: {describe(error)}"

@@ -1,0 +1,63 @@
+"""Everything that the user chose, checked, in the form that each process starts from."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from hookspecs import Config, ConfigError, Options, RequestError
+from host.common.options import build_options, options_of
+from host.common.validation import suggest, to_plain
+from host.plugins.discovery import PluginClass
+from host.plugins.errors import blame
+
+
+class Settings(msgspec.Struct, frozen=True):
+    config: Config
+    plugins: dict[str, dict[str, Any]]
+    """Each plugin's options, in the order of `--plugins`."""
+
+
+def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass]) -> Settings:
+    """Hand each value to the host or the plugin that declares it."""
+    kinds: list[type[Options]] = [Config, *(plugin.cls.Options for plugin in plugins)]
+    known = [name for kind in kinds for name in options_of(kind)]
+    for name in values.keys() - known:
+        raise ConfigError(f"unknown option {name!r}{suggest(name, known)}")
+    own, *theirs = ({n: values[n] for n in options_of(kind) if n in values} for kind in kinds)
+
+    chosen = {}
+    for plugin, options in zip(plugins, theirs, strict=True):
+        with blame(plugin.name, "its options"):
+            try:
+                chosen[plugin.name] = to_plain(build_options(plugin.cls.Options, options))
+            except RequestError as error:
+                raise ConfigError(str(error)) from None
+    return Settings(_fit_together(build_options(Config, own), own), chosen)
+
+
+def _fit_together(config: Config, given: Mapping[str, object]) -> Config:
+    """Move the defaults to suit what was given, and refuse what contradicts itself."""
+    if config.tensor_parallel_size % config.nnodes:
+        raise ConfigError(
+            f"--tensor-parallel-size {config.tensor_parallel_size} counts the ranks of all "
+            f"machines, so it must be a multiple of --nnodes {config.nnodes}"
+        )
+    if config.node_rank >= config.nnodes:
+        raise ConfigError(f"--node-rank {config.node_rank} is not below --nnodes {config.nnodes}")
+    length, pool = config.max_model_len, config.kv_cache_tokens
+    if length and pool and length > pool:
+        raise ConfigError(
+            f"--max-model-len {length} exceeds --kv-cache-tokens {pool}; leave one of them out"
+        )
+    seqs, budget = config.max_num_seqs, config.max_num_batched_tokens
+    if seqs <= budget:
+        return config
+    if "max_num_seqs" not in given:
+        return msgspec.structs.replace(config, max_num_seqs=budget)
+    if "max_num_batched_tokens" not in given:
+        return msgspec.structs.replace(config, max_num_batched_tokens=seqs)
+    raise ConfigError(
+        f"--max-num-seqs {seqs} exceeds --max-num-batched-tokens {budget}, "
+        "and each sequence needs a token in every step"
+    )

@@ -1,0 +1,156 @@
+"""The built-in engine as the API process sees it: async streams and calls over one socket."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import closing
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+from msgspec.structs import replace
+
+from hookspecs import (
+    ConfigError,
+    EngineError,
+    GenerateOutput,
+    GenerateRequest,
+    RequestError,
+    StructuredOutputs,
+)
+from host.common.validation import simplify
+from host.engine.structured.grammar import to_lark
+from host.engine.structured.vocabulary import Vocabulary
+from host.plugins.manager import Services
+from host.runtime import messages
+from host.runtime.handle import EngineHandle
+from host.runtime.heartbeat import Pulse
+from host.runtime.ranks import RankProcesses
+
+READY_TICKET = 0
+MAX_BACKLOG = 64
+"""Outputs of a request that may wait unread before the engine parks it."""
+
+Describe = Callable[[int], Vocabulary]
+"""Takes the model's number of tokens. It is called once a constraint needs it."""
+SCRAPE_SECONDS = 5
+"""Less than a scraper waits, so that it gets the reason."""
+
+
+class EngineClient(EngineHandle):
+    def __init__(self, process: RankProcesses, vocabulary: Describe) -> None:
+        super().__init__()
+        self._vocabulary: Describe | None = vocabulary
+        self._vocab_size = 0
+        self._process = process
+        self._encode = msgspec.msgpack.Encoder(enc_hook=simplify).encode
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.PAIR)
+        self._socket.set_hwm(0)  # Sending never blocks, so an abort can be sent from `finally`.
+        self._socket.connect(f"ipc://{process.runtime_dir / messages.ENGINE_SOCKET}")
+        self._reader = self._loop.create_task(self._read())
+        process.ended.add_done_callback(lambda end: self.fail(end.result() or "it was told to"))
+
+    async def ready(self, services: Services) -> messages.Ready:
+        self._pulse = Pulse(services.runtime_dir, services.config.tensor_parallel_size)
+        self._patience = services.config.health_timeout
+        try:
+            with self._inbox() as (_, inbox):
+                ready: messages.Ready = await inbox.receive()
+        except EngineError:
+            raise ConfigError(self.failure) from None
+        self._vocab_size = ready.vocab_size
+        return ready
+
+    async def generate(
+        self, request: GenerateRequest, accepted: Callable[[], None]
+    ) -> AsyncGenerator[GenerateOutput]:
+        if constraint := request.sampling.structured_outputs:
+            in_lark = StructuredOutputs(grammar=await asyncio.to_thread(to_lark, constraint))
+            request = replace(
+                request, sampling=replace(request.sampling, structured_outputs=in_lark)
+            )
+            self._send_vocabulary()
+        with self._inbox() as (ticket, inbox):
+            self._send(messages.Add(ticket, request))
+            finished = False
+            try:
+                if constraint:
+                    await inbox.receive()
+                accepted()
+                while not finished:
+                    if inbox.parked and inbox.empty():
+                        inbox.parked = False
+                        self._send(messages.Unpark(ticket))
+                    output: GenerateOutput = await inbox.receive()
+                    finished = output.finish_reason is not None
+                    yield output
+            finally:
+                if not finished and not self.failure:
+                    self._send(messages.Abort(ticket))
+
+    async def ask(self, question: Callable[[int], messages.ToEngine]) -> Any:
+        with self._inbox() as (ticket, inbox):
+            self._send(question(ticket))
+            return await inbox.receive()
+
+    async def metrics(self) -> bytes:
+        self.require_alive()
+        path = self._process.runtime_dir / messages.METRICS_SOCKET
+        try:
+            async with asyncio.timeout(min(SCRAPE_SECONDS, self._patience)):
+                reader, writer = await asyncio.open_unix_connection(str(path))
+                with closing(writer):
+                    return await reader.read()
+        except OSError:  # A timeout is one too.
+            raise EngineError("the engine does not answer for its metrics") from None
+
+    def require_healthy(self) -> None:
+        self.require_alive()
+        for rank, silence in enumerate(self._pulse.silences()):
+            if silence > self._patience:
+                raise EngineError(
+                    f"{f'rank {rank}' if rank else 'the engine'} has made no progress for "
+                    f"{silence:.0f} s; if a step can take so long, raise --health-timeout"
+                )
+
+    def close(self) -> None:
+        super().close()
+        self._reader.cancel()
+        self._context.destroy(linger=0)
+
+    def _send(self, message: messages.ToEngine) -> None:
+        try:
+            self._socket.send(self._encode(message))
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise RequestError(f"a value cannot be sent to the engine: {error}") from None
+
+    def _send_vocabulary(self) -> None:
+        if self._vocabulary:
+            self._send(self._vocabulary(self._vocab_size))
+            self._vocabulary = None
+
+    def _deliver(self, ticket: int, item: object) -> None:
+        if inbox := self._inboxes.get(ticket):  # An aborted request's last outputs have none.
+            inbox.put_nowait(item)
+            if inbox.qsize() > MAX_BACKLOG and not (inbox.awaited or inbox.parked):
+                inbox.parked = True
+                self._send(messages.Park(ticket))
+
+    async def _read(self) -> None:
+        decode = msgspec.msgpack.Decoder(messages.FromEngine).decode
+        while True:
+            try:
+                message = decode(await self._socket.recv())
+            except messages.MALFORMED as error:  # To go on would drop tokens from some reply.
+                return self._fail(f"it sent a malformed message: {error!s:.200}")
+            match message:
+                case messages.Outputs(outputs):
+                    for ticket, output in outputs.items():
+                        self._deliver(ticket, output)
+                case messages.Reply(ticket, value):
+                    self._deliver(ticket, value)
+                case messages.Refusal(ticket, text, field, status):
+                    self._deliver(ticket, RequestError(text, field, status))
+                case messages.Ready():
+                    self._deliver(READY_TICKET, message)

@@ -1,0 +1,92 @@
+"""All ranks' workers, as the core sees them from rank 0."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from hookspecs import RequestError
+from host.runtime.links import Link
+from host.worker.orders import (
+    PATIENCE_SECONDS,
+    Copy,
+    Invoke,
+    Order,
+    Outcome,
+    Settle,
+    State,
+    Transfer,
+)
+from host.worker.step import Chunk, ChunkResult, Pending
+from host.worker.transports import start_transfer
+
+if TYPE_CHECKING:
+    from host.worker.worker import Worker
+
+
+class Executor:
+    def __init__(
+        self,
+        worker: "Worker",
+        links: Sequence[Link] = (),
+        shield: Callable[[], AbstractContextManager[None]] = nullcontext,
+        settings: object = None,
+    ) -> None:
+        """`settings` are those of plugins that change results."""
+        self._worker = worker
+        self._links = links
+        self._shield = shield if links else nullcontext
+        self._settings = settings
+        self.settle(load=True)
+
+    def run(self, chunks: Sequence[Chunk]) -> Sequence[ChunkResult]:
+        with self._shield():
+            return self._worker.runner.lead(chunks, self._announce)()
+
+    def launch(self, chunks: Sequence[Chunk]) -> Pending:
+        """Only for a single rank: the others would not know the tokens that a chunk `follows`."""
+        return self._worker.runner.lead(chunks, self._announce)
+
+    def copy(self, order: Copy) -> None:
+        self._announce(order)
+        self._worker.obey(order)
+
+    def invoke(self, order: Invoke) -> tuple[list[Any], bool]:
+        """Each rank's result, and whether they wait to load weights. Then `settle`."""
+        outcomes: list[Outcome] = self._ask(order, order.timeout)
+        failed = {
+            rank: outcome for rank, outcome in enumerate(outcomes) if outcome.error is not None
+        }
+        if failed:
+            text = "; ".join(f"rank {rank}: {outcome.error}" for rank, outcome in failed.items())
+            # A rank that timed out may only have waited for one that raised.
+            raise RequestError(text, status=min(outcome.status for outcome in failed.values()))
+        for rank, outcome in enumerate(outcomes):
+            if odd := sorted({*outcome.loads} ^ {*outcomes[0].loads}):
+                problem = f"only one of ranks 0 and {rank} loaded {odd[0]}, so nothing has changed"
+                raise RequestError(problem, status=500)
+        return [outcome.value for outcome in outcomes], bool(outcomes[0].loads)
+
+    def settle(self, load: bool) -> None:
+        self._states: list[State] = self._ask(Settle(load))
+        digests = [state.digest for state in self._states]
+        decisive = [version("hookhost"), digests, self._settings]  # KV may outlive a release.
+        self.fingerprint = hashlib.sha256(repr(decisive).encode()).hexdigest()
+
+    def handshakes(self, owner: str) -> list[bytes]:
+        return [state.handshakes[owner] for state in self._states if owner in state.handshakes]
+
+    def transfer(self, order: Transfer) -> list[Future[None]]:
+        theirs = [link.start(order) for link in self._links]
+        return [start_transfer(self._worker.transports, order), *theirs]
+
+    def _announce(self, order: Order) -> None:
+        for link in self._links:
+            link.send(order)
+
+    def _ask(self, order: Order, seconds: float = 0) -> list[Any]:
+        self._announce(order)
+        own = self._worker.obey(order)
+        return [own, *(link.answer(seconds + PATIENCE_SECONDS) for link in self._links)]

@@ -1,0 +1,95 @@
+"""What the API process holds of any engine: its open requests, and whether it still lives."""
+
+import asyncio
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, get_args
+
+from hookspecs import EngineError, GenerateOutput, GenerateRequest, PauseMode, RequestError
+from host.plugins.manager import Services
+from host.runtime.messages import Call, Pause, Ready, ToEngine
+from host.runtime.submit_barrier import Turnstile
+
+
+class Inbox(asyncio.Queue[Any]):
+    awaited = False
+    """If so, a backlog is the event loop's, and not the receiver's."""
+    parked = False
+
+    async def receive(self) -> Any:
+        self.awaited = True
+        item = await self.get()
+        self.awaited = False
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+
+class EngineHandle(ABC):
+    def __init__(self) -> None:
+        self.failure: str | None = None
+        self.failed = asyncio.Event()
+        self.turnstile = Turnstile()
+        self._loop = asyncio.get_running_loop()
+        self._tickets = itertools.count()
+        self._inboxes: dict[int, Inbox] = {}
+
+    @abstractmethod
+    async def ready(self, services: Services) -> Ready:
+        """Wait for the model to load. This comes before any other call."""
+
+    @abstractmethod
+    def generate(
+        self, request: GenerateRequest, accepted: Callable[[], None]
+    ) -> AsyncGenerator[GenerateOutput]:
+        """`accepted` is called before any output, and only once a constraint has been taken."""
+
+    @abstractmethod
+    async def ask(self, question: Callable[[int], ToEngine]) -> Any:
+        """Send the message that `question` makes of a new ticket, and return the reply."""
+
+    @abstractmethod
+    async def metrics(self) -> bytes: ...
+
+    async def call(self, name: str, /, **arguments: object) -> Any:
+        return await self.ask(lambda ticket: Call(ticket, name, arguments))
+
+    async def pause(self, mode: PauseMode) -> None:
+        if mode not in get_args(PauseMode):
+            raise RequestError(f"mode must be abort, wait or keep, not {mode!r}", "mode")
+        await self.turnstile.between_calls()
+        await self.ask(lambda ticket: Pause(ticket, mode))
+
+    def require_alive(self) -> None:
+        if self.failure:
+            raise EngineError(f"the engine stopped: {self.failure}")
+
+    def require_healthy(self) -> None:
+        """Alive, and not stuck as far as can be told. It does not wait for the engine."""
+        self.require_alive()
+
+    def fail(self, reason: str) -> None:
+        """End every open request and refuse new ones. Any thread may call it."""
+        with suppress(RuntimeError):  # The loop has closed, so nobody is left to tell.
+            self._loop.call_soon_threadsafe(self._fail, reason)
+
+    def close(self) -> None:
+        self._fail("it was shut down")
+
+    def _fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self.failed.set()
+        for inbox in self._inboxes.values():
+            inbox.put_nowait(EngineError(f"the engine stopped: {self.failure}"))
+
+    @contextmanager
+    def _inbox(self) -> Iterator[tuple[int, Inbox]]:
+        self.require_alive()
+        ticket = next(self._tickets)
+        self._inboxes[ticket] = Inbox()
+        try:
+            yield ticket, self._inboxes[ticket]
+        finally:
+            del self._inboxes[ticket]

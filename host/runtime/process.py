@@ -1,0 +1,121 @@
+"""A rank's process, as `RankProcesses` starts it. Rank 0's holds the engine's core too."""
+
+import gc
+import io
+import logging
+import time
+from concurrent.futures import Future
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+from prometheus_client import disable_created_metrics
+
+from hookspecs import ConfigError, EngineError
+from hookspecs.metrics import Registry
+from host.common.logs import configure_logging
+from host.common.validation import describe
+from host.engine.core import Core
+from host.plugins.manager import Plugins, Services
+from host.runtime.executor import Executor
+from host.runtime.heartbeat import BEAT_SECONDS, Pulse
+from host.runtime.links import Alive, Link
+from host.runtime.messages import Launch, Ready
+from host.runtime.rendezvous import meet
+from host.runtime.service import Service
+from host.runtime.shutdown import Lifetime, Stop
+from host.worker.orders import Pass, RankLost, Report, Transfer
+from host.worker.transports import describe_failure, start_transfer
+
+if TYPE_CHECKING:
+    from host.worker.worker import Worker
+
+logger = logging.getLogger("host.engine")
+
+
+def serve(launch: Launch, lifetime: Lifetime) -> NoReturn:
+    config, plugins = launch.settings.config, Plugins(launch.settings)
+    place, links = meet(launch, lifetime, plugins.deciding_options)
+
+    from host.worker.worker import Worker  # torch takes seconds to import: be stoppable first.
+
+    metrics, folder = Registry(config.metrics_prefix), Path(launch.runtime_dir)
+    services = Services(config, plugins, metrics, folder, lifetime.fail, lifetime.defer)
+    worker = Worker(services, Path(launch.model_dir), place)
+    gc.freeze()
+    gc.enable()
+    if launch.rank:
+        if config.node_rank:
+            logger.info("Rank %s of %s has loaded its slice", launch.rank, place.world_size)
+        follow(worker, links[0], lifetime)
+
+    config = worker.config
+    executor = Executor(worker, links, lifetime.shield, plugins.deciding_options)
+    core = Core(config, worker.layout, executor, time.monotonic, metrics)
+    if worker.overlaps:
+        core.overlap(executor.launch)
+    pulse = Pulse(folder, place.world_size)
+    for link in links:
+        link.on_alive = partial(pulse.beat, link.peer)
+        link.on_alive()
+    service = Service(core, executor, replace(services, config=config), pulse)
+    ranks = f"{place.world_size} ranks of " if links else ""
+    summary = (
+        f"ops {worker.backend}, {config.dtype}, {ranks}{config.threads} threads, "
+        f"a context of {config.max_model_len}, KV for {config.kv_cache_tokens} tokens"
+    )
+    service.run(Ready(config, worker.vocab_size, worker.backend, summary))
+
+
+def follow(worker: "Worker", leader: Link, lifetime: Lifetime) -> NoReturn:
+    def report(lease_id: int, future: Future[None]) -> None:
+        leader.send(Report(lease_id, describe_failure(future)))
+
+    due = 0.0
+    while True:
+        if (now := time.monotonic()) >= due:
+            leader.send(Alive())
+            due = now + BEAT_SECONDS
+        order = leader.receive(due - now)
+        if isinstance(order, Transfer):
+            start_transfer(worker.transports, order).add_done_callback(
+                partial(report, order.lease.id)
+            )
+        elif order:
+            with lifetime.shield() if isinstance(order, Pass) else nullcontext():
+                if answer := worker.obey(order):
+                    leader.send(answer)
+
+
+def main() -> None:
+    gc.disable()  # Start-up makes many objects, and little garbage.
+    configure_logging()
+    disable_created_metrics()
+    with io.FileIO(0, closefd=False) as lifeline:  # A buffer would swallow the orders after it.
+        launch = msgspec.msgpack.decode(bytes.fromhex(lifeline.readline().decode()), type=Launch)
+    lifetime = Lifetime(Path(launch.runtime_dir))
+    try:
+        try:
+            serve(launch, lifetime)
+        except RankLost:
+            if lifetime.stopping:
+                raise Stop from None
+            time.sleep(1)  # The link to that rank is about to stop us with a better reason.
+            raise
+        finally:
+            lifetime.interruptible, lifetime.stopping = False, True
+    except Stop:
+        pass
+    except (ConfigError, EngineError, RankLost) as error:
+        lifetime.record_failure(str(error))
+    except BaseException as error:
+        logger.exception("The engine failed")
+        lifetime.record_failure(describe(error))
+    lifetime.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""Connects the core to its plugins and to the API process."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+import msgspec
+import zmq
+
+from hookspecs import ConfigError, KVConnector, RequestError, SchedulingPolicy
+from host.engine.core import Core
+from host.engine.structured.compiler import Compiler
+from host.engine.structured.constraints import Grammars
+from host.engine.structured.vocabulary import Vocabulary
+from host.plugins.manager import PluginContext, Plugins, Services
+from host.runtime import messages
+from host.runtime.controls import Controls
+from host.runtime.executor import Executor
+from host.runtime.frames import Intake
+from host.runtime.heartbeat import BEAT_SECONDS, Pulse
+
+logger = logging.getLogger(__name__)
+
+IDLE_POLL_MS = round(1000 * BEAT_SECONDS)
+BLOCKED_POLL_MS = 50  # How late a load's deadline may be noticed.
+
+
+class EngineContext(PluginContext):
+    """Implements `hookspecs.EngineContext`."""
+
+    def __init__(self, name: str, services: Services, service: "Service") -> None:
+        super().__init__(name, services)
+        self.clock = service.core.clock
+        self._service = service
+
+    @property
+    def kept_requests(self) -> int:
+        return self._service.controls.gate.kept_requests
+
+    def fingerprint(self) -> str:
+        return self._service.executor.fingerprint
+
+    def expose(self, name: str, function: Callable[..., object]) -> None:
+        self._service.controls.exposed[f"{self._name}.{name}"] = function
+
+
+class Service:
+    def __init__(self, core: Core, executor: Executor, services: Services, pulse: Pulse) -> None:
+        self.core = core
+        self.executor = executor
+        self.controls = Controls(core, executor, self._send, pulse)
+        self._pulse = pulse
+        self._compiler = Compiler(core, self._answer)
+        self._start_plugins(services)
+
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._socket = zmq.Context().socket(zmq.PAIR)  # A second peer gets no share of outputs.
+        self._socket.set_hwm(0)
+        self._socket.bind(f"ipc://{services.runtime_dir / messages.ENGINE_SOCKET}")
+        _serve_metrics(services)
+
+    def run(self, ready: messages.Ready) -> NoReturn:
+        self._pulse.beat()
+        self._send(ready)
+        core, gate, intake = self.core, self.controls.gate, Intake(self._compiler, ready)
+        alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        core.transfers.leases.wake = lambda: os.eventfd_write(alarm, 1)
+        poller = zmq.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(alarm, zmq.POLLIN)
+        while True:
+            while self._socket.poll(0):
+                self._handle(intake.read(self._socket.recv()))
+                self._pulse.beat()
+            self._compiler.update()
+            busy = core.step(frozen=gate.mode == "keep")
+            self._pulse.beat()
+            self._flush()
+            busy |= gate.update()
+            if not busy and alarm in dict(
+                poller.poll(BLOCKED_POLL_MS if core.num_active else IDLE_POLL_MS)
+            ):
+                os.eventfd_read(alarm)
+
+    def _start_plugins(self, services: Services) -> None:
+        plugins = services.plugins
+        contexts = {name: EngineContext(name, services, self) for name in plugins.names}
+        start_policy(self.core, plugins, contexts)
+        for name, context in contexts.items():
+            offer = {"layout": self.core.cache.layout, "handshakes": self.executor.handshakes(name)}
+            connector = plugins.call(name, "host_kv_connector", engine=context, **offer)
+            if connector is not None:
+                _require_methods(name, connector, KVConnector)
+                self.core.transfers.connectors[name] = connector
+
+    def _send(self, message: messages.FromEngine) -> None:
+        self._socket.send(self._encode(message))
+
+    def _answer(self, ticket: int, error: RequestError | None) -> None:
+        self._send(messages.Refusal.of(ticket, error) if error else messages.Reply(ticket, None))
+
+    def _flush(self) -> None:
+        outputs = {}
+        for ticket, output in self.core.take_outputs().items():
+            if isinstance(output, RequestError):
+                self._send(messages.Refusal.of(ticket, output))
+            else:
+                outputs[ticket] = output
+        if outputs:
+            self._send(messages.Outputs(outputs))
+
+    def _handle(self, message: messages.ToEngine | messages.Refusal | None) -> None:
+        match message:
+            case messages.Refusal():
+                self._send(message)
+            case messages.Add(ticket, request):
+                self._compiler.add(ticket, request)
+            case Vocabulary():
+                self._compiler.grammars = Grammars(message)
+            case messages.Park(ticket):
+                self.core.park(ticket)
+            case messages.Unpark(ticket):
+                self.core.unpark(ticket)
+            case messages.Abort(ticket):
+                self._compiler.abort(ticket)
+            case messages.Call(ticket, name, arguments):
+                self.controls.call(ticket, name, arguments)
+            case messages.CallWorkers(ticket, order, drain):
+                self.controls.call_workers(ticket, order, drain)
+            case messages.Pause(ticket, mode):
+                self.controls.pause(ticket, mode)
+        self.controls.gate.update()
+
+
+def start_policy(core: Core, plugins: Plugins, contexts: Mapping[str, object]) -> bool:
+    """Start the plugins' engine sides, and use their policy. Whether they have one."""
+    for name, context in contexts.items():
+        plugins.call(name, "host_engine_init", engine=context)
+    if found := plugins.ask_one(
+        "a scheduling policy",
+        lambda name: plugins.call(name, "host_scheduling_policy", engine=contexts[name]),
+    ):
+        name, policy = found
+        _require_methods(name, policy, SchedulingPolicy)
+        core.planner.use(policy, f"plugin {name}")
+    return bool(found)
+
+
+def _require_methods(plugin: str, answer: object, protocol: type) -> None:
+    for method in vars(protocol):
+        if not method.startswith("_") and not callable(getattr(answer, method, None)):
+            raise ConfigError(f"plugin {plugin}: its {protocol.__name__} needs a method {method}")
+
+
+def _serve_metrics(services: Services) -> None:
+    """Answer on a thread, so that a scrape does not wait for a long step."""
+    listener = socket.create_server(
+        str(services.runtime_dir / messages.METRICS_SOCKET), family=socket.AF_UNIX
+    )
+
+    def answer() -> None:
+        while True:
+            with listener.accept()[0] as connection:
+                try:
+                    connection.sendall(services.metrics.render())
+                except ConnectionError:
+                    pass  # The scrape has timed out.
+                except Exception:
+                    logger.exception("The engine's metrics were not sent")
+
+    threading.Thread(target=answer, daemon=True).start()
