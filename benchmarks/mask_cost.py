@@ -12,7 +12,7 @@ from hookspecs import GenerateRequest, SamplingParams, StructuredOutputs
 from host.common.model_files import find_model
 from host.engine.structured.constraints import Grammars
 from host.engine.structured.grammar import to_lark
-from host.frontend.reply_grammar import ReplyShape
+from host.frontend.reply_grammar import ReplyGrammar
 from host.frontend.tokenizer import Tokenizer
 from host.frontend.tools import Function
 from host.plugins.settings import build_settings
@@ -35,7 +35,7 @@ def constraints(tokenizer: Tokenizer) -> dict[str, StructuredOutputs]:
     tools = [Function(f"tool_{number}", parameters=rows, strict=True) for number in range(20)]
 
     def calls(forced: bool) -> StructuredOutputs:
-        return ReplyShape(tokenizer.added_ids, None, None, tools, forced, False).constraint()
+        return ReplyGrammar(tokenizer.added_ids, None, None, tools, forced, False).constraint()
 
     return {
         "JSON records": StructuredOutputs(json=records({"type": "string"})),

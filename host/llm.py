@@ -191,7 +191,7 @@ class LLM:
         self, each: list[SamplingParams], prompts: list[list[int]], usual: int | None
     ) -> list[SamplingParams]:
         """With the `max_tokens` that a server gives to a request without one."""
-        defaults, context = self._frontend.defaults, self._frontend.admission.max_model_len
+        defaults, context = self._frontend.defaults, self._frontend.validator.max_model_len
 
         def limited(params: SamplingParams, prompt: list[int]) -> SamplingParams:
             own = None if params.structured_outputs else usual

@@ -20,7 +20,7 @@ from hookspecs import Config, EngineError, GenerateOutput, StructuredOutputs, To
 from host.plugins.settings import build_settings
 from host.runtime import messages
 from host.runtime.client import EngineClient
-from host.runtime.frames import Intake
+from host.runtime.frames import FrameReader
 from host.runtime.launcher import Launcher
 from host.runtime.messages import Abort, Add, Call, CallWorkers, Outputs, Pause, Refusal, Reply
 from host.worker.orders import Invoke
@@ -146,12 +146,12 @@ def test_a_second_peer_takes_no_output(peer, kind):
 
 
 def test_a_flood_leaves_a_short_log(caplog):
-    intake = Intake(Rig().core, messages.Ready(Config(max_model_len=CONTEXT), 9, "", ""))
+    reader = FrameReader(Rig().core, messages.Ready(Config(max_model_len=CONTEXT), 9, "", ""))
     for seconds in -1, math.nan:
         frame = msgpack.encode(CallWorkers(1, Invoke("a", {}, seconds), False))
-        assert "timeout" in intake.read(frame).message
+        assert "timeout" in reader.read(frame).message
     for _ in range(1000):
-        intake.read(AWKWARD[3])
+        reader.read(AWKWARD[3])
     assert len(caplog.messages) == 10
     assert max(map(len, caplog.messages)) < 300
 

@@ -14,7 +14,7 @@ import pytest
 from hookspecs import Config, ConfigError
 from hookspecs.testing import wait_until
 from host.api import listener
-from host.common.thread_pools import Lanes
+from host.common.thread_pools import SizedPools
 from host.frontend.defaults import Defaults, read_defaults
 from support import events
 
@@ -130,7 +130,7 @@ def test_others_are_served_while_a_large_grammar_compiles(server):
 
 
 def test_large_jobs_take_turns_and_leave_room_for_small_ones():
-    lanes, gate = Lanes(large_from=10), threading.Event()
+    lanes, gate = SizedPools(large_from=10), threading.Event()
     first, *others = [lanes.submit(10, gate.wait) for _ in range(8)]
     try:
         assert lanes.submit(9, lambda: "small").result(60) == "small"

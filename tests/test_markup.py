@@ -19,7 +19,7 @@ from host.engine.structured.constraints import Grammars
 from host.engine.structured.grammar import to_lark
 from host.frontend.conversation import Chat
 from host.frontend.detokenizer import Detokenizer
-from host.frontend.reply_parser import Markup, Reader, Thought
+from host.frontend.reply_parser import Markup, ReplyParser, Thought
 from host.frontend.template import ChatTemplate
 from host.frontend.tokenizer import Tokenizer
 from reasoner import CITY, TOOLS, VOCAB_SIZE, build_reasoner, call
@@ -30,7 +30,7 @@ QUESTION = {"role": "user", "content": "Q"}
 
 
 def read(markup, pieces):
-    reader = Reader(markup)
+    reader = ReplyParser(markup)
     parts = [part for piece in pieces for part in reader.push(piece)] + reader.push("", last=True)
     runs = groupby(parts, key=lambda part: part.kind)
     return [(kind, "".join(part.text for part in run)) for kind, run in runs]

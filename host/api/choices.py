@@ -34,7 +34,7 @@ class ChoicesReply(Reply):
         markups: Sequence[Markup] = (),
     ) -> None:
         super().__init__(frontend, body, requests, markups)
-        held = sum(_most_logprobs(one, frontend.admission.max_model_len) for one in requests)
+        held = sum(_most_logprobs(one, frontend.validator.max_model_len) for one in requests)
         if held > MAX_HELD_LOGPROBS and not body.stream:
             problem = f"the reply could hold {held} logprobs, and the limit is {MAX_HELD_LOGPROBS}"
             raise RequestError(f"{problem}; stream it, or ask for fewer tokens", "logprobs")
@@ -93,8 +93,8 @@ class ChoicesReply(Reply):
             if delta.first:
                 choice["prompt_token_ids"] = self.prompt_of(delta)
         if self.asked.prompt_logprobs is not None and delta.prompt_logprobs is not None:
-            odds = self.logprobs.for_prompt(self.prompt_of(delta), delta.prompt_logprobs)
-            choice["prompt_logprobs"] = odds
+            logprobs = self.logprobs.for_prompt(self.prompt_of(delta), delta.prompt_logprobs)
+            choice["prompt_logprobs"] = logprobs
         return choice
 
     def _usage(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from fastapi import Request
 from hookspecs import RequestError
 from host.api.middleware.refusals import BODY
 from host.api.routes.sessions import session_fields
-from host.common.thread_pools import Lanes
+from host.common.thread_pools import SizedPools
 from host.common.validation import MAX_NESTING, convert, require_shallow
 from host.frontend.frontend import Frontend
 
@@ -116,13 +116,13 @@ class Fields:
 class BodyReader:
     def __init__(self, frontend: Frontend) -> None:
         self._model_name = frontend.model_name
-        self._lanes = Lanes(LARGE_BODY)
+        self._pools = SizedPools(LARGE_BODY)
         self._logged: set[str] = set()
 
     async def read(self, request: Request, prepare: Callable[[Fields], T]) -> T:
         """Parse the body and `prepare` it on a thread, so that other clients' streams go on."""
         data = await request.body()
-        job = self._lanes.submit(len(data), lambda: prepare(self._parse(request, data)))
+        job = self._pools.submit(len(data), lambda: prepare(self._parse(request, data)))
         return await asyncio.wrap_future(job)
 
     def _parse(self, request: Request, data: bytes) -> Fields:

@@ -48,7 +48,7 @@ class Reply(Response):
         self.id = requests[0].request_id
         self.asked = body
         self.generation = Generation(frontend, requests, markups, body.stream)
-        self._seats = frontend.seats
+        self._queue_limit = frontend.queue_limit
 
     async def whole(self, deltas: list[Delta]) -> dict[str, Any]:
         raise NotImplementedError
@@ -81,7 +81,7 @@ class Reply(Response):
         try:
             with (
                 self.asked.naming_fields(self.prompt_field),
-                self._seats.take(len(self.generation.choices)),
+                self._queue_limit.take(len(self.generation.choices)),
             ):
                 async with self.generation:
                     if self.asked.stream:

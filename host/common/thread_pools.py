@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Lanes:
+class SizedPools:
     """Large jobs take turns on one thread, so they neither block small ones nor add up."""
 
     def __init__(self, large_from: int, stack_bytes: int = 0) -> None:

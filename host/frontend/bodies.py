@@ -98,7 +98,7 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
         fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__}
         limit = next((value for value in self.limits().values() if value is not None), None)
         if limit is None:
-            room = frontend.admission.max_model_len - len(prompt)
+            room = frontend.validator.max_model_len - len(prompt)
             limit = frontend.defaults.limit(usual_limit, room, self.min_tokens)
         fields["max_tokens"] = limit
         return GenerateRequest(

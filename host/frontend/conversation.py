@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from hookspecs import RequestError, StructuredOutputs
 from host.frontend.frontend import Frontend
-from host.frontend.reply_grammar import ReplyShape
+from host.frontend.reply_grammar import ReplyGrammar
 from host.frontend.reply_parser import Markup
 from host.frontend.template import ChatTemplate, Turn
 from host.frontend.tools import Mode, NamedTool, Tools, callable_functions
@@ -119,8 +119,8 @@ class Chat(Struct, frozen=True, kw_only=True):
         several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
         if forced and not template.knows_tools:  # Such a model would go on calling for ever.
             several = False
-        shape = ReplyShape(
+        grammar = ReplyGrammar(
             frontend.tokenizer.added_ids, thought, content, functions, forced, several
         )
         tokens = frontend.encode_prompt(text, self.add_special_tokens)
-        return Prompt(tokens, shape.markup(), shape.constraint())
+        return Prompt(tokens, grammar.markup(), grammar.constraint())

@@ -14,7 +14,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def stand_in_tokenizer(folder: Path) -> Any:
+def dummy_tokenizer(folder: Path) -> Any:
     """Text becomes one token a byte. Every other token reads as its number, so that it streams."""
     config = read_json(folder / "config.json")
     size = (config.get("text_config") or config).get("vocab_size", 0)

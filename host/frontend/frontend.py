@@ -10,11 +10,11 @@ from typing import Any
 from hookspecs import ConfigError, Generate, GenerateOutput, GenerateRequest
 from hookspecs.metrics import Registry
 from host.frontend.defaults import Defaults, read_defaults
-from host.frontend.queue_limit import Seats
+from host.frontend.queue_limit import QueueLimit
 from host.frontend.request_metrics import RequestMetrics
 from host.frontend.template import ChatTemplate
 from host.frontend.tokenizer import Tokenizer
-from host.frontend.validate import Admission
+from host.frontend.validate import Validator
 from host.plugins.errors import blamed_generate
 from host.plugins.manager import PluginContext, Services
 from host.runtime.handle import EngineHandle
@@ -49,7 +49,7 @@ class ApiContext(PluginContext):
         drain: bool = False,
     ) -> list[Any]:
         order = Invoke(f"{self._name}.{name}", dict(arguments or {}), float(timeout))
-        await self._engine.turnstile.between_calls()
+        await self._engine.submit_barrier.between_calls()
         results: list[Any] = await self._engine.ask(lambda t: CallWorkers(t, order, bool(drain)))
         return results
 
@@ -74,9 +74,9 @@ class Frontend:
         self.plugins = services.plugins
         self.metrics = services.metrics
         self.request_metrics = RequestMetrics(services.metrics)
-        self.seats = Seats(config)
+        self.queue_limit = QueueLimit(config)
         assert config.max_model_len
-        self.admission = Admission(ready.vocab_size, config.max_model_len, tokenizer.eos_ids)
+        self.validator = Validator(ready.vocab_size, config.max_model_len, tokenizer.eos_ids)
         self.contexts = {name: ApiContext(name, services, engine) for name in self.plugins.names}
 
         self.generate: Generate = self._submit
@@ -89,16 +89,16 @@ class Frontend:
 
     def encode_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenizing takes 150 times a text's size, so a long one's beginning is tried first."""
-        limit = self.admission.max_model_len
+        limit = self.validator.max_model_len
         beginning = text[: max(8 * limit, 2**19)]
         if beginning != text and (least := len(self.tokenizer.encode(beginning))) > limit:
-            raise self.admission.too_long(f"over {least}")
+            raise self.validator.too_long(f"over {least}")
         return self.tokenizer.encode(text, add_special_tokens) if text else []
 
     async def _submit(self, request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
         """The one place where a request reaches the engine."""
         self.engine.require_alive()
-        complete = self.admission.admit(request)
+        complete = self.validator.admit(request)
         accepted = partial(on_admission.get(lambda _: None), request)
         async with aclosing(self.engine.generate(complete, accepted)) as outputs:
             async for output in outputs:

@@ -17,7 +17,7 @@ from hookspecs import (
 )
 from host.frontend.detokenizer import Detokenizer, StopStrings
 from host.frontend.frontend import Frontend, on_admission
-from host.frontend.reply_parser import PLAIN, Markup, Part, Reader
+from host.frontend.reply_parser import PLAIN, Markup, Part, ReplyParser
 from host.frontend.request_metrics import Stopwatch
 from host.frontend.tokenizer import Tokenizer
 
@@ -69,7 +69,7 @@ class Choice:
         self.accepted = asyncio.Event()
         self._tokenizer = tokenizer
         self._markup = markup
-        self._reader = Reader(markup)
+        self._parser = ReplyParser(markup)
         self._first = True
         self._follow(request)
 
@@ -104,14 +104,14 @@ class Choice:
             if output.finish_reason == "stop" and token in self._stop_ids:
                 delta.stop_reason = token if token in self._sampling.stop_token_ids else None
                 break
-            was_reasoning = self._reader.reasoning
-            self._pass_on(self._reader.push(self._text.push(token)), delta)
-            self.reasoning_tokens += was_reasoning or self._reader.reasoning
+            was_reasoning = self._parser.reasoning
+            self._pass_on(self._parser.push(self._text.push(token)), delta)
+            self.reasoning_tokens += was_reasoning or self._parser.reasoning
             if self._stops.found:
                 break
         delta.logprobs += (output.logprobs or [])[: len(delta.token_ids)]
         if delta.finish_reason and not self._stops.found:
-            self._pass_on(self._reader.push(self._text.finish(), last=True), delta)
+            self._pass_on(self._parser.push(self._text.finish(), last=True), delta)
             self._release(delta)
         return delta
 
@@ -164,9 +164,9 @@ class Generation:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        turnstile = self._frontend.engine.turnstile
+        submit_barrier = self._frontend.engine.submit_barrier
         try:
-            async with turnstile.submitting() if self.choices[1:] else nullcontext():
+            async with submit_barrier.submitting() if self.choices[1:] else nullcontext():
                 await self._submit()
         except BaseException:
             await self.__aexit__()

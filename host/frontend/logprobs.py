@@ -21,31 +21,34 @@ class LogprobWriter:
         self._spell = "token_id:{}".format if as_ids else tokenizer.token_text
 
     def for_completion(
-        self, tokens: Sequence[int], odds: Sequence[TokenLogprobs | None], offsets: Sequence[int]
+        self,
+        tokens: Sequence[int],
+        logprobs: Sequence[TokenLogprobs | None],
+        offsets: Sequence[int],
     ) -> dict[str, Any]:
         return {
             "tokens": [self._spell(token) for token in tokens],
-            "token_logprobs": [entry and entry.logprob for entry in odds],
+            "token_logprobs": [entry and entry.logprob for entry in logprobs],
             "top_logprobs": [
                 entry
                 and {self._spell(id): value for id, value in [*entry.top, (token, entry.logprob)]}
-                for token, entry in zip(tokens, odds, strict=False)
+                for token, entry in zip(tokens, logprobs, strict=False)
             ],
             "text_offset": offsets,
         }
 
-    def for_chat(self, tokens: Sequence[int], odds: Sequence[TokenLogprobs]) -> dict[str, Any]:
+    def for_chat(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs]) -> dict[str, Any]:
         def item(id: int, logprob: float) -> dict[str, Any]:
             return {"token": self._spell(id), "logprob": logprob, "bytes": list(self._bytes(id))}
 
         content = [
             item(token, entry.logprob) | {"top_logprobs": [item(*pair) for pair in entry.top]}
-            for token, entry in zip(tokens, odds, strict=False)
+            for token, entry in zip(tokens, logprobs, strict=False)
         ]
         return {"content": content}
 
     def by_id(
-        self, tokens: Sequence[int], odds: Sequence[TokenLogprobs]
+        self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs]
     ) -> list[dict[int, Logprob]]:
         """vLLM's shape: for each position, the token that stands there and the likeliest."""
         return [
@@ -54,10 +57,10 @@ class LogprobWriter:
                 id: Logprob(value, rank, self._spell(id))
                 for rank, (id, value) in enumerate(entry.top, start=1)
             }
-            for token, entry in zip(tokens, odds, strict=False)
+            for token, entry in zip(tokens, logprobs, strict=False)
         ]
 
     def for_prompt(
-        self, prompt: Sequence[int], odds: Sequence[TokenLogprobs]
+        self, prompt: Sequence[int], logprobs: Sequence[TokenLogprobs]
     ) -> list[dict[int, Logprob] | None]:
-        return [None, *self.by_id(prompt[1:], odds)]
+        return [None, *self.by_id(prompt[1:], logprobs)]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from hookspecs import Config, RequestError
 
 
-class Seats:
+class QueueLimit:
     """Each choice of an HTTP call holds one until the call ends."""
 
     def __init__(self, config: Config) -> None:

@@ -11,7 +11,7 @@ from host.frontend.tools import Function
 
 
 @dataclass(frozen=True)
-class ReplyShape:
+class ReplyGrammar:
     added_ids: Mapping[str, int]
     thought: Thought | None
     content: StructuredOutputs | None

@@ -48,7 +48,7 @@ END = re.compile(CALL_END)
 State = Callable[[], "State | None"]
 
 
-class Reader:
+class ReplyParser:
     """Each state takes what it can from the text, and names the next one, or None to wait."""
 
     def __init__(self, markup: Markup) -> None:

@@ -14,7 +14,7 @@ from hookspecs import ConfigError, RequestError
 from host.common.model_files import has_tokenizer, read_json
 from host.common.validation import describe
 from host.engine.structured.vocabulary import Vocabulary
-from host.frontend.dummy_tokenizer import stand_in_tokenizer
+from host.frontend.dummy_tokenizer import dummy_tokenizer
 
 EDITED_BY_HAND = {
     "chat_template.jinja",
@@ -32,7 +32,7 @@ _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumer
 
 def _load(folder: Path) -> Any:
     if not has_tokenizer(folder):
-        return stand_in_tokenizer(folder)
+        return dummy_tokenizer(folder)
     # AutoTokenizer imports torch, which costs seconds, so it is only for the older formats.
     modern = (folder / "tokenizer.json").exists()
     loader = transformers.PreTrainedTokenizerFast if modern else transformers.AutoTokenizer

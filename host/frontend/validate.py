@@ -10,7 +10,7 @@ from host.common.validation import check, require_sendable
 
 
 @dataclass(frozen=True)
-class Admission:
+class Validator:
     vocab_size: int
     max_model_len: int
     eos_ids: Set[int]

@@ -24,7 +24,7 @@ from host.engine.structured.vocabulary import Vocabulary
 from host.plugins.manager import Services
 from host.runtime import messages
 from host.runtime.handle import EngineHandle
-from host.runtime.heartbeat import Pulse
+from host.runtime.heartbeat import Heartbeat
 from host.runtime.ranks import RankProcesses
 
 READY_TICKET = 0
@@ -52,7 +52,7 @@ class EngineClient(EngineHandle):
         process.ended.add_done_callback(lambda end: self.fail(end.result() or "it was told to"))
 
     async def ready(self, services: Services) -> messages.Ready:
-        self._pulse = Pulse(services.runtime_dir, services.config.tensor_parallel_size)
+        self._heartbeat = Heartbeat(services.runtime_dir, services.config.tensor_parallel_size)
         self._patience = services.config.health_timeout
         try:
             with self._inbox() as (_, inbox):
@@ -107,7 +107,7 @@ class EngineClient(EngineHandle):
 
     def require_healthy(self) -> None:
         self.require_alive()
-        for rank, silence in enumerate(self._pulse.silences()):
+        for rank, silence in enumerate(self._heartbeat.silences()):
             if silence > self._patience:
                 raise EngineError(
                     f"{f'rank {rank}' if rank else 'the engine'} has made no progress for "

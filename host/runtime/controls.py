@@ -10,8 +10,8 @@ from host.engine.core import Core
 from host.plugins.errors import FAULTS
 from host.runtime import messages
 from host.runtime.executor import Executor
-from host.runtime.heartbeat import Pulse
-from host.runtime.pause import Gate
+from host.runtime.heartbeat import Heartbeat
+from host.runtime.pause import Pauser
 from host.worker.orders import Invoke
 
 logger = logging.getLogger(__name__)
@@ -20,18 +20,18 @@ Send = Callable[[messages.FromEngine], None]
 
 
 class Controls:
-    def __init__(self, core: Core, executor: Executor, send: Send, pulse: Pulse) -> None:
-        self.gate = gate = Gate(core)
+    def __init__(self, core: Core, executor: Executor, send: Send, heartbeat: Heartbeat) -> None:
+        self.pauser = pauser = Pauser(core)
         self.exposed: dict[str, Callable[..., object]] = {
             "reset_prefix_cache": core.cache.forget_prefixes,
             "end_session": core.end_session,
-            "resume": gate.resume,
-            "is_paused": lambda: gate.mode is not None,
+            "resume": pauser.resume,
+            "is_paused": lambda: pauser.mode is not None,
         }
         self._core = core
         self._executor = executor
         self._send = send
-        self._pulse = pulse
+        self._heartbeat = heartbeat
 
     def call(self, ticket: int, name: str, arguments: dict[str, object]) -> None:
         try:
@@ -42,20 +42,20 @@ class Controls:
 
     def pause(self, ticket: int, mode: PauseMode) -> None:
         def confirm() -> None:
-            if self.gate.mode is None:
+            if self.pauser.mode is None:
                 raise RequestError("the server was resumed before it had paused", status=409)
             if mode != "keep":
-                self.gate.require_nothing_kept()
+                self.pauser.require_nothing_kept()
 
-        self.gate.pause(mode, partial(self._answer, ticket, confirm))
+        self.pauser.pause(mode, partial(self._answer, ticket, confirm))
 
     def call_workers(self, ticket: int, order: Invoke, drain: bool) -> None:
         def answer() -> None:
-            with self._pulse.excused(order.timeout):
+            with self._heartbeat.excused(order.timeout):
                 self._answer(ticket, partial(self._invoke, order, drain))
 
         if drain:
-            self.gate.when_drained(answer)
+            self.pauser.when_drained(answer)
         else:
             answer()
 
@@ -68,11 +68,11 @@ class Controls:
 
     def _invoke(self, order: Invoke, drained: bool) -> list[object]:
         if drained:
-            self.gate.require_nothing_kept()
+            self.pauser.require_nothing_kept()
         try:
             results, loads = self._executor.invoke(order)
             if loads:
-                self.gate.require_nothing_kept()
+                self.pauser.require_nothing_kept()
         except RequestError:
             self._executor.settle(load=False)
             raise

@@ -22,8 +22,8 @@ class Envelope(msgspec.Struct, array_like=True):
     ticket: int
 
 
-class Intake:
-    """Admission gives a client its reasons. What fails here is a bug, and harms only its sender."""
+class FrameReader:
+    """Validator gives a client its reasons. What fails here is a bug, and harms only its sender."""
 
     def __init__(self, tickets: Container[int], ready: messages.Ready) -> None:
         self._tickets = tickets  # Those in use.

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from hookspecs import EngineError, GenerateOutput, GenerateRequest, PauseMode, RequestError
 from host.plugins.manager import Services
 from host.runtime.messages import Call, Pause, Ready, ToEngine
-from host.runtime.submit_barrier import Turnstile
+from host.runtime.submit_barrier import SubmitBarrier
 
 
 class Inbox(asyncio.Queue[Any]):
@@ -31,7 +31,7 @@ class EngineHandle(ABC):
     def __init__(self) -> None:
         self.failure: str | None = None
         self.failed = asyncio.Event()
-        self.turnstile = Turnstile()
+        self.submit_barrier = SubmitBarrier()
         self._loop = asyncio.get_running_loop()
         self._tickets = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
@@ -59,7 +59,7 @@ class EngineHandle(ABC):
     async def pause(self, mode: PauseMode) -> None:
         if mode not in get_args(PauseMode):
             raise RequestError(f"mode must be abort, wait or keep, not {mode!r}", "mode")
-        await self.turnstile.between_calls()
+        await self.submit_barrier.between_calls()
         await self.ask(lambda ticket: Pause(ticket, mode))
 
     def require_alive(self) -> None:

@@ -9,16 +9,16 @@ from pathlib import Path
 
 BEAT_SECONDS = 0.25
 """How long an idle rank waits between two beats."""
-PULSE_FILE = "pulse"
+HEARTBEAT_FILE = "heartbeat"
 TIME_BYTES = 8
 
 
-class Pulse:
+class Heartbeat:
     """Reading it asks nothing of the engine, so it works however that is stuck."""
 
     def __init__(self, runtime_dir: Path, ranks: int) -> None:
         size = TIME_BYTES * (ranks + 1)  # A time for each rank, and the end of the last excuse.
-        with (runtime_dir / PULSE_FILE).open("a+b") as file:
+        with (runtime_dir / HEARTBEAT_FILE).open("a+b") as file:
             os.posix_fallocate(file.fileno(), 0, size)
             self._times = memoryview(mmap.mmap(file.fileno(), size)).cast("d")
 

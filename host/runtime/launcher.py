@@ -34,21 +34,21 @@ class Launcher:
         self.plugins = Plugins(settings)
         for name in self.plugins.names:
             self.plugins.call(name, "host_check_config", config=config)
-        self._foreign = foreign = self._find_backend()
+        self._backend = backend = self._find_backend()
         dummy = config.load_format == "dummy"
-        self.model_dir = find_model(config.model, weights=not foreign, dummy=dummy)
+        self.model_dir = find_model(config.model, weights=not backend, dummy=dummy)
 
         short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PATH
         self.runtime_dir = Path(tempfile.mkdtemp(prefix="hookhost-", dir=None if short else "/tmp"))
-        self.ranks = None if foreign else RankProcesses(settings, self.model_dir, self.runtime_dir)
+        self.ranks = None if backend else RankProcesses(settings, self.model_dir, self.runtime_dir)
 
     def connect(self, vocabulary: "Describe") -> "EngineHandle":
         """Call it on the event loop that will use the engine."""
         from host.runtime.client import EngineClient  # Only now: the ranks must not wait for these.
-        from host.runtime.plugin_backend import ForeignEngine
+        from host.runtime.plugin_backend import PluginBackend
 
-        if self._foreign:
-            return ForeignEngine(*self._foreign, self.model_dir)
+        if self._backend:
+            return PluginBackend(*self._backend, self.model_dir)
         assert self.ranks
         return EngineClient(self.ranks, vocabulary)
 

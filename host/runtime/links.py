@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from host.runtime.shutdown import Lifetime
+from host.runtime.shutdown import Shutdown
 from host.worker.orders import Answer, Order, RankLost, Report, Tagged, Transfer
 
 LENGTH = struct.Struct("<I")
@@ -72,12 +72,12 @@ class Link:
         self._reader.close()
         self.socket.close()
 
-    def watch(self, peer: int, lifetime: Lifetime) -> None:
+    def watch(self, peer: int, shutdown: Shutdown) -> None:
         """Tie the two ranks' lives together. From here on, use `receive` in place of `read`."""
         self.peer = peer
         self.socket.settimeout(None)
-        lifetime.farewells.append(lambda failure: self.send(Goodbye(failure)))
-        threading.Thread(target=self._watch, args=[lifetime], daemon=True).start()
+        shutdown.farewells.append(lambda failure: self.send(Goodbye(failure)))
+        threading.Thread(target=self._watch, args=[shutdown], daemon=True).start()
 
     def receive(self, seconds: float) -> Any:
         """The next message, or None if there was none in time."""
@@ -95,7 +95,7 @@ class Link:
         self.send(order)
         return future
 
-    def _watch(self, lifetime: Lifetime) -> None:
+    def _watch(self, shutdown: Shutdown) -> None:
         while (message := self.read()) and not isinstance(message, Goodbye):
             if isinstance(message, Alive):
                 self.on_alive()
@@ -106,13 +106,13 @@ class Link:
             else:
                 error = RuntimeError(f"rank {self.peer}: {message.error}")
                 self._reports.pop(message.lease_id).set_exception(error)
-        if lifetime.stopping:
+        if shutdown.stopping:
             return
         if not isinstance(message, Goodbye):
-            lifetime.fail(f"rank {self.peer} died, or its machine cannot be reached")
+            shutdown.fail(f"rank {self.peer} died, or its machine cannot be reached")
         elif message.failure:
-            lifetime.fail(f"rank {self.peer}: {message.failure}" if self.peer else message.failure)
+            shutdown.fail(f"rank {self.peer}: {message.failure}" if self.peer else message.failure)
         elif self.peer:
-            lifetime.fail(f"rank {self.peer} was stopped")
+            shutdown.fail(f"rank {self.peer} was stopped")
         else:
-            lifetime.stop()
+            shutdown.stop()

@@ -6,7 +6,7 @@ from hookspecs import PauseMode, RequestError
 from host.engine.core import Core
 
 
-class Gate:
+class Pauser:
     """While it is shut, new requests wait."""
 
     def __init__(self, core: Core) -> None:

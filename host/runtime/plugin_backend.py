@@ -15,7 +15,7 @@ from host.runtime.handle import EngineHandle, Inbox
 from host.runtime.messages import Ready, ToEngine
 
 
-class ForeignEngine(EngineHandle):
+class PluginBackend(EngineHandle):
     def __init__(self, owner: str, backend: Backend, model_dir: Path) -> None:
         super().__init__()
         self._owner = owner

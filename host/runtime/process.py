@@ -21,12 +21,12 @@ from host.common.validation import describe
 from host.engine.core import Core
 from host.plugins.manager import Plugins, Services
 from host.runtime.executor import Executor
-from host.runtime.heartbeat import BEAT_SECONDS, Pulse
+from host.runtime.heartbeat import BEAT_SECONDS, Heartbeat
 from host.runtime.links import Alive, Link
 from host.runtime.messages import Launch, Ready
 from host.runtime.rendezvous import meet
 from host.runtime.service import Service
-from host.runtime.shutdown import Lifetime, Stop
+from host.runtime.shutdown import Shutdown, Stop
 from host.worker.orders import Pass, RankLost, Report, Transfer
 from host.worker.transports import describe_failure, start_transfer
 
@@ -36,32 +36,32 @@ if TYPE_CHECKING:
 logger = logging.getLogger("host.engine")
 
 
-def serve(launch: Launch, lifetime: Lifetime) -> NoReturn:
+def serve(launch: Launch, shutdown: Shutdown) -> NoReturn:
     config, plugins = launch.settings.config, Plugins(launch.settings)
-    place, links = meet(launch, lifetime, plugins.deciding_options)
+    place, links = meet(launch, shutdown, plugins.deciding_options)
 
     from host.worker.worker import Worker  # torch takes seconds to import: be stoppable first.
 
     metrics, folder = Registry(config.metrics_prefix), Path(launch.runtime_dir)
-    services = Services(config, plugins, metrics, folder, lifetime.fail, lifetime.defer)
+    services = Services(config, plugins, metrics, folder, shutdown.fail, shutdown.defer)
     worker = Worker(services, Path(launch.model_dir), place)
     gc.freeze()
     gc.enable()
     if launch.rank:
         if config.node_rank:
             logger.info("Rank %s of %s has loaded its slice", launch.rank, place.world_size)
-        follow(worker, links[0], lifetime)
+        follow(worker, links[0], shutdown)
 
     config = worker.config
-    executor = Executor(worker, links, lifetime.shield, plugins.deciding_options)
+    executor = Executor(worker, links, shutdown.shield, plugins.deciding_options)
     core = Core(config, worker.layout, executor, time.monotonic, metrics)
     if worker.overlaps:
         core.overlap(executor.launch)
-    pulse = Pulse(folder, place.world_size)
+    heartbeat = Heartbeat(folder, place.world_size)
     for link in links:
-        link.on_alive = partial(pulse.beat, link.peer)
+        link.on_alive = partial(heartbeat.beat, link.peer)
         link.on_alive()
-    service = Service(core, executor, replace(services, config=config), pulse)
+    service = Service(core, executor, replace(services, config=config), heartbeat)
     ranks = f"{place.world_size} ranks of " if links else ""
     summary = (
         f"ops {worker.backend}, {config.dtype}, {ranks}{config.threads} threads, "
@@ -70,7 +70,7 @@ def serve(launch: Launch, lifetime: Lifetime) -> NoReturn:
     service.run(Ready(config, worker.vocab_size, worker.backend, summary))
 
 
-def follow(worker: "Worker", leader: Link, lifetime: Lifetime) -> NoReturn:
+def follow(worker: "Worker", leader: Link, shutdown: Shutdown) -> NoReturn:
     def report(lease_id: int, future: Future[None]) -> None:
         leader.send(Report(lease_id, describe_failure(future)))
 
@@ -85,7 +85,7 @@ def follow(worker: "Worker", leader: Link, lifetime: Lifetime) -> NoReturn:
                 partial(report, order.lease.id)
             )
         elif order:
-            with lifetime.shield() if isinstance(order, Pass) else nullcontext():
+            with shutdown.shield() if isinstance(order, Pass) else nullcontext():
                 if answer := worker.obey(order):
                     leader.send(answer)
 
@@ -96,25 +96,25 @@ def main() -> None:
     disable_created_metrics()
     with io.FileIO(0, closefd=False) as lifeline:  # A buffer would swallow the orders after it.
         launch = msgspec.msgpack.decode(bytes.fromhex(lifeline.readline().decode()), type=Launch)
-    lifetime = Lifetime(Path(launch.runtime_dir))
+    shutdown = Shutdown(Path(launch.runtime_dir))
     try:
         try:
-            serve(launch, lifetime)
+            serve(launch, shutdown)
         except RankLost:
-            if lifetime.stopping:
+            if shutdown.stopping:
                 raise Stop from None
             time.sleep(1)  # The link to that rank is about to stop us with a better reason.
             raise
         finally:
-            lifetime.interruptible, lifetime.stopping = False, True
+            shutdown.interruptible, shutdown.stopping = False, True
     except Stop:
         pass
     except (ConfigError, EngineError, RankLost) as error:
-        lifetime.record_failure(str(error))
+        shutdown.record_failure(str(error))
     except BaseException as error:
         logger.exception("The engine failed")
-        lifetime.record_failure(describe(error))
-    lifetime.finish()
+        shutdown.record_failure(describe(error))
+    shutdown.finish()
 
 
 if __name__ == "__main__":

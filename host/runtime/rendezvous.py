@@ -12,7 +12,7 @@ from hookspecs.config import EngineConfig
 from host.common.options import flag
 from host.runtime.links import Goodbye, Hello, Link, Welcome
 from host.runtime.messages import RANKS_SOCKET, Launch
-from host.runtime.shutdown import Lifetime
+from host.runtime.shutdown import Shutdown
 from host.worker.orders import PATIENCE_SECONDS, Meeting, Place
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ OF_EACH_MACHINE = {"model", "threads", "node_rank", "master_addr", "master_port"
 HELLO_SECONDS, HELLO_BYTES = 5, 1 << 20
 
 
-def meet(launch: Launch, lifetime: Lifetime, deciding: dict[str, Any]) -> tuple[Place, list[Link]]:
+def meet(launch: Launch, shutdown: Shutdown, deciding: dict[str, Any]) -> tuple[Place, list[Link]]:
     """Rank 0 gets a link to each other rank, in order, and they get one to it.
 
     `deciding` are the plugins' options that change results, which the machines must share.
@@ -37,7 +37,7 @@ def meet(launch: Launch, lifetime: Lifetime, deciding: dict[str, Any]) -> tuple[
         "version": version("hookhost"),
     }
     settings |= {flag(name): repr(value) for name, value in deciding.items()}
-    meeting, links = (_join if launch.rank else _host)(launch, lifetime, settings)
+    meeting, links = (_join if launch.rank else _host)(launch, shutdown, settings)
     local_ranks = config.tensor_parallel_size // config.nnodes
     return Place(launch.rank, config.tensor_parallel_size, local_ranks, meeting), links
 
@@ -54,7 +54,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _host(
-    launch: Launch, lifetime: Lifetime, settings: dict[str, str]
+    launch: Launch, shutdown: Shutdown, settings: dict[str, str]
 ) -> tuple[Meeting, list[Link]]:
     config = launch.settings.config
     if config.nnodes == 1:
@@ -85,7 +85,7 @@ def _host(
                 link.send(Goodbye(problem))
                 raise ConfigError(problem)
             link.send(Welcome(meeting.store_port))
-            link.watch(hello.rank, lifetime)
+            link.watch(hello.rank, shutdown)
             links[hello.rank] = link
     return meeting, [links[rank] for rank in sorted(links)]
 
@@ -110,7 +110,7 @@ def _connect(launch: Launch) -> socket.socket:
 
 
 def _join(
-    launch: Launch, lifetime: Lifetime, settings: dict[str, str]
+    launch: Launch, shutdown: Shutdown, settings: dict[str, str]
 ) -> tuple[Meeting, list[Link]]:
     config = launch.settings.config
     where = (
@@ -132,7 +132,7 @@ def _join(
             remote = config.nnodes > 1
             master = link.socket.getpeername()[0] if remote else LOOPBACK
             own = link.socket.getsockname()[0] if remote else LOOPBACK
-            link.watch(0, lifetime)
+            link.watch(0, shutdown)
             return Meeting(master, port, own), [link]
         case Goodbye(str(failure)):
             raise ConfigError(failure)

@@ -19,8 +19,8 @@ from host.plugins.manager import PluginContext, Plugins, Services
 from host.runtime import messages
 from host.runtime.controls import Controls
 from host.runtime.executor import Executor
-from host.runtime.frames import Intake
-from host.runtime.heartbeat import BEAT_SECONDS, Pulse
+from host.runtime.frames import FrameReader
+from host.runtime.heartbeat import BEAT_SECONDS, Heartbeat
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class EngineContext(PluginContext):
 
     @property
     def kept_requests(self) -> int:
-        return self._service.controls.gate.kept_requests
+        return self._service.controls.pauser.kept_requests
 
     def fingerprint(self) -> str:
         return self._service.executor.fingerprint
@@ -48,11 +48,13 @@ class EngineContext(PluginContext):
 
 
 class Service:
-    def __init__(self, core: Core, executor: Executor, services: Services, pulse: Pulse) -> None:
+    def __init__(
+        self, core: Core, executor: Executor, services: Services, heartbeat: Heartbeat
+    ) -> None:
         self.core = core
         self.executor = executor
-        self.controls = Controls(core, executor, self._send, pulse)
-        self._pulse = pulse
+        self.controls = Controls(core, executor, self._send, heartbeat)
+        self._heartbeat = heartbeat
         self._compiler = Compiler(core, self._answer)
         self._start_plugins(services)
 
@@ -63,9 +65,9 @@ class Service:
         _serve_metrics(services)
 
     def run(self, ready: messages.Ready) -> NoReturn:
-        self._pulse.beat()
+        self._heartbeat.beat()
         self._send(ready)
-        core, gate, intake = self.core, self.controls.gate, Intake(self._compiler, ready)
+        core, pauser, reader = self.core, self.controls.pauser, FrameReader(self._compiler, ready)
         alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         core.transfers.leases.wake = lambda: os.eventfd_write(alarm, 1)
         poller = zmq.Poller()
@@ -73,13 +75,13 @@ class Service:
         poller.register(alarm, zmq.POLLIN)
         while True:
             while self._socket.poll(0):
-                self._handle(intake.read(self._socket.recv()))
-                self._pulse.beat()
+                self._handle(reader.read(self._socket.recv()))
+                self._heartbeat.beat()
             self._compiler.update()
-            busy = core.step(frozen=gate.mode == "keep")
-            self._pulse.beat()
+            busy = core.step(frozen=pauser.mode == "keep")
+            self._heartbeat.beat()
             self._flush()
-            busy |= gate.update()
+            busy |= pauser.update()
             if not busy and alarm in dict(
                 poller.poll(BLOCKED_POLL_MS if core.num_active else IDLE_POLL_MS)
             ):
@@ -132,7 +134,7 @@ class Service:
                 self.controls.call_workers(ticket, order, drain)
             case messages.Pause(ticket, mode):
                 self.controls.pause(ticket, mode)
-        self.controls.gate.update()
+        self.controls.pauser.update()
 
 
 def start_policy(core: Core, plugins: Plugins, contexts: Mapping[str, object]) -> bool:

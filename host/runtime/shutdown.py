@@ -37,7 +37,7 @@ def _leave_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-class Lifetime:
+class Shutdown:
     def __init__(self, runtime_dir: Path) -> None:
         self.stopping = False
         self.interruptible = True

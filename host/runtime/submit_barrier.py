@@ -11,7 +11,7 @@ PATIENCE_SECONDS = 30
 _within_call = ContextVar("within_call", default=False)
 
 
-class Turnstile:
+class SubmitBarrier:
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._quiet = asyncio.Event()

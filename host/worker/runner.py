@@ -77,14 +77,14 @@ class Runner:
             synchronize(self._ops.device)
         picked = iter(picks() if picks else ())
         results = [next(picked) if chunk.sample else ChunkResult() for chunk in chunks]
-        odds = chain.from_iterable(map(self._ops.log_softmax, logits))
+        logprobs = chain.from_iterable(map(self._ops.log_softmax, logits))
         for chunk, result in zip(chunks, results, strict=True):
             if chunk.score:
                 count = chunk.sampling.prompt_logprobs or 0
                 result.prompt_logprobs = [
-                    sampler.describe_odds(row, chunk.tokens[position + 1], count)
+                    sampler.token_logprobs(row, chunk.tokens[position + 1], count)
                     for position, row in enumerate(
-                        islice(odds, len(chunk.score)), chunk.score.start
+                        islice(logprobs, len(chunk.score)), chunk.score.start
                     )
                 ]
         return results

@@ -30,7 +30,7 @@ def _shortened(value: float) -> float:
     return float(f"{value:.9g}")
 
 
-def describe_odds(logprobs: Tensor, token: int, count: int) -> TokenLogprobs:
+def token_logprobs(logprobs: Tensor, token: int, count: int) -> TokenLogprobs:
     own = logprobs[token]
     values, ids = logprobs.topk(min(count, len(logprobs)))
     top = list(zip(ids.tolist(), map(_shortened, values.tolist()), strict=True))
@@ -113,7 +113,7 @@ def sample(ops: Ops, logits: Tensor, chunks: Sequence[Chunk]) -> tuple[Tensor, P
         for index, token in enumerate(tokens()):
             results.append(ChunkResult(token))
             if logprobs is not None and (count := chunks[index].sampling.logprobs) is not None:
-                results[-1].logprobs = describe_odds(logprobs[index], token, count)
+                results[-1].logprobs = token_logprobs(logprobs[index], token, count)
         return results
 
     return picked, collect

@@ -70,8 +70,10 @@ class Output:
         kind = self.items[-1]["type"]
         if kind == "function_call":
             return f"function_call_arguments.{step}", self._place() | fields
-        odds: dict[str, Any] = {"logprobs": []} if kind == "message" else {}
-        return f"{TEXT_TYPES[kind]}.{step}", self._place() | {"content_index": 0} | fields | odds
+        logprobs: dict[str, Any] = {"logprobs": []} if kind == "message" else {}
+        return f"{TEXT_TYPES[kind]}.{step}", self._place() | {
+            "content_index": 0
+        } | fields | logprobs
 
     def _item_event(self, step: str) -> Event:
         return f"output_item.{step}", {"output_index": len(self.items) - 1, "item": self.items[-1]}

@@ -41,10 +41,10 @@ class ChatReply(ChoicesReply):
             message["reasoning"] = message["reasoning_content"] = reasoning
         if calls := self._calls(delta):
             message |= {"content": delta.text or None, "tool_calls": calls}
-        odds = (
+        logprobs = (
             self.logprobs.for_chat(delta.token_ids, delta.logprobs) if self.asked.logprobs else None
         )
-        fields = {"delta" if self.asked.stream else "message": message, "logprobs": odds}
+        fields = {"delta" if self.asked.stream else "message": message, "logprobs": logprobs}
         if delta.finish_reason == "stop" and self._calls_of[delta.index]:
             return {**fields, "finish_reason": "tool_calls"}
         return fields

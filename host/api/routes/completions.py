@@ -59,19 +59,19 @@ class CompletionReply(ChoicesReply):
 
     def choice_fields(self, delta: Delta) -> dict[str, Any]:
         text, tokens = delta.text, delta.token_ids
-        odds: list[TokenLogprobs | None] = list(delta.logprobs)
+        logprobs: list[TokenLogprobs | None] = list(delta.logprobs)
         offsets = []
         if self._echoes and delta.first:
             prompt_ids = self.prompt_of(delta)
             echo = self._echo(delta.index // self.asked.n, prompt_ids)
             self._echo_lengths[delta.index] = len(echo)
             text, tokens = echo + text, [*prompt_ids, *tokens]
-            odds = [None, *(delta.prompt_logprobs or []), *odds]
+            logprobs = [None, *(delta.prompt_logprobs or []), *logprobs]
             offsets = self._offsets(prompt_ids, echo)
         if self.asked.logprobs is None:
             return {"text": text, "logprobs": None}
         offsets += [self._echo_lengths.get(delta.index, 0) + offset for offset in delta.offsets]
-        return {"text": text, "logprobs": self.logprobs.for_completion(tokens, odds, offsets)}
+        return {"text": text, "logprobs": self.logprobs.for_completion(tokens, logprobs, offsets)}
 
     def _echo(self, number: int, tokens: Sequence[int]) -> str:
         """The prompt as it was written, unless a wrapper has changed it."""

@@ -56,7 +56,7 @@ def token_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
         tokens = fields.take(DetokenizeBody).tokens
         fields.take(Options)
         fields.rest()
-        frontend.admission.require_tokens("tokens", tokens)
+        frontend.validator.require_tokens("tokens", tokens)
         return json_response({"prompt": tokenizer.decode(tokens)})
 
     @router.post("/tokenize", openapi_extra=takes(TokenizeBody, Options))

@@ -7,7 +7,7 @@ from copy import copy
 from functools import partial
 
 from hookspecs import GenerateRequest, RequestError
-from host.common.thread_pools import Lanes
+from host.common.thread_pools import SizedPools
 from host.common.validation import describe
 from host.engine.core import Core
 from host.engine.structured import compile_check
@@ -25,7 +25,7 @@ class Compiler:
         self.grammars = Grammars(Vocabulary("{}", 0, 0, []))  # Until the real one comes.
         self._core = core
         self._answer = answer
-        self._lanes = Lanes(LARGE_GRAMMAR, stack_bytes=2 * compile_check.STACK_BYTES)
+        self._pools = SizedPools(LARGE_GRAMMAR, stack_bytes=2 * compile_check.STACK_BYTES)
         self._latest: dict[str, Future[Cursor]] = {}  # Failed and unfinished ones too.
         self._waiting: dict[int, tuple[GenerateRequest, Future[Cursor]]] = {}
         self._compiled: deque[int] = deque()
@@ -64,7 +64,7 @@ class Compiler:
     def _compile(self, lark: str) -> Future[Cursor]:
         future = self._latest.pop(lark, None)
         if not future or future.cancelled():
-            future = self._lanes.submit(len(lark), partial(self.grammars.start, lark))
+            future = self._pools.submit(len(lark), partial(self.grammars.start, lark))
         self._latest[lark] = future
         if len(self._latest) > CACHED_GRAMMARS:
             del self._latest[next(iter(self._latest))]
