@@ -14,11 +14,11 @@ test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 soak: install
-	OMP_WAIT_POLICY=passive $(BIN)/python tests/soak.py $(ARGS)
+	OMP_WAIT_POLICY=passive PYTHONPATH=tests:benchmarks $(BIN)/python -m support.soak $(ARGS)
 
 # It needs a package index, and compiles the kernels twice.
 install-check: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -v tests/install_check.py $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -v tests/system/install_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

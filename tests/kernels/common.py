@@ -59,7 +59,7 @@ def run_tests(variants, profile, *options):
     detect = native.variants
     native.variants = lambda: detect() and variants  # A test needs it to raise without a build.
     print("Variants:", *variants)
-    tests = map(str, sorted(HERE.parent.glob("test*_ops.py")))
+    tests = map(str, sorted(HERE.parent.glob("ops/test*_ops.py")))
     # If pytest captured file descriptors, a dying process's last words would be lost.
     options += "--capture=sys", f"--hypothesis-profile={profile}"
     options += "-W", "ignore::pytest.PytestAssertRewriteWarning"  # The host is imported already.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def test_the_example_s_reward_rises():
-    example = Path(__file__).parents[1] / "examples/policy_gradient.py"
+    example = Path(__file__).parents[2] / "examples/policy_gradient.py"
     lines = subprocess.check_output([sys.executable, example], text=True, timeout=300).splitlines()
     rewards = [float(line.split()[-1]) for line in lines]
     assert rewards[0] < 0.1

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 import pytest
 
 from hookspecs import Export, Load, StepPlan
-from rig import BLOCK, Rig, next_token
 from support import Engine, random_prompt, request
+from support.rig import BLOCK, Rig, next_token
 
 PROMPT = list(range(21))
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hookspecs import ConfigError, RequestError
-from oracle import edit_config, forward, load, new_caches, reference
 from support import random_prompt
+from support.oracle import edit_config, forward, load, new_caches, reference
 
 LOOKUP = "model.layers.1.ple.ple_embedding"
 TABLE = f"{LOOKUP}.ngram_embedding"

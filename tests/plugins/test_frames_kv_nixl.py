@@ -7,13 +7,13 @@ import zmq
 from hypothesis import example, given
 from msgspec import msgpack
 
-from frames import AWKWARD, LONG_WORD, damaged, decoded
 from hookhost_kv_nixl import channel, wire
 from hookhost_kv_nixl.holds import Holds
 from hookhost_kv_nixl.options import Address
 from hookspecs import Lease
 from hookspecs.metrics import Registry
 from hookspecs.testing import FakeClock, free_port
+from support.frames import AWKWARD, LONG_WORD, damaged, decoded
 
 PATIENCE_SECONDS = 30
 ENDPOINT = wire.Endpoint("agent", b"", {"kv": wire.Region(64, 8, None)})

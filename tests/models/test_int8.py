@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from hookspecs import ConfigError
 from hookspecs.testing.tiny import FAMILIES
 from host.common.model_files import find_model
-from oracle import forward, load, new_caches, reference
 from support import REAL_MODEL, Engine, random_prompt
+from support.oracle import forward, load, new_caches, reference
 
 
 def logprobs(folder, prompts, **options):

@@ -15,7 +15,6 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from frames import AWKWARD, damaged, decoded
 from hookhost_ple_offload import wire
 from hookhost_ple_offload.options import PleOptions
 from hookhost_ple_offload.provider import Provider, Rank
@@ -23,6 +22,7 @@ from hookhost_ple_offload.server import TableServer
 from hookhost_ple_offload.sources import Piece, Source, locate
 from hookspecs import ConfigError, EngineError, TableSpec
 from hookspecs.testing import FakeWorker, wait_until
+from support.frames import AWKWARD, damaged, decoded
 
 PATIENCE_SECONDS = 30
 ROWS = torch.arange(80.0).view(10, 8)

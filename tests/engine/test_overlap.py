@@ -13,8 +13,8 @@ from hookspecs import Export, Load
 from host.ops.native import NativeOps
 from host.worker.captured import buckets
 from host.worker.orders import Pass
-from rig import BLOCK, Rig
 from support import Engine, random_prompt, request
+from support.rig import BLOCK, Rig
 
 
 class Queue:

@@ -60,6 +60,6 @@ def test_a_server_runs_a_bare_config_through_them(tmp_path):
 
 def test_gpu_check_runs_from_the_checkout():
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", "ARGS=--tiny sampling speed"]
-    printed = subprocess.check_output(command, cwd=TESTS.parent, text=True)
+    printed = subprocess.check_output(command, cwd=TESTS.parents[1], text=True)
     assert "times transformers' generate" in printed
     assert "2 of 2 checks passed" in printed

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SHARED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hookhost/install-check")
 CONSTRAINTS = "-c", ROOT / "constraints.txt"
 

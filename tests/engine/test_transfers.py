@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import pytest
 
 from hookspecs import Export, Load, RequestError
-from rig import BLOCK, Rig, next_token
+from support.rig import BLOCK, Rig, next_token
 
 
 class Store:

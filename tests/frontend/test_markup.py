@@ -22,7 +22,7 @@ from host.frontend.detokenizer import Detokenizer
 from host.frontend.reply_parser import Markup, ReplyParser, Thought
 from host.frontend.template import ChatTemplate
 from host.frontend.tokenizer import Tokenizer
-from reasoner import CITY, TOOLS, VOCAB_SIZE, build_reasoner, call
+from support.reasoner import CITY, TOOLS, VOCAB_SIZE, build_reasoner, call
 
 THINKER = Markup(Thought("<think>", "</think>", "\n\n"), {"weather": CITY, "time": {}})
 OSLO = [("call", "weather"), ("arguments", '{"city": "Oslo"}')]

@@ -1,6 +1,6 @@
 """A short `make soak`. It is too short to show whether memory is flat."""
 
-from soak import FATES, Soak
+from support.soak import FATES, Soak
 
 
 def test_a_crowd_gets_the_answers_of_an_idle_server(tiny_checkpoint):

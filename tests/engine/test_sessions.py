@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 import pytest
 
-from rig import Rig
-from router import router
 from support import random_prompt
+from support.rig import Rig
+from support.router import router
 
 HISTORY = [1] * 17
 

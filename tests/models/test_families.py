@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from hookspecs import ConfigError
-from oracle import forward, load, new_caches, reference, worst_error
 from support import Engine, random_prompt
+from support.oracle import forward, load, new_caches, reference, worst_error
 
 FAMILIES = ["qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp"]
 END_OF_TEXT = 2

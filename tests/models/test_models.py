@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from hookspecs import ConfigError
 from host.common.model_files import find_model
-from oracle import edit_config, reference, worst_error
 from support import REAL_MODEL, Engine, random_prompt
+from support.oracle import edit_config, reference, worst_error
 
 LLAMA3 = {
     "rope_type": "llama3",

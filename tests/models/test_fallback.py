@@ -10,8 +10,8 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from hookspecs import ConfigError
 from host.common.model_files import find_model
-from oracle import edit_config, reference, worst_error
 from support import Engine, random_prompt
+from support.oracle import edit_config, reference, worst_error
 
 ARCHITECTURES = {
     "gpt2": {"tie_word_embeddings": True, "scale_attn_by_inverse_layer_idx": True},

@@ -23,7 +23,7 @@ import psutil
 from hookspecs.testing import Server, wait_until
 from hookspecs.testing.server import PATIENCE_SECONDS
 from hookspecs.testing.tiny import build_tiny
-from soak_pool import INVALID, essence, keeps_its_constraint, make_pool
+from support.soak_pool import INVALID, essence, keeps_its_constraint, make_pool
 
 FLAGS = [
     *("--device", "cpu", "--threads", "1", "--kv-cache-tokens", "2048"),

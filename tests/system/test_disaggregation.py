@@ -6,10 +6,10 @@ from pathlib import Path
 import httpx
 
 from hookspecs.testing import Server, free_port, random_prompt, wait_until
-from namespaces import two_machines
 from support import REAL_MODEL, events
+from support.namespaces import two_machines
 
-EXAMPLE = Path(__file__).parents[1] / "examples/disaggregated.py"
+EXAMPLE = Path(__file__).parents[2] / "examples/disaggregated.py"
 
 
 def choices(http, path, body, stream):

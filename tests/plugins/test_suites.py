@@ -10,7 +10,7 @@ import pytest
 from hookspecs import EngineError, StepPlan
 from hookspecs.testing import FakeEngine, FakeScheduler, Server, load_plugin, random_prompt
 from hookspecs.testing.suites import ConnectorSuite, GenerateSuite, PolicySuite, WorkerSuite
-from rig import Rig
+from support.rig import Rig
 
 pytestmark = pytest.mark.usefixtures("samples")
 

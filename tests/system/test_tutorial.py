@@ -14,7 +14,7 @@ from pathlib import Path
 from hookspecs.testing import free_port
 from support import REAL_MODEL
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def write(path, text):

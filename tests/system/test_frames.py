@@ -15,7 +15,6 @@ import zmq.asyncio
 from hypothesis import example, given, settings
 from msgspec import msgpack
 
-from frames import AWKWARD, damaged, decoded
 from hookspecs import Config, EngineError, GenerateOutput, StructuredOutputs, TokenLogprobs
 from host.plugins.settings import build_settings
 from host.runtime import messages
@@ -24,8 +23,9 @@ from host.runtime.frames import FrameReader
 from host.runtime.launcher import Launcher
 from host.runtime.messages import Abort, Add, Call, CallWorkers, Outputs, Pause, Refusal, Reply
 from host.worker.orders import Invoke
-from rig import Rig
 from support import request
+from support.frames import AWKWARD, damaged, decoded
+from support.rig import Rig
 
 CONTEXT = 64
 PATIENCE_MS = 30_000

@@ -6,7 +6,7 @@ import pytest
 
 from hookspecs import StepPlan
 from host.engine.blocks import BlockPool
-from rig import BLOCK, Rig, next_token
+from support.rig import BLOCK, Rig, next_token
 
 
 def wild_plan(rng):

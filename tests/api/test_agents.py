@@ -8,8 +8,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from reasoner import CITY, FUNCTIONS, TOOLS, build_reasoner, call
 from support import events
+from support.reasoner import CITY, FUNCTIONS, TOOLS, build_reasoner, call
 
 QUESTION = [{"role": "user", "content": "Q"}]
 FLAT_TOOLS = [{"type": "function", **function} for function in FUNCTIONS]

@@ -14,9 +14,9 @@ from hookspecs import ConfigError
 from hookspecs.testing import Server
 from host.common.model_files import find_model
 from host.models.parallel import Ranks
-from namespaces import two_machines
-from oracle import forward, load, new_caches
 from support import REAL_MODEL, Engine, random_prompt
+from support.namespaces import two_machines
+from support.oracle import forward, load, new_caches
 
 TWO = "--tensor-parallel-size", "2"
 ASKED = {"max_tokens": 8, "seed": 1, "logprobs": 5, "echo": True, "ignore_eos": True}
