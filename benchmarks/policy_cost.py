@@ -19,7 +19,7 @@ from host.common.model_files import find_model
 from host.engine.core import Core
 from host.plugins.manager import Plugins
 from host.plugins.settings import Settings
-from host.worker.step import Chunk, ChunkResult
+from host.worker.step import Chunk, ChunkResult, Pending
 from in_process import InProcess
 
 
@@ -78,13 +78,15 @@ def main() -> None:
     now = [0.0]
     prefilled: list[bool] = []
 
-    def pretend(chunks: Sequence[Chunk]) -> list[ChunkResult]:
+    def pretend(chunks: Sequence[Chunk]) -> Pending:
         now[0] += 0.01 + 0.001 * sum(chunk.end - chunk.start for chunk in chunks)
         prefilled.append(any(chunk.start < chunk.prompt_length for chunk in chunks))
-        return [ChunkResult(7 if chunk.sample else None) for chunk in chunks]
+        return lambda: [ChunkResult(7 if chunk.sample else None) for chunk in chunks]
 
     for waiting in 100, 1000, 10_000:
-        core, policy = start(SimpleNamespace(run=pretend, copy=id, transfer=None), lambda: now[0])
+        core, policy = start(
+            SimpleNamespace(launch=pretend, copy=id, transfer=None), lambda: now[0]
+        )
         for ticket in range(2 + waiting):
             core.add(ticket, request(ticket, *((8, 4000) if ticket < 2 else (2048, 1))))
         prefilled.clear()

@@ -14,7 +14,7 @@ hookimpl = pluggy.HookimplMarker("host")
 
 
 class Plugin:
-    """What an entry point in the group `host.plugins.manager` names.
+    """What an entry point in the group `host.plugins` names.
 
     Each process builds its own instance, so `__init__` does no I/O: that belongs in hooks.
     The first line of the docstring is the plugin's summary in `host plugins`.

@@ -25,6 +25,7 @@ from hookspecs import (
 from hookspecs.config import DEFAULT_MODEL, EngineConfig
 from host.common.validation import convert, to_plain
 from host.frontend.bodies import new_id
+from host.frontend.context import ApiContext, start_plugins
 from host.frontend.conversation import Chat
 from host.frontend.frontend import Frontend, open_frontend
 from host.frontend.generation import Delta, Generation
@@ -90,7 +91,8 @@ class LLM:
             self._loop = loop = _start_loop(teardown)
             teardown.callback(lambda: _wait(loop, connection.aclose()))
             self._frontend = _wait(loop, connection.enter_async_context(open_frontend(launcher)))
-            self._methods = _plugin_methods(self._frontend)
+            contexts = _wait(loop, _start_plugins(self._frontend))
+            self._methods = _plugin_methods(self._frontend, contexts)
         except BaseException:
             self.close()
             raise
@@ -147,7 +149,7 @@ class LLM:
 
     def pause(self, mode: PauseMode = "abort") -> None:
         """Make new requests wait for `resume`, and end, await or freeze the running ones."""
-        self._await(self._frontend.engine.pause, mode)
+        self._await(self._frontend.pause, mode)
 
     def resume(self) -> None:
         self._await(self._frontend.engine.call, "resume")
@@ -237,9 +239,16 @@ class LLM:
         return RequestOutput(prompt, prompt_logprobs, choices[0].cached_tokens, outputs)
 
 
-def _plugin_methods(frontend: Frontend) -> dict[str, Callable[..., Awaitable[object]]]:
+async def _start_plugins(frontend: Frontend) -> dict[str, ApiContext]:
+    """On the event loop, as in a server."""
+    return start_plugins(frontend, ApiContext)
+
+
+def _plugin_methods(
+    frontend: Frontend, contexts: Mapping[str, ApiContext]
+) -> dict[str, Callable[..., Awaitable[object]]]:
     methods: dict[str, Callable[..., Awaitable[object]]] = {}
-    for plugin, api in frontend.contexts.items():
+    for plugin, api in contexts.items():
         offered = frontend.plugins.call(plugin, "host_llm_methods", api=api) or {}
         if not isinstance(offered, Mapping):
             raise ConfigError(f"plugin {plugin}: host_llm_methods must return a mapping")

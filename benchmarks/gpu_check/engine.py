@@ -24,9 +24,6 @@ class Executor:
         self.launch = partial(worker.runner.lead, announce=lambda _: None)
         self.copy, self.transfer = worker.obey, None
 
-    def run(self, chunks):
-        return self.launch(chunks)()
-
 
 class Engine:
     def __init__(self, config, **options):
@@ -41,7 +38,7 @@ class Engine:
         executor = Executor(worker)
         self.core = Core(worker.config, worker.layout, executor, time.monotonic, metrics)
         if worker.overlaps:
-            self.core.overlap(executor.launch)
+            self.core.enable_overlap()
         self._tickets = count()
 
     def prompt(self, length, seed=0):

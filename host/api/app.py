@@ -25,6 +25,7 @@ from host.api.routes.completions import completion_routes
 from host.api.routes.info import info_routes
 from host.api.routes.sessions import session_routes
 from host.api.routes.tokens import token_routes
+from host.frontend.context import ApiContext, start_plugins
 from host.frontend.frontend import Frontend
 from host.plugins.errors import blame, blame_request
 
@@ -46,7 +47,7 @@ class App(FastAPI):
 
 
 def build_app(frontend: Frontend) -> FastAPI:
-    app = App(frontend.config)
+    app, contexts = App(frontend.config), start_plugins(frontend, ApiContext)
     handle_errors(app)
     app.add_middleware(LimitBody, mebibytes=frontend.config.max_body_mb)
     if frontend.config.api_key:
@@ -62,7 +63,7 @@ def build_app(frontend: Frontend) -> FastAPI:
     if frontend.config.admin:
         own.append(admin_routes(frontend))
     routers = [("the host", router) for router in own]
-    for name, api in frontend.contexts.items():
+    for name, api in contexts.items():
         router = frontend.plugins.call(name, "host_routes", api=api)
         if isinstance(router, APIRouter):
             routers.append((f"plugin {name}", _blamed(name, router)))
@@ -77,8 +78,9 @@ def build_app(frontend: Frontend) -> FastAPI:
                 if (first := owners.setdefault((method, pattern), owner)) != owner:
                     raise ConfigError(f"{first} and {owner} both claim {method} {route.path}")
         app.include_router(router)
-    contexts = frontend.contexts.items()
-    if listeners := [(name, one) for name, api in contexts for one in api.refusal_listeners]:
+    if listeners := [
+        (name, one) for name, api in contexts.items() for one in api.refusal_listeners
+    ]:
         app.add_middleware(ReportRefusals, listeners=listeners)
     return app
 

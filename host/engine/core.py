@@ -1,22 +1,13 @@
-"""The step loop's body. It takes any executor and any clock, so it also runs without a model."""
+"""The engine's queues and its step. It takes any executor and clock, so it runs without a model."""
 
+import bisect
 import math
 from collections import abc
-from concurrent.futures import Future
 from itertools import chain
-from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from hookspecs import (
-    CacheLayout,
-    Config,
-    GenerateOutput,
-    GenerateRequest,
-    Metrics,
-    RequestError,
-    StepReport,
-)
+from hookspecs import CacheLayout, Config, GenerateOutput, GenerateRequest, Metrics, RequestError
 from host.engine.cache import KVCache
 from host.engine.overlap import decodes_after
 from host.engine.policy import Planner
@@ -24,31 +15,14 @@ from host.engine.recurrent import RecurrentCache
 from host.engine.scheduler import RANK, Batch, Scheduler
 from host.engine.sequence import Constraint, Sequence
 from host.engine.sessions import Sessions
+from host.engine.step import Executor, Step
 from host.engine.transfers import Transfers
-from host.worker.orders import Copy, Transfer
-from host.worker.step import Chunk, ChunkResult, Pending
-
-Launch = abc.Callable[[abc.Sequence[Chunk]], Pending]
-
-
-class Executor(Protocol):
-    def run(self, chunks: abc.Sequence[Chunk]) -> abc.Sequence[ChunkResult]: ...
-
-    def copy(self, order: Copy) -> None: ...
-
-    def transfer(self, order: Transfer) -> abc.Sequence[Future[None]]: ...
-
-
-class Flight(NamedTuple):
-    """A decode step that has been launched. Its sequences know nothing of it until it lands."""
-
-    counts: dict[Sequence, int]
-    pending: Pending
-    report: StepReport
-    dispatched: float
+from host.worker.step import ChunkResult
 
 
 class Core:
+    """A request is in one place: held by a pause, parked, awaiting a KV load, or scheduled."""
+
     def __init__(
         self,
         config: Config,
@@ -66,14 +40,15 @@ class Core:
         self.scheduler = Scheduler(config, self.cache, metrics)
         self.planner = Planner(self.scheduler, metrics)
         self.sessions = Sessions(config, self.cache, clock, metrics)
-        self.transfers = Transfers(self.scheduler, self.cache, executor.transfer, clock, metrics)
+        self.transfers = Transfers(self.cache, executor.transfer, clock, metrics)
         self._executor = executor
         self._sequences: dict[int, Sequence] = {}
+        self._to_load: list[Sequence] = []  # They wait for room to load their KV into, by rank.
         self._parked: set[int] = set()
         self._held: dict[int, Sequence] | None = None
         self._outputs: dict[int, GenerateOutput | RequestError] = {}
-        self._launch: Launch | None = None
-        self._flight: Flight | None = None
+        self._overlaps = False
+        self._ahead: Step | None = None  # Launched before the previous step was committed.
         self._completed = -math.inf
         self._steps = 0
         self._restored_last = False
@@ -93,10 +68,10 @@ class Core:
     def __contains__(self, ticket: object) -> bool:
         return ticket in self._sequences or ticket in (self._held or ())
 
-    def overlap(self, launch: Launch) -> None:
+    def enable_overlap(self) -> None:
         """From now on, launch decode steps ahead where that is possible."""
         # Recurrent state could not be rewound after a step that was launched in vain.
-        self._launch = None if isinstance(self.cache, RecurrentCache) else launch
+        self._overlaps = not isinstance(self.cache, RecurrentCache)
 
     def add(
         self, ticket: int, request: GenerateRequest, constraint: Constraint | None = None
@@ -113,7 +88,7 @@ class Core:
     def park(self, ticket: int) -> None:
         """Set a request aside while its client is behind. As in a preemption, its blocks go."""
         if sequence := self._sequences.get(ticket):
-            self.transfers.remove(sequence)
+            self._dequeue(sequence)
             self._parked.add(ticket)
 
     def unpark(self, ticket: int) -> None:
@@ -124,10 +99,10 @@ class Core:
     def abort(self, ticket: int) -> None:
         self._parked.discard(ticket)
         if sequence := self._sequences.pop(ticket, None):  # It may have just finished.
-            self.transfers.remove(sequence)
+            self._dequeue(sequence)
             self.sessions.record(sequence)
         elif self._held and (sequence := self._held.pop(ticket, None)):
-            self.transfers.remove(sequence)
+            self.transfers.cancel(sequence)
 
     def end_session(self, session_id: str) -> bool:
         """Whether there was one. Its unfinished requests go on, and do not revive it."""
@@ -160,25 +135,26 @@ class Core:
     def step(self, frozen: bool = False) -> bool:
         """Whether anything was done. If not, only a request, a transfer or time can change that."""
         self.sessions.expire()
-        for sequence, error in self.transfers.advance(not (frozen or self._flight)).items():
-            self._end(sequence, error)
-        if frozen and self._flight:  # It is computed again later, so no report counts the pause.
-            self._flight.pending()
-            self._flight = None
-        if frozen or not (self._sequences or self._flight):
+        self._advance_loads(may_start=not (frozen or self._ahead))
+        step, self._ahead = self._ahead, None
+        if frozen:
+            if step:  # It is computed again later, so that no report counts the pause.
+                step.collect()
             return False
-        if self._flight:
-            self._land(self._flight)
-        elif batch := self._next_batch():
-            self._run(batch)
-        elif self.transfers.only_stalled:
-            problem = "the KV cache has no room: loads from a stalled peer may still write to it"
-            self._end(min(self._sequences.values(), key=RANK), RequestError(problem, status=503))
-        else:
-            return False
+        if not (step := step or self._launch(self._schedule())):
+            return self._refuse_if_stalled()
+        if self._overlaps and step.batch.kind == "decode":
+            self._ahead = self._launch(
+                decodes_after(step.batch.decodes, self.scheduler, self.cache)
+            )
+        self._commit(step.collect())
+        while step.unlaunched:
+            step.launch(self._executor, self.cache)
+            self._commit(step.collect())
+        self._report(step)
         return True
 
-    def _next_batch(self) -> Batch:
+    def _schedule(self) -> Batch:
         """Restores go first, but not twice in a row: a flood of repeats must not stop the rest."""
         if not (self.scheduler.decoding or self.scheduler.prefills):
             return Batch()
@@ -188,62 +164,17 @@ class Core:
         self._restored_last = bool(batch.restores)
         return batch
 
-    def _run(self, batch: Batch) -> None:
-        report, dispatched = self._describe(batch), self.clock()
-        if report.kind == "decode":
-            chunks = [sequence.chunk(1) for sequence in batch.decodes]
-            if self._launch:
-                self._land(Flight(batch.decodes, self._launch(chunks), report, dispatched))
-                return
-            self._take_in(batch.decodes, self._executor.run(chunks))
-        else:
-            self._run_passes(batch.decodes | batch.prefills | batch.restores)
-        self._observe(report, dispatched)
-
-    def _run_passes(self, left: dict[Sequence, int]) -> None:
-        """A step takes several if checkpoints lie within its chunks."""
-        while left:
-            counts = {sequence: self.cache.stride(sequence, n) for sequence, n in left.items()}
-            self._take_in(counts, self._executor.run([s.chunk(n) for s, n in counts.items()]))
-            left = {
-                sequence: n - counts[sequence]
-                for sequence, n in left.items()
-                if n > counts[sequence]
-            }
-
-    def _land(self, flight: Flight) -> None:
-        """Launch the step after it, if that is possible, and only then wait for this one."""
-        assert self._launch
-        self._flight = None
-        if chunks := decodes_after(flight.counts, self.scheduler, self.cache):
-            batch, dispatched = Batch(dict.fromkeys(chunks, 1)), self.clock()
-            pending = self._launch(list(chunks.values()))
-            self._flight = Flight(batch.decodes, pending, self._describe(batch, 1), dispatched)
-        self._take_in(flight.counts, flight.pending())
-        self._observe(flight.report, flight.dispatched)
-
-    def _describe(self, batch: Batch, ahead: int = 0) -> StepReport:
-        """A step `ahead` steps from now, before it runs. `_observe` adds its number and time."""
+    def _launch(self, batch: Batch) -> Step | None:
+        if not batch:
+            return None
         could_prefill = bool(batch.prefills) or self.scheduler.can_prefill()
-        return StepReport(
-            step_id=0,
-            service_seconds=0,
-            kind=batch.kind,
-            decode_tokens=len(batch.decodes),
-            decode_context=sum(sequence.computed + ahead for sequence in batch.decodes),
-            prefill_tokens={s.request.request_id: n for s, n in batch.prefills.items()},
-            prefill_starts={s.request.request_id: s.computed for s in batch.prefills},
-            contended=could_prefill and bool(self.scheduler.decoding) and not batch.restores,
-        )
+        contended = could_prefill and bool(self.scheduler.decoding) and not batch.restores
+        step = Step(batch, contended, self.clock())
+        step.launch(self._executor, self.cache)
+        return step
 
-    def _observe(self, report: StepReport, dispatched: float) -> None:
-        began, self._completed = max(dispatched, self._completed), self.clock()
-        self._steps += 1
-        seconds = self._completed - began
-        self.planner.observe(replace(report, step_id=self._steps, service_seconds=seconds))
-
-    def _take_in(self, counts: dict[Sequence, int], results: abc.Sequence[ChunkResult]) -> None:
-        for (sequence, count), result in zip(counts.items(), results, strict=True):
+    def _commit(self, results: abc.Iterable[tuple[Sequence, int, ChunkResult]]) -> None:
+        for sequence, count, result in results:
             if not sequence.block_ids:
                 continue  # It ended after its step was launched.
             try:
@@ -259,10 +190,57 @@ class Core:
                 if output.finish_reason:
                     self.abort(sequence.ticket)
 
+    def _report(self, step: Step) -> None:
+        began, self._completed = max(step.dispatched, self._completed), self.clock()
+        self._steps += 1
+        self.planner.observe(step.report(self._steps, self._completed - began))
+
+    def _advance_loads(self, may_start: bool) -> None:
+        """Schedule the requests whose loads have ended, and start the loads that have room."""
+        scheduler, transfers = self.scheduler, self.transfers
+        for sequence, loaded, error in transfers.collect():
+            if loaded:
+                scheduler.join(sequence, loaded)
+                continue
+            scheduler.unreserve(sequence)
+            scheduler.add(sequence)
+            if error:
+                self._end(sequence, error)
+        while may_start and self._to_load:
+            sequence = self._to_load[0]
+            if self.cache.cached_tokens(sequence) >= (end := transfers.matched(sequence)):
+                transfers.cancel(sequence)
+                scheduler.add(sequence)
+            elif scheduler.reserve(sequence, end):
+                transfers.load(sequence)
+            else:
+                break
+            del self._to_load[0]
+        scheduler.barrier = self._to_load[0].rank if self._to_load else None
+
+    def _refuse_if_stalled(self) -> bool:
+        """Fail the first request if stalled loads hold all of the room. Whether it did."""
+        if stalled := bool(self._sequences) and self.transfers.only_stalled:
+            problem = "the KV cache has no room: loads from a stalled peer may still write to it"
+            self._end(min(self._sequences.values(), key=RANK), RequestError(problem, status=503))
+        return stalled
+
     def _end(self, sequence: Sequence, last: GenerateOutput | RequestError) -> None:
         self.abort(sequence.ticket)
         self._outputs[sequence.ticket] = last
 
     def _activate(self, sequence: Sequence) -> None:
         self._sequences[sequence.ticket] = sequence
-        self.transfers.add(sequence)
+        if self.transfers.matched(sequence):
+            bisect.insort(self._to_load, sequence, key=RANK)
+        else:
+            self.scheduler.add(sequence)
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        if not self.transfers.matched(sequence):
+            self.scheduler.remove(sequence)
+        elif sequence.block_ids:  # Its load may still write to them, so the lease keeps them.
+            self.scheduler.unreserve(sequence)
+        else:
+            self._to_load.remove(sequence)
+        self.transfers.cancel(sequence)

@@ -28,6 +28,8 @@ class Batch:
     decodes: dict[Sequence, int] = field(default_factory=dict)
     prefills: dict[Sequence, int] = field(default_factory=dict)
     restores: dict[Sequence, int] = field(default_factory=dict)
+    follows: dict[Sequence, int] = field(default_factory=dict)
+    """If the previous step is still running: the row in it that samples each sequence's input."""
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.prefills or self.restores)

@@ -5,8 +5,6 @@ import secrets
 from array import array
 from typing import NamedTuple, Protocol
 
-import msgspec
-
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
 from host.worker.step import Chunk, ChunkResult, Mask
 
@@ -104,25 +102,23 @@ class Sequence:
         before = self._hashes[blocks - 1] if blocks else hashlib.blake2s(salt).digest()
         return hashlib.sha256(before + array("i", self.tokens[start:end]).tobytes()).digest()
 
-    def chunk(self, count: int) -> Chunk:
-        end, sampling, unscored = self.computed + count, self.request.sampling, self._unscored
+    def chunk(self, count: int, follows: int | None = None) -> Chunk:
+        """With `follows`, it is the decode after the running one, which samples in that row."""
+        start = self.computed + (follows is not None)
+        end, sampling, unscored = start + count, self.request.sampling, self._unscored
         return Chunk(
             self.tokens,
-            self.computed,
+            start,
             end,
             self.block_ids,
             self.prompt_length,
             sampling,
             self._seed,
             score=unscored and range(unscored.start, min(unscored.stop, end)),
-            sample=end == len(self.tokens) and sampling.max_tokens != 0,
+            sample=end >= len(self.tokens) and sampling.max_tokens != 0,
             mask=self._constraint.mask if self._constraint else None,
+            follows=follows,
         )
-
-    def chunk_after(self, row: int) -> Chunk:
-        """The decode after the one that is under way, whose token is that step's pick `row`."""
-        end = self.computed + 2
-        return msgspec.structs.replace(self.chunk(1), start=end - 1, end=end, follows=row)
 
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
         """Take in a computed chunk. There is an output once the sequence has caught up."""

@@ -1,20 +1,17 @@
 """Loads requests' KV through connectors before they reach the scheduler, and exports it."""
 
-import bisect
 import logging
 import math
 from collections import abc
 from concurrent.futures import Future
 from dataclasses import dataclass
-from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from hookspecs import Export, KVConnector, Lease, Load, Metrics, RequestError
+from hookspecs import Export, KVConnector, Load, Metrics, RequestError
 from host.engine.cache import KVCache
 from host.engine.leases import Leases
-from host.engine.scheduler import Scheduler
 from host.engine.sequence import Sequence
 from host.plugins.errors import FAULTS
 from host.worker.orders import Transfer
@@ -27,20 +24,28 @@ GRACE_SECONDS = 2
 
 @dataclass(eq=False)
 class Loading:
-    """A match, from the queue to the end of its lease."""
+    """A match, from the request's arrival to the end of its lease."""
 
     sequence: Sequence
     owner: str
     tokens: int
-    lease: Lease | None = None
     deadline: float = math.inf
     required: bool = False
 
 
+class EndedLoad(NamedTuple):
+    sequence: Sequence
+    tokens: int
+    """How many of its tokens now have their KV, or 0 if the load has failed."""
+    error: RequestError | None = None
+    """Set if the request must fail with its load."""
+
+
 class Transfers:
+    """Talks to the connectors and keeps their leases. The core decides where a request waits."""
+
     def __init__(
         self,
-        scheduler: Scheduler,
         cache: KVCache,
         start: abc.Callable[[Transfer], abc.Sequence[Future[None]]],
         clock: abc.Callable[[], float],
@@ -49,12 +54,10 @@ class Transfers:
         """`start` hands a transfer to every rank, and returns a future for each."""
         self.connectors: dict[str, KVConnector] = {}
         self.leases = Leases(cache)
-        self._scheduler = scheduler
         self._cache = cache
         self._start = start
         self._clock = clock
         self._of: dict[Sequence, Loading] = {}  # Those that their request still waits for.
-        self._queue: list[Loading] = []  # Those that wait for room, by rank.
         self._started: dict[int, Loading] = {}  # By lease.
         self._exporters: dict[int, str] = {}  # The same.
         self._loaded = metrics.counter("kv_loaded_tokens", "Prompt tokens that connectors loaded.")
@@ -81,23 +84,32 @@ class Transfers:
         else:
             self._forget(best)
 
-    def add(self, sequence: Sequence) -> None:
-        if loading := self._of.get(sequence):
-            bisect.insort(self._queue, loading, key=attrgetter("sequence.rank"))
-        else:
-            self._scheduler.add(sequence)
+    def matched(self, sequence: Sequence) -> int:
+        """How many tokens a connector is to load for it. It is 0 once the load has ended."""
+        return self._of[sequence].tokens if sequence in self._of else 0
 
-    def remove(self, sequence: Sequence) -> None:
-        if loading := self._of.get(sequence):
-            self._give_up(loading)
+    def load(self, sequence: Sequence) -> None:
+        """Start loading its match into the blocks that it has been given."""
+        loading = self._of[sequence]
+        lease = self.leases.open(sequence, sequence.computed, loading.tokens)
+        self._started[lease.id] = loading
+        if load := self._ask(loading.owner, "load", Load, sequence, lease):
+            loading.deadline, loading.required = self._clock() + load.timeout_seconds, load.required
+            futures = self._start(Transfer(loading.owner, "load", lease, load.ticket))
         else:
-            self._scheduler.remove(sequence)
+            futures = [failure := Future[None]()]
+            failure.set_exception(RuntimeError("its connector failed"))
+        self.leases.close_after(lease, futures)
 
-    def advance(self, may_start: bool = True) -> dict[Sequence, RequestError]:
-        """Take in what has ended, and start what has room. Returns the requests that failed."""
-        if not (self._queue or self._started or self._exporters):
-            self._scheduler.barrier = None
-            return {}
+    def cancel(self, sequence: Sequence) -> None:
+        """Drop its match, if it has one. A load that has started runs on, under its lease."""
+        if loading := self._of.pop(sequence, None):
+            self._forget(loading)
+
+    def collect(self) -> list[EndedLoad]:
+        """The loads that have succeeded, failed or timed out, and that a request still awaits."""
+        if not (self._started or self._exporters):
+            return []
         ended = []
         for id, why in self.leases.collect().items():
             if id in self._started:
@@ -107,18 +119,7 @@ class Transfers:
                 logger.warning("Plugin %s could not export a prompt's KV: %s", owner, why)
         now = self._clock()
         ended += [(one, "it timed out") for one in self._started.values() if one.deadline <= now]
-        failed = {}
-        for loading, why in ended:
-            if loading.sequence not in self._of:
-                continue  # Its request has moved on.
-            if why is None:
-                self._succeed(loading)
-            elif error := self._fail(loading, why):
-                failed[loading.sequence] = error
-        while may_start and self._queue and self._begin(self._queue[0]):
-            pass
-        self._scheduler.barrier = self._queue[0].sequence.rank if self._queue else None
-        return failed
+        return [self._finish(one, why) for one, why in ended if one.sequence in self._of]
 
     def export(self, sequence: Sequence) -> dict[str, Any]:
         """Offer a computed prompt to the connectors that asked. Returns fields for the reply."""
@@ -135,50 +136,19 @@ class Transfers:
             extensions |= export.extensions
         return extensions
 
-    def _begin(self, loading: Loading) -> bool:
-        """Whether the head of the queue has left it."""
+    def _finish(self, loading: Loading, failure: str | None) -> EndedLoad:
         sequence = loading.sequence
-        if self._cache.cached_tokens(sequence) >= loading.tokens:
-            self._give_up(loading)
-            self._scheduler.add(sequence)
-            return True
-        if not self._scheduler.reserve(sequence, loading.tokens):
-            return False
-        del self._queue[0]
-        loading.lease = lease = self.leases.open(sequence, sequence.computed, loading.tokens)
-        self._started[lease.id] = loading
-        if load := self._ask(loading.owner, "load", Load, sequence, lease):
-            loading.deadline, loading.required = self._clock() + load.timeout_seconds, load.required
-            futures = self._start(Transfer(loading.owner, "load", lease, load.ticket))
-        else:
-            futures = [failure := Future[None]()]
-            failure.set_exception(RuntimeError("its connector failed"))
-        self.leases.close_after(lease, futures)
-        return True
-
-    def _succeed(self, loading: Loading) -> None:
-        self._loaded.inc(loading.tokens - loading.sequence.computed)
-        self._forget(self._of.pop(loading.sequence))
-        self._scheduler.join(loading.sequence, loading.tokens)
-
-    def _fail(self, loading: Loading, why: str) -> RequestError | None:
+        self._forget(self._of.pop(sequence), failure)
+        if failure is None:
+            self._loaded.inc(loading.tokens - sequence.computed)
+            return EndedLoad(sequence, loading.tokens)
         self._failures.inc()
-        self._give_up(loading, why)
-        self._scheduler.add(loading.sequence)
-        problem = f"plugin {loading.owner} could not load the prompt's KV: {why}"
+        problem = f"plugin {loading.owner} could not load the prompt's KV: {failure}"
         logger.warning(
             "%s %s", "Failing a request:" if loading.required else "Recomputing:", problem
         )
-        return RequestError(problem, status=502) if loading.required else None
-
-    def _give_up(self, loading: Loading, failure: str | None = None) -> None:
-        """A read may still write to the blocks, so the lease alone holds them from now on."""
-        del self._of[loading.sequence]
-        if loading.lease:
-            self._scheduler.unreserve(loading.sequence)
-        elif loading in self._queue:
-            self._queue.remove(loading)
-        self._forget(loading, failure)
+        error = RequestError(problem, status=502) if loading.required else None
+        return EndedLoad(sequence, 0, error)
 
     def _forget(self, loading: Loading, failure: str | None = None) -> None:
         for name in self.connectors:

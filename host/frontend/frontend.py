@@ -1,57 +1,32 @@
 """The API process's side of a running engine, shared by the HTTP routes and `LLM`."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import get_args
 
-from hookspecs import ConfigError, Generate, GenerateOutput, GenerateRequest
+from hookspecs import (
+    Generate,
+    GenerateOutput,
+    GenerateRequest,
+    PauseMode,
+    RequestError,
+)
 from hookspecs.metrics import Registry
+from host.common.validation import check, require_sendable
 from host.frontend.defaults import Defaults, read_defaults
 from host.frontend.queue_limit import QueueLimit
 from host.frontend.request_metrics import RequestMetrics
+from host.frontend.submit_barrier import SubmitBarrier
 from host.frontend.template import ChatTemplate
 from host.frontend.tokenizer import Tokenizer
-from host.frontend.validate import Validator
 from host.plugins.errors import blamed_generate
-from host.plugins.manager import PluginContext, Services
+from host.plugins.manager import Services
 from host.runtime.handle import EngineHandle
 from host.runtime.launcher import Launcher
-from host.runtime.messages import CallWorkers, Ready
-from host.worker.orders import Invoke
-
-Listener = Callable[[Mapping[str, Any]], object]
-
-on_admission: ContextVar[Callable[[GenerateRequest], None]] = ContextVar("on_admission")
-"""Told once the task's request has passed every wrapper and check, and what it has become."""
-
-
-class ApiContext(PluginContext):
-    """Implements `hookspecs.ApiContext`."""
-
-    def __init__(self, name: str, services: Services, engine: EngineHandle) -> None:
-        super().__init__(name, services)
-        self.refusal_listeners: list[Listener] = []
-        self.on_refusal = self.refusal_listeners.append
-        self._engine = engine
-
-    async def call_engine(self, name: str, /, **kwargs: object) -> Any:
-        return await self._engine.call(f"{self._name}.{name}", **kwargs)
-
-    async def call_workers(
-        self,
-        name: str,
-        arguments: Mapping[str, object] | None = None,
-        *,
-        timeout: float = 300,  # noqa: ASYNC109
-        drain: bool = False,
-    ) -> list[Any]:
-        order = Invoke(f"{self._name}.{name}", dict(arguments or {}), float(timeout))
-        await self._engine.submit_barrier.between_calls()
-        results: list[Any] = await self._engine.ask(lambda t: CallWorkers(t, order, bool(drain)))
-        return results
+from host.runtime.messages import Pause, Ready
+from host.runtime.validate import Validator
 
 
 class Frontend:
@@ -71,21 +46,33 @@ class Frontend:
         self.backend = ready.backend
         self.summary = ready.summary
         self.model_name = config.served_model_name or config.model
+        self.services = services
         self.plugins = services.plugins
         self.metrics = services.metrics
         self.request_metrics = RequestMetrics(services.metrics)
         self.queue_limit = QueueLimit(config)
         assert config.max_model_len
         self.validator = Validator(ready.vocab_size, config.max_model_len, tokenizer.eos_ids)
-        self.contexts = {name: ApiContext(name, services, engine) for name in self.plugins.names}
-
+        self.submit_barrier = SubmitBarrier()
+        self.on_accepted: dict[str, Callable[[GenerateRequest], None]] = {}
+        """By request id: told when the engine has taken the request, as the wrappers left it."""
         self.generate: Generate = self._submit
-        for name, api in reversed(self.contexts.items()):
-            wrapper = self.plugins.call(name, "host_wrap_generate", api=api, generate=self.generate)
-            if callable(wrapper):
-                self.generate = blamed_generate(name, "its wrapper", wrapper)
-            elif wrapper is not None:
-                raise ConfigError(f"plugin {name}: host_wrap_generate must return a function")
+
+    def wrap(self, plugin: str, wrapper: Generate) -> None:
+        """Make a plugin's wrapper the outermost."""
+        blamed = blamed_generate(plugin, "its wrapper", wrapper)
+
+        def generate(request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
+            self.submit_barrier.hand_to(plugin, request.request_id)
+            return blamed(request)
+
+        self.generate = generate
+
+    async def pause(self, mode: PauseMode) -> None:
+        if mode not in get_args(PauseMode):
+            raise RequestError(f"mode must be abort, wait or keep, not {mode!r}", "mode")
+        await self.submit_barrier.between_calls()
+        await self.engine.ask(lambda ticket: Pause(ticket, mode))
 
     def encode_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenizing takes 150 times a text's size, so a long one's beginning is tried first."""
@@ -97,9 +84,14 @@ class Frontend:
 
     async def _submit(self, request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
         """The one place where a request reaches the engine."""
+        self.submit_barrier.hand_to(None, request.request_id)
         self.engine.require_alive()
-        complete = self.validator.admit(request)
-        accepted = partial(on_admission.get(lambda _: None), request)
+        for name, value in request.extensions.items():
+            require_sendable(name, value)
+        if (length := len(request.prompt_token_ids)) > self.validator.max_model_len:
+            raise self.validator.too_long(length)  # Checking its types would take long.
+        complete = self.validator.validate(check(request))
+        accepted = partial(self.on_accepted.get(request.request_id, lambda _: None), request)
         async with aclosing(self.engine.generate(complete, accepted)) as outputs:
             async for output in outputs:
                 yield output

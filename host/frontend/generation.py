@@ -16,7 +16,7 @@ from hookspecs import (
     TokenLogprobs,
 )
 from host.frontend.detokenizer import Detokenizer, StopStrings
-from host.frontend.frontend import Frontend, on_admission
+from host.frontend.frontend import Frontend
 from host.frontend.reply_parser import PLAIN, Markup, Part, ReplyParser
 from host.frontend.request_metrics import Stopwatch
 from host.frontend.tokenizer import Tokenizer
@@ -73,9 +73,9 @@ class Choice:
         self._first = True
         self._follow(request)
 
-    def admitted(self, request: GenerateRequest) -> None:
-        """Take on what wrappers have changed, unless this is a further request of their own."""
-        if self._first and request.request_id == self.request.request_id:
+    def on_accepted(self, request: GenerateRequest) -> None:
+        """Take on what wrappers have changed."""
+        if self._first:
             self._follow(request)
             self.accepted.set()
 
@@ -164,9 +164,9 @@ class Generation:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        submit_barrier = self._frontend.engine.submit_barrier
+        ids = [choice.request.request_id for choice in self.choices]
         try:
-            async with submit_barrier.submitting() if self.choices[1:] else nullcontext():
+            async with self._frontend.submit_barrier.submitting(ids) if ids[1:] else nullcontext():
                 await self._submit()
         except BaseException:
             await self.__aexit__()
@@ -205,7 +205,8 @@ class Generation:
                 raise self._error
 
     async def _run(self, choice: Choice) -> None:
-        on_admission.set(choice.admitted)
+        request_id = choice.request.request_id
+        self._frontend.on_accepted[request_id] = choice.on_accepted
         watch = Stopwatch(self._frontend.request_metrics, len(choice.request.prompt_token_ids))
         try:
             outputs = self._frontend.generate(choice.request)
@@ -231,6 +232,8 @@ class Generation:
             await self._deltas.put(error)
         else:
             await self._deltas.put(delta)
+        finally:
+            del self._frontend.on_accepted[request_id]
 
 
 def _single(request: GenerateRequest, index: int, number: int) -> GenerateRequest:

@@ -19,7 +19,7 @@ from host.worker.orders import (
     State,
     Transfer,
 )
-from host.worker.step import Chunk, ChunkResult, Pending
+from host.worker.step import Chunk, Pending
 from host.worker.transports import start_transfer
 
 if TYPE_CHECKING:
@@ -37,17 +37,16 @@ class Executor:
         """`settings` are those of plugins that change results."""
         self._worker = worker
         self._links = links
-        self._shield = shield if links else nullcontext
+        self._shield = shield
         self._settings = settings
         self.settle(load=True)
 
-    def run(self, chunks: Sequence[Chunk]) -> Sequence[ChunkResult]:
-        with self._shield():
-            return self._worker.runner.lead(chunks, self._announce)()
-
     def launch(self, chunks: Sequence[Chunk]) -> Pending:
-        """Only for a single rank: the others would not know the tokens that a chunk `follows`."""
-        return self._worker.runner.lead(chunks, self._announce)
+        if not self._links:
+            return self._worker.runner.lead(chunks, self._announce)
+        with self._shield():  # The other ranks wait for this one until the pass has ended.
+            results = self._worker.runner.lead(chunks, self._announce)()
+        return lambda: results
 
     def copy(self, order: Copy) -> None:
         self._announce(order)

@@ -5,12 +5,11 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, get_args
+from typing import Any
 
-from hookspecs import EngineError, GenerateOutput, GenerateRequest, PauseMode, RequestError
+from hookspecs import EngineError, GenerateOutput, GenerateRequest
 from host.plugins.manager import Services
-from host.runtime.messages import Call, Pause, Ready, ToEngine
-from host.runtime.submit_barrier import SubmitBarrier
+from host.runtime.messages import Call, Ready, ToEngine
 
 
 class Inbox(asyncio.Queue[Any]):
@@ -31,7 +30,6 @@ class EngineHandle(ABC):
     def __init__(self) -> None:
         self.failure: str | None = None
         self.failed = asyncio.Event()
-        self.submit_barrier = SubmitBarrier()
         self._loop = asyncio.get_running_loop()
         self._tickets = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
@@ -55,12 +53,6 @@ class EngineHandle(ABC):
 
     async def call(self, name: str, /, **arguments: object) -> Any:
         return await self.ask(lambda ticket: Call(ticket, name, arguments))
-
-    async def pause(self, mode: PauseMode) -> None:
-        if mode not in get_args(PauseMode):
-            raise RequestError(f"mode must be abort, wait or keep, not {mode!r}", "mode")
-        await self.submit_barrier.between_calls()
-        await self.ask(lambda ticket: Pause(ticket, mode))
 
     def require_alive(self) -> None:
         if self.failure:

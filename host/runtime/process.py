@@ -56,7 +56,7 @@ def serve(launch: Launch, shutdown: Shutdown) -> NoReturn:
     executor = Executor(worker, links, shutdown.shield, plugins.deciding_options)
     core = Core(config, worker.layout, executor, time.monotonic, metrics)
     if worker.overlaps:
-        core.overlap(executor.launch)
+        core.enable_overlap()
     heartbeat = Heartbeat(folder, place.world_size)
     for link in links:
         link.on_alive = partial(heartbeat.beat, link.peer)

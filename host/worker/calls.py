@@ -9,7 +9,7 @@ from hookspecs import RequestError
 from host.common.deadline import Abandoned, within
 from host.common.validation import describe, require_shallow, sendable, simplify
 from host.worker.orders import Invoke, Outcome
-from host.worker.weights import Update, applied, require_tied
+from host.worker.weights import Update, Weights, require_tied
 
 logger = logging.getLogger(__name__)
 
@@ -19,13 +19,13 @@ class Calls:
         self.exposed: dict[str, Callable[..., object]] = {}
         self.updates: list[Update] = []  # What the last call applied.
 
-    def invoke(self, order: Invoke) -> Outcome:
+    def invoke(self, order: Invoke, weights: Weights) -> Outcome:
         updates: list[Update] = []
 
         def call() -> Outcome:
-            applied.set(updates)  # Its own list, so that it can load nothing once it is abandoned.
             try:
-                value = self.exposed[order.name](**order.arguments)
+                with weights.collecting(updates):
+                    value = self.exposed[order.name](**order.arguments)
                 value = msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=simplify))
                 require_shallow("the result", value)
                 require_tied(updates)

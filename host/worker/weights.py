@@ -4,10 +4,11 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from threading import Thread, current_thread
 from typing import NamedTuple
 
 import torch
@@ -19,9 +20,6 @@ from host.common.validation import suggest
 from host.models.model import Part, Weight
 from host.ops.memory import ALIGNMENT
 from host.worker.checkpoint import Checkpoint, check_values, spell
-
-applied: ContextVar[list["Update"]] = ContextVar("applied")
-"""Collects the updates that the current hook or call wants loaded."""
 
 
 def _bytes(tensor: Tensor) -> memoryview:
@@ -47,6 +45,8 @@ class Weights:
         self.naming = naming
         self.weight_shapes = weight_shapes
         self.digests: dict[str, bytes] = {}
+        self._caller: Thread | None = None  # The thread of the latest hook or call.
+        self._applied: list[Update] = []
         self.parts: dict[str, dict[str, Part]] = {}
         """For each name that a tensor may have, the weights in it."""
         for name in [*places, *twins]:
@@ -80,13 +80,29 @@ class Weights:
         ]
         return xxhash.xxh3_128_hexdigest(b"".join(self.digests[name] for name in names))
 
+    @contextmanager
+    def collecting(self, updates: list["Update"]) -> Iterator[None]:
+        """Add to `updates` those that this thread applies. An abandoned call can then load none."""
+        self._caller, self._applied = current_thread(), updates
+        try:
+            yield
+        finally:
+            if self._applied is updates:
+                self._caller, self._applied = None, []
+
+    @property
+    def applied(self) -> list["Update"]:
+        if self._caller is not current_thread():
+            raise RuntimeError("weights can be loaded only on the thread of a hook or a call")
+        return self._applied
+
     def new_update(self) -> "Update":
         return Update(self)
 
     def load_weights(
         self, weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
     ) -> set[str]:
-        earlier = applied.get([])  # One file serves a call that loads a tensor at a time.
+        earlier = self.applied  # One file serves a call that loads a tensor at a time.
         update, names = Update(self, earlier[-1].spool if earlier else None), set()
         for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
             update.add(name, tensor)
@@ -151,9 +167,7 @@ class Update:
             raise RequestError(str(error)) from None
 
     def apply(self) -> None:
-        if (updates := applied.get(None)) is None:
-            raise RuntimeError("weights can be loaded only on the thread of a hook or a call")
-        updates.append(self)
+        self.weights.applied.append(self)
 
     def load(self) -> None:
         """Only one tensor is mapped at a time, so the file never counts as a second copy."""

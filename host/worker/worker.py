@@ -30,7 +30,7 @@ from host.worker.loading import load_model
 from host.worker.profiling import profile_step
 from host.worker.runner import Runner
 from host.worker.transports import open_transports
-from host.worker.weights import applied, require_tied
+from host.worker.weights import require_tied
 
 
 class WorkerContext(PluginContext):
@@ -132,7 +132,7 @@ class Worker:
                 self.runner.copy(order)
                 return None
             case orders.Invoke():
-                return self._calls.invoke(order)
+                return self._calls.invoke(order, self._weights)
             case orders.Settle(load):
                 updates, self._calls.updates = self._calls.updates, []
                 for update in updates if load else []:
@@ -163,14 +163,11 @@ class Worker:
 
     def _announce_model(self) -> None:
         """The weights that plugins apply here are loaded by the first `Settle`."""
-        token = applied.set(self._calls.updates)
-        try:
+        with self._weights.collecting(self._calls.updates):
             for name in self._contexts:
                 self._call(name, "host_model_loaded", model=self._weights)
                 with blame(name, "host_model_loaded"):
                     require_tied(self._calls.updates)
-        finally:
-            applied.reset(token)
 
     def _least(self, wanted: int) -> int:
         return min(map(int, self._ranks.gather(torch.tensor([wanted]))))

@@ -22,7 +22,8 @@ class Queue:
 
     def __init__(self, rig):
         self.rig, self.waiting, self.picked, self.ahead = rig, [], [], 0
-        rig.core.overlap(self.launch)
+        rig.launch = self.launch
+        rig.core.enable_overlap()
 
     def launch(self, chunks):
         self.ahead += chunks[0].follows is not None
@@ -172,7 +173,7 @@ def padded(monkeypatch, tiny_checkpoint):
             for name, value in like_a_gpu.items():
                 patch.setattr(NativeOps, name, value)
             engine = Engine(tiny_checkpoint(family), **options)
-        engine.core.overlap(engine.executor.launch)
+        engine.core.enable_overlap()
         return engine
 
     return SimpleNamespace(engine=make, sizes=sizes)

@@ -22,7 +22,7 @@ def install(folder, name, source, entry=None, metadata=None):
     (info := folder / f"{name}-1.0.dist-info").mkdir()
     (info / "METADATA").write_bytes(metadata or f"Name: {name}\nVersion: 1.0\n".encode())
     entry = entry or f"{name} = plugin_{name}:P"
-    (info / "entry_points.txt").write_text(f"[host.plugins.manager]\n{entry}\n")
+    (info / "entry_points.txt").write_text(f"[host.plugins]\n{entry}\n")
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """The core on a fake clock, with a worker that needs no model."""
 
 from collections import Counter
+from functools import partial
 
 from hookspecs import CacheGroup, CacheLayout, Config, StepPlan, TokenLogprobs
 from hookspecs.metrics import Registry
@@ -31,6 +32,9 @@ class Rig:
         self.plan = plan or (lambda view: StepPlan())
         self.observe = self.reports.append
         self.core.planner.use(self, "the test")
+
+    def launch(self, chunks):
+        return partial(self.run, chunks)
 
     def run(self, chunks):
         assert 0 < len(chunks) <= self.config.max_num_seqs

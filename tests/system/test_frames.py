@@ -104,7 +104,6 @@ def test_senseless_messages_are_refused_to_their_sender(peer):
     outside = peer.vocab_size
     requests = [
         request([], max_tokens=1),
-        request([5], max_tokens=None),
         request([5], max_tokens=CONTEXT),
         request([-1], max_tokens=1),
         request([outside], max_tokens=1),
@@ -122,6 +121,8 @@ def test_senseless_messages_are_refused_to_their_sender(peer):
     ]:
         peer.send(Abort(message.ticket), message)
         assert peer.outcome(message.ticket).status == 500, message
+    peer.send(Add(ticket := next(peer.tickets), request([5], max_tokens=None)))
+    assert len(peer.outcome(ticket)) == CONTEXT - 1
     assert peer.generate() == peer.expected
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from host.frontend.frontend import Listener
+from host.frontend.context import Listener
 from host.plugins.errors import FAULTS
 
 logger = logging.getLogger(__name__)

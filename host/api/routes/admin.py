@@ -26,7 +26,7 @@ def admin_routes(frontend: Frontend) -> APIRouter:
     @router.post("/pause")
     async def pause(request: Request) -> Response:
         query = convert(dict(request.query_params), PauseQuery, strict=False)
-        await frontend.engine.pause("wait" if query.wait_for_inflight_requests else query.mode)
+        await frontend.pause("wait" if query.wait_for_inflight_requests else query.mode)
         if query.clear_cache:
             await frontend.engine.call("reset_prefix_cache")
         return json_response({"status": "paused"})

@@ -1,7 +1,6 @@
 """Paged attention, in the form in which transformers calls an attention function."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +31,15 @@ class Mask(NamedTuple):
     window: int | None
 
 
-attend: ContextVar[Callable[[Call, Tensor], Tensor]] = ContextVar("attend")
-"""Is given each layer's call in turn, with its rows of queries, keys and values."""
+class Dispatch:
+    """transformers gives its attention function only the calling module, so each holds this."""
+
+    attend: Callable[[Call, Tensor], Tensor]
+    """Is given each layer's call in turn, with its rows of queries, keys and values."""
+
+    def __init__(self, network: Any) -> None:
+        for module in network.modules():
+            module.hookhost_dispatch = self
 
 
 def _mask(local_size: int | None = None, use_vmap: bool = False, **_: object) -> Mask:
@@ -65,7 +71,7 @@ def _attention(
 
     heads = torch.cat([query, key, functional.pad(value, (0, dim - value_dim))], dim=1)
     call = Call(query.shape[1], key.shape[1], dim, attention_mask.window, scaling)
-    out = attend.get()(call, heads[0].transpose(0, 1).flatten(1).contiguous())
+    out = module.hookhost_dispatch.attend(call, heads[0].transpose(0, 1).flatten(1).contiguous())
     return out.view(1, len(out), -1, dim)[..., :value_dim].contiguous(), None
 
 

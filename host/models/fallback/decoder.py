@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hookspecs import ConfigError
-from host.models.fallback.attention import IMPLEMENTATION, Call, attend
+from host.models.fallback.attention import IMPLEMENTATION, Call, Dispatch
 from host.models.fallback.network import Unsupported, make_network, place_weights, refusing
 from host.models.model import Builder, StateGroup
 from host.ops.interface import AttentionLayer, PagedBatch
@@ -31,6 +31,7 @@ class Decoder:
             )
         with refusing(self._model_type):
             self._network = make_network(raw)
+            self._dispatch = Dispatch(self._network)
             self._body = self._network.get_decoder()
             self._run_body = self._body.forward
             place_weights(self._network, tied, build)
@@ -59,13 +60,10 @@ class Decoder:
 
     def _run(self, ids: Tensor, positions: Tensor, each: Callable[[Call, Tensor], Tensor]) -> Any:
         ids, positions = ids.to(self._ops.device), positions.to(self._ops.device)
-        token = attend.set(each)
-        try:
-            return self._run_body(
-                input_ids=ids[None].long(), position_ids=positions[None], use_cache=False
-            )
-        finally:
-            attend.reset(token)
+        self._dispatch.attend = each
+        return self._run_body(
+            input_ids=ids[None].long(), position_ids=positions[None], use_cache=False
+        )
 
     @torch.inference_mode()
     def _prepare(self) -> None:

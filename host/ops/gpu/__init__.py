@@ -34,6 +34,7 @@ class TritonOps(ReferenceOps):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._rounds = True
         if device == CPU:
             self.name, processors = "triton (interpreted)", 2
         else:
@@ -67,16 +68,16 @@ class TritonOps(ReferenceOps):
 
     @contextmanager
     def unrounded(self) -> Iterator[None]:
-        token = linear.rounding.set(False)
+        self._rounds = False
         try:
             yield
         finally:
-            linear.rounding.reset(token)
+            self._rounds = True
 
     def linear(
         self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
     ) -> Linear:
-        return linear.DeviceLinear(self.device, inputs, parts, dtype, gate)
+        return linear.DeviceLinear(self.device, inputs, parts, dtype, gate, lambda: self._rounds)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return rows.normalize(torch.empty(x.shape, device=x.device), x, norm)

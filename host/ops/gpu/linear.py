@@ -1,7 +1,6 @@
 """Matmuls, by cuBLAS: inputs are rounded to the weights' type, and sums are float32."""
 
-from collections.abc import Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -9,9 +8,6 @@ from torch import Tensor
 
 from host.ops.gpu import rows
 from host.ops.interface import Gate, Norm
-
-rounding = ContextVar("rounding", default=True)
-"""Without it, inputs stay float32, and each matmul makes a float32 copy of its matrix."""
 
 
 class DeviceLinear:
@@ -24,7 +20,10 @@ class DeviceLinear:
         parts: Sequence[int],
         dtype: torch.dtype,
         gate: Gate | None,
+        rounds: Callable[[], bool],
     ) -> None:
+        """Unless it `rounds`, inputs stay float32, and each matmul copies its matrix to float32."""
+        self._rounds = rounds
         self._device, self._dtype, self._gate = device, dtype, gate
         self._inputs, self._parts = inputs, list(parts)
         self._bias: Tensor | None = None
@@ -43,7 +42,7 @@ class DeviceLinear:
         self._bias.split(self._parts)[part].copy_(bias)
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
-        dtype = self._dtype if rounding.get() else torch.float32
+        dtype = self._dtype if self._rounds() else torch.float32
         if norm:
             x = rows.normalize(torch.empty(x.shape, dtype=dtype, device=x.device), x, norm)
         out = _multiply(x.to(dtype), self._weight.to(dtype), dtype if self._gate else torch.float32)

@@ -30,7 +30,7 @@ from host.plugins.manager import PluginContext, Plugins, Services
 from host.plugins.settings import Settings
 from host.runtime.service import start_policy
 from host.worker.orders import Copy, Transfer
-from host.worker.step import Chunk, ChunkResult
+from host.worker.step import Chunk, ChunkResult, Pending
 
 BLOCK_TOKENS = 32
 """The kernels' own, whose module needs torch."""
@@ -42,7 +42,7 @@ def cache_tokens(config: Config) -> int:
 
 
 class Simulation:
-    """Implements `host.engine.core.Executor`. Each reply repeats its prompt's first token."""
+    """Implements `host.engine.step.Executor`. Each reply repeats its prompt's first token."""
 
     def __init__(self, config: Config, costs: Costs, seed: int) -> None:
         self.now = 0.0
@@ -85,9 +85,9 @@ class Simulation:
             self.step()
         self.now = max(self.now, moment)
 
-    def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+    def launch(self, chunks: Sequence[Chunk]) -> Pending:
         self.now += self._costs.draw_seconds([(c.start, c.end) for c in chunks], self._chance)
-        return [ChunkResult(chunk.tokens[0] if chunk.sample else None) for chunk in chunks]
+        return lambda: [ChunkResult(chunk.tokens[0] if chunk.sample else None) for chunk in chunks]
 
     def copy(self, order: Copy) -> None:
         raise EngineError("a simulation has no recurrent state")

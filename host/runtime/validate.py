@@ -1,4 +1,4 @@
-"""The last check before the engine: what passes here cannot harm it."""
+"""Validates a request against the model. What passes here cannot harm the engine."""
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
@@ -6,22 +6,20 @@ from dataclasses import dataclass
 import msgspec
 
 from hookspecs import GenerateRequest, RequestError
-from host.common.validation import check, require_sendable
 
 
 @dataclass(frozen=True)
 class Validator:
     vocab_size: int
     max_model_len: int
-    eos_ids: Set[int]
+    eos_ids: Set[int] = frozenset()
 
-    def admit(self, request: GenerateRequest) -> GenerateRequest:
-        """The request as the engine needs it: with `max_tokens`, and all of its stop tokens."""
-        for name, value in request.extensions.items():
-            require_sendable(name, value)
-        if len(request.prompt_token_ids) > self.max_model_len:  # Checking it would take long.
-            raise self.too_long(len(request.prompt_token_ids))
-        request = check(request)
+    def validate(self, request: GenerateRequest) -> GenerateRequest:
+        """The request as the engine needs it: with `max_tokens`, and all of its stop tokens.
+
+        The API process calls it for each client. The engine calls it again on what it receives,
+        where a failure is a bug. Both have checked the fields' types by then.
+        """
         sampling = request.sampling
         if not request.prompt_token_ids:
             raise RequestError("the prompt is empty", "prompt")
