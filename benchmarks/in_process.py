@@ -6,7 +6,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hookspecs.metrics import Registry
+from host.common.model_files import read_json
 from host.engine.core import Core
+from host.plugins.claims import claims_of, with_claimants
 from host.plugins.manager import Plugins, Services
 from host.plugins.settings import Settings
 from host.runtime.executor import Executor
@@ -18,9 +20,11 @@ class InProcess:
         """Plugins get only their workers' hooks, and need a `with` block."""
         from host.worker.worker import Worker  # It brings torch.
 
+        named = bool(settings.plugins)
+        settings = with_claimants(settings, claims_of(read_json(folder / "config.json")))
         self.metrics, self.failures = Registry("host"), []
         with ExitStack() as stack:
-            temp = Path(stack.enter_context(TemporaryDirectory())) if settings.plugins else None
+            temp = Path(stack.enter_context(TemporaryDirectory())) if named else None
             services = Services(
                 settings.config,
                 Plugins(settings),
@@ -34,6 +38,7 @@ class InProcess:
             self.core = Core(
                 worker.config, worker.layout, self.executor, time.monotonic, self.metrics
             )
+            self.core.logits_processors = worker.logits_processors
             self._teardown = stack.pop_all()
 
     def __enter__(self):

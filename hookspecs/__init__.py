@@ -1,8 +1,18 @@
 """The plugin API of hookhost. A plugin imports this package, and never `host`."""
 
 from hookspecs.backend import Backend, BackendInfo
+from hookspecs.chat import ChatOutput, Part, Usage
 from hookspecs.config import Config
-from hookspecs.context import ApiContext, Context, EngineContext, Metrics, PauseMode, WorkerContext
+from hookspecs.context import (
+    ApiContext,
+    Context,
+    EngineContext,
+    Metrics,
+    PauseMode,
+    Tokenizer,
+    WorkerContext,
+)
+from hookspecs.decoding import LogitsProcessor
 from hookspecs.embeddings import EmbeddingProvider, TableSpec
 from hookspecs.errors import ConfigError, EngineError, RequestError
 from hookspecs.generate import (
@@ -34,6 +44,7 @@ __all__ = [
     "BackendInfo",
     "CacheGroup",
     "CacheLayout",
+    "ChatOutput",
     "Config",
     "ConfigError",
     "Context",
@@ -50,9 +61,11 @@ __all__ = [
     "KVTransport",
     "Lease",
     "Load",
+    "LogitsProcessor",
     "Metrics",
     "Model",
     "Options",
+    "Part",
     "PauseMode",
     "Plugin",
     "RequestError",
@@ -66,6 +79,8 @@ __all__ = [
     "StructuredOutputs",
     "TableSpec",
     "TokenLogprobs",
+    "Tokenizer",
+    "Usage",
     "WeightUpdate",
     "WorkerContext",
     "hookimpl",

@@ -19,15 +19,15 @@ class EngineConfig(Options, frozen=True):
     ] = DEFAULT_MODEL
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
-        option("The weights' type; auto keeps the checkpoint's.", changes_results=True),
+        option("The weights' dtype; auto keeps the checkpoint's.", changes_results=True),
     ] = "auto"
     quantization: Annotated[
         Literal["int8"] | None,
-        option("Round the matrices to 8 bits as they load, for the CPU.", changes_results=True),
+        option("Quantize the weights as they load. CPU only.", changes_results=True),
     ] = None
     generation_config: Annotated[
         Literal["auto", "none"],
-        option("auto takes requests' defaults from the model's generation_config.json."),
+        option("auto takes sampling defaults from the model's generation_config.json."),
     ] = "auto"
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
@@ -43,47 +43,50 @@ class EngineConfig(Options, frozen=True):
     ] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        option("Compute threads of each rank. Default: its share of the usable cores."),
+        option("Compute threads per rank. Default: its share of the usable cores."),
     ] = None
     max_model_len: Annotated[
         Count | None,
-        option("Most tokens in a prompt and its reply. Default: the model's, or the cache's size."),
+        option("The context length. Default: the model's, or the KV cache's size if less."),
     ] = None
-    max_num_seqs: Annotated[Count, option("Most requests that run at once.")] = 128
-    max_num_batched_tokens: Annotated[Count, option("Most tokens that one step computes.")] = 512
+    max_num_seqs: Annotated[Count, option("The limit on running requests.")] = 128
+    max_num_batched_tokens: Annotated[Count, option("The token budget of one step.")] = 512
     kv_cache_tokens: Annotated[
         Count | None,
         option(
-            "Size of the KV cache. Default: 4 GiB's worth, or half of the free memory; "
-            "on a GPU, what is free."
+            "Size of the KV cache, in tokens. "
+            "Default: as many as fit in 4 GiB, or in half of the free memory if that is less. "
+            "On a GPU, all that fit."
         ),
     ] = None
     recurrent_states: Annotated[
         Annotated[int, Meta(ge=2, lt=2**31)] | None,
         option(
-            "States that a recurrent model keeps, for running requests and as checkpoints. "
-            "Default: --max-num-seqs and 2 GiB's worth, or a quarter of the free memory."
+            "A hybrid model's recurrent states: one per running request, and the rest as "
+            "checkpoints for prefix caching. "
+            "Default: --max-num-seqs plus as many as fit in 2 GiB, "
+            "within a quarter of the free memory."
         ),
     ] = None
     enable_prefix_caching: Annotated[bool, option("Reuse the KV of prompts seen before.")] = True
     session_ttl: Annotated[
         Annotated[float, Meta(ge=0)],
-        option("Seconds after a session's last request for which its KV is evicted last."),
+        option("Seconds for which an idle session's KV blocks are evicted last."),
     ] = 300.0
-    max_sessions: Annotated[Count, option("Most sessions; beyond it, the oldest ends.")] = 4096
+    max_sessions: Annotated[Count, option("The limit on open sessions.")] = 4096
     tensor_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=1024)],
-        option("Ranks that share the model, each a process with a slice.", changes_results=True),
+        option("The number of ranks to shard the model across.", changes_results=True),
     ] = 1
-    nnodes: Annotated[Count, option("Machines that the ranks are spread over.")] = 1
+    nnodes: Annotated[Count, option("The number of nodes that run ranks.")] = 1
     node_rank: Annotated[
-        Annotated[int, Meta(ge=0)], option("This machine's number. Only number 0 serves requests.")
+        Annotated[int, Meta(ge=0)], option("This node's number. Only node 0 serves HTTP.")
     ] = 0
     master_addr: Annotated[
-        Text, option("With --nnodes, the address of machine 0 that the others reach.")
+        Text, option("With --nnodes, the address at which the others reach node 0.")
     ] = "127.0.0.1"
     master_port: Annotated[
-        Annotated[int, Meta(ge=1, le=65535)], option("With --nnodes, the port where they meet.")
+        Annotated[int, Meta(ge=1, le=65535)], option("With --nnodes, node 0's rendezvous port.")
     ] = 29501
 
 
@@ -97,24 +100,22 @@ class Config(EngineConfig, frozen=True):
     served_model_name: Annotated[
         Text | None, option("The model's name in the API. Default: as it was given.")
     ] = None
-    api_key: Annotated[
-        Text | None, option("Require this bearer token on every route but /health.")
-    ] = None
+    api_key: Annotated[Text | None, option("Require this key on every route but /health.")] = None
     admin: Annotated[bool, option("Serve the routes that inspect or change the server.")] = False
     allowed_origins: Annotated[
         tuple[Text, ...], option("Origins whose web pages may call the server, or * for all.")
     ] = ()
-    max_body_mb: Annotated[Count, option("Most MiB in a request's body.")] = 16
+    max_body_mb: Annotated[Count, option("The maximum size of a request's body, in MiB.")] = 16
     max_queued_requests: Annotated[
         Annotated[int, Meta(ge=0, lt=2**31)],
-        option("Most open requests beyond --max-num-seqs; further ones get a 429."),
+        option("The limit on open requests beyond --max-num-seqs. More get a 429."),
     ] = 4096
     response_store_mb: Annotated[
         Count, option("MiB of responses kept for previous_response_id; the oldest go first.")
     ] = 64
     metrics_prefix: Annotated[
         Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")],
-        option("What stands before the colon in every metric's name."),
+        option("The prefix of metric names, before the colon."),
     ] = "host"
     shutdown_timeout: Annotated[
         Annotated[float, Meta(ge=0, le=86400)],
@@ -122,5 +123,8 @@ class Config(EngineConfig, frozen=True):
     ] = 25.0
     health_timeout: Annotated[
         Annotated[float, Meta(ge=1, le=86400)],
-        option("Seconds without progress, as in one step, after which /health fails."),
+        option("/health fails after this many seconds without engine progress."),
     ] = 20.0
+    auto_plugins: Annotated[
+        bool, option("Also load the installed plugins that claim the model, without --plugins.")
+    ] = True

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from hookspecs.chat import ChatOutput
 from hookspecs.config import Config
+from hookspecs.generate import GenerateOutput, GenerateRequest, SamplingParams
+from hookspecs.scheduling import StepReport
 
 if TYPE_CHECKING:
     import torch
+    from fastapi import Request, Response
     from prometheus_client import Counter, Gauge, Histogram
 
 PauseMode = Literal["abort", "wait", "keep"]
@@ -56,7 +60,61 @@ class Context(Protocol):
         """
 
 
+class Tokenizer(Protocol):
+    """The model's. Any thread may call it, and a long text should go to `asyncio.to_thread`."""
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens are spelt out."""
+
+
 class ApiContext(Context, Protocol):
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
+        """Stream a request's tokens, as `/v1/completions` would. Its `n` must be 1.
+
+        It passes the queue limit, every plugin's wrapper and validation, any of which may raise
+        `RequestError`. Closing the stream aborts it. The host makes `request_id` unique with a
+        suffix. Within a wrapper, call the `generate` that the hook was given instead.
+        """
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        sampling: SamplingParams | None = None,
+        *,
+        fields: Mapping[str, Any] | None = None,
+        id_prefix: str = "chat-",
+    ) -> AsyncGenerator[ChatOutput]:
+        """Stream one reply as `/v1/chat/completions` would, with reasoning and calls parsed.
+
+        `messages` and `tools` have that route's JSON shapes, and `fields` are any others of its
+        body, such as `tool_choice` or `session_id`. They override `sampling`, without which the
+        model's defaults apply. `n` above 1 and logprobs are refused.
+
+        It is checked and aborted as `generate` is, and a `RequestError` names that route's field.
+        """
+
+    async def read_body(self, request: Request) -> dict[str, Any]:
+        """In a route: the JSON object, read with the limits and errors of the host's own routes.
+
+        Null fields are dropped, `model` is checked, and the session headers become fields.
+        """
+
+    def reply(
+        self, chunks: AsyncGenerator[bytes], *, stream: bool, summary: Callable[[], str] = str
+    ) -> Response:
+        """In a route: a response that closes `chunks` as soon as the client disconnects.
+
+        The chunks are one JSON body, or with `stream`, server-sent events. An exception becomes an
+        error response, unless a stream has yielded: then yield an error event first, and raise.
+        `summary` is added to the request's log line at the end, so keep the client's text out.
+        """
+
     async def call_engine(self, name: str, /, **kwargs: object) -> Any:
         """Call what this plugin exposed in the engine. Values travel as MessagePack.
 
@@ -87,6 +145,12 @@ class ApiContext(Context, Protocol):
 class EngineContext(Context, Protocol):
     def expose(self, name: str, function: Callable[..., object]) -> None:
         """Let this plugin's `call_engine` call `function`. It runs between two steps."""
+
+    def on_step(self, listener: Callable[[StepReport], object]) -> None:
+        """Call `listener` after every step, on the engine's thread, so keep it quick.
+
+        Any number of plugins may listen. An exception is logged once, and the engine goes on.
+        """
 
     def clock(self) -> float:
         """Seconds on the clock of arrival times and step reports. Use no other."""

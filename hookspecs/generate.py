@@ -90,12 +90,12 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
-    """The model's odds at one position."""
+    """The logprobs at one position."""
 
     logprob: float
-    """Of the token that stands there."""
+    """Of the actual token at that position."""
     rank: int
-    """1 if no token is likelier."""
+    """1 for the most likely token."""
     top: Sequence[tuple[int, float]] = ()
     """The likeliest tokens as (id, logprob), best first."""
 

@@ -1,27 +1,42 @@
 """Every hook. A plugin implements those it needs, with any subset of their arguments.
 
-Plugins are called in the order of `--plugins`. Unless a hook says otherwise, an exception stops
-the start-up with a message that names the plugin.
+Plugins are called in the order of `--plugins`, and then those that a claim activated. Unless a
+hook says otherwise, an exception stops the start-up with a message that names the plugin.
 """
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hookspecs.backend import Backend
 from hookspecs.config import Config
 from hookspecs.context import ApiContext, EngineContext, WorkerContext
+from hookspecs.decoding import LogitsProcessor
 from hookspecs.embeddings import EmbeddingProvider, TableSpec
 from hookspecs.generate import Generate
 from hookspecs.kv import CacheLayout, KVConnector, KVTransport
+from hookspecs.models import ModelConfig
 from hookspecs.plugin import hookspec
 from hookspecs.scheduling import SchedulingPolicy
 from hookspecs.weights import Model
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
+    from starlette.types import ASGIApp
     from torch import Tensor
+
+
+@hookspec
+def host_command(name: str, argv: list[str]) -> int:
+    """The `host` command, for a plugin that claims `command.NAME`. Since API 1.1.
+
+    Run `host NAME ARGV...` and return its exit status. No other hook runs, and
+    the plugin has its default options. `ConfigError` prints one line and exits with status 1. The
+    first line of the class's docstring describes the command in `host --help`. The host's own
+    commands cannot be replaced.
+    """
+    raise NotImplementedError
 
 
 @hookspec
@@ -46,6 +61,19 @@ def host_routes(api: ApiContext) -> APIRouter | None:
 
 
 @hookspec
+def host_middleware(api: ApiContext, app: ASGIApp) -> ASGIApp | None:
+    """API process, once, after `host_routes`. Return an ASGI app that wraps `app`. Since API 1.1.
+
+    It sees every HTTP and WebSocket request that has passed `--api-key`, `/health` included, but
+    no lifespan. The first plugin listed is outermost. It may raise `RequestError` to refuse, and
+    any other exception harms only that request. `app` answers its own errors with a response.
+
+    Generate wrappers run in a copy of the request's `contextvars` context, so a `ContextVar` can
+    tell them who is calling.
+    """
+
+
+@hookspec
 def host_llm_methods(api: ApiContext) -> Mapping[str, Callable[..., Awaitable[object]]] | None:
     """In a script, once, in place of `host_routes`. Each function becomes a method of `LLM`."""
 
@@ -57,6 +85,8 @@ def host_wrap_generate(api: ApiContext, generate: Generate) -> Generate | None:
     The first plugin listed is outermost, so it is asked last. The wrapper may change the request,
     and the reply then follows the changed one; a further request of its own needs another
     `request_id`. It may raise `RequestError` to refuse; any exception harms only that request.
+
+    `generate` leads only through the later plugins' wrappers. A route must use `api.generate`.
     """
 
 
@@ -77,6 +107,17 @@ def host_kv_connector(
     """Engine core, once, after `host_scheduling_policy`. Any number of plugins may answer.
 
     `handshakes` are of this plugin's transports, in the order of the ranks.
+    """
+
+
+@hookspec
+def host_model_family(worker: WorkerContext, raw_config: Mapping[str, Any]) -> ModelConfig | None:
+    """Each worker, before its other hooks. Return the family for this config.json. Since API 1.1.
+
+    None declines, and `ConfigError` refuses the model. Named plugins are asked first, then the
+    host's and the bundled families, then those that claim `model_type.TYPE`, and last the
+    transformers fallback. Two answers of one rank are an error. The name and version of the
+    package that answers become part of the KV fingerprint, unless it is bundled.
     """
 
 
@@ -102,6 +143,15 @@ def host_embedding_provider(worker: WorkerContext, table: TableSpec) -> Embeddin
 @hookspec
 def host_model_loaded(worker: WorkerContext, model: Model) -> None:
     """Each worker, after the weights have loaded and before the KV cache is sized."""
+
+
+@hookspec
+def host_logits_processor(worker: WorkerContext) -> LogitsProcessor | None:
+    """Rank 0's worker, which alone samples, after `host_model_loaded`. Since API 1.1.
+
+    Any number of plugins may answer, and their processors apply in their order. On a GPU, steps
+    are not overlapped while a request that a processor wants is decoding.
+    """
 
 
 @hookspec

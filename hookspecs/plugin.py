@@ -6,7 +6,7 @@ import pluggy
 
 from hookspecs import options
 
-API_VERSION = (1, 0)
+API_VERSION = (1, 1)
 """(major, minor). A minor version only adds."""
 
 hookspec = pluggy.HookspecMarker("host")
@@ -15,6 +15,9 @@ hookimpl = pluggy.HookimplMarker("host")
 
 class Plugin:
     """What an entry point in the group `host.plugins` names.
+
+    To load without `--plugins`, list the class in the group `host.claims` too, under the name
+    `model_type.TYPE`, `quant_method.METHOD` or `command.NAME`.
 
     Each process builds its own instance, so `__init__` does no I/O: that belongs in hooks.
     The first line of the docstring is the plugin's summary in `host plugins`.

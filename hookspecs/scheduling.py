@@ -1,4 +1,4 @@
-"""What a scheduling policy sees and says. A policy advises; the host decides."""
+"""The inputs and outputs of a scheduling policy. The policy advises, and the host decides."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, Protocol
@@ -52,7 +52,7 @@ class SchedulerView(Protocol):
 
     @property
     def prefills(self) -> Sequence[RequestView]:
-        """Begun and waiting alike, and preempted or parked requests until they have caught up."""
+        """Running and waiting prompts, and preempted or parked requests that must be recomputed."""
 
     @property
     def begun(self) -> Sequence[RequestView]:

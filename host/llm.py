@@ -1,4 +1,4 @@
-"""The engine in a script."""
+"""Offline inference."""
 
 import asyncio
 import os
@@ -23,7 +23,8 @@ from hookspecs import (
     SamplingParams,
 )
 from hookspecs.config import DEFAULT_MODEL, EngineConfig
-from host.common.validation import convert, to_plain
+from hookspecs.validation import convert
+from host.common.validation import to_plain
 from host.frontend.bodies import new_id
 from host.frontend.context import ApiContext, start_plugins
 from host.frontend.conversation import Chat
@@ -41,8 +42,9 @@ Prompts: Any = str | list[str | int | list[int]]
 Conversation = Sequence[Mapping[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
-REQUEST_FIELDS = ("priority", "cache_salt", "session_id", "session_final")
-SERVER_ONLY = set(Config.__struct_fields__) - set(EngineConfig.__struct_fields__) | {"node_rank"}
+REQUEST_FIELDS = ("priority", "cache_salt", "session_id", "session_final", "extensions")
+SHARED_OPTIONS = {*EngineConfig.__struct_fields__, "auto_plugins"} - {"node_rank"}
+SERVER_ONLY = set(Config.__struct_fields__) - SHARED_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class LLM:
         """Continue texts or lists of token ids, all at once, with a result for each.
 
         `sampling_params` is one for all, or one for each. Keywords replace its fields, or set the
-        requests' `priority`, `cache_salt`, `session_id` or `session_final`.
+        requests' `priority`, `cache_salt`, `session_id`, `session_final` or `extensions`.
         """
         many = convert(to_plain(prompts), Prompts)
         if isinstance(many, str) or (many and isinstance(many[0], int)):
@@ -144,7 +146,7 @@ class LLM:
         return self._run(tokens, each, changes, [prompt.markup for prompt in prompts])
 
     def end_session(self, session_id: str) -> bool:
-        """Stop favouring a session's KV. Returns whether there was such a session."""
+        """Stop protecting a session's KV from eviction. Returns whether the session existed."""
         return bool(self._await(self._frontend.engine.call, "end_session", session_id=session_id))
 
     def pause(self, mode: PauseMode = "abort") -> None:
@@ -217,7 +219,8 @@ class LLM:
             )
             for prompt, params in zip(prompts, each, strict=True)
         ]
-        choices = iter(self._await(_collect, Generation(self._frontend, requests, markups)))
+        generation = Generation(self._frontend, requests, markups, limited=False)
+        choices = iter(self._await(_collect, generation))
         return [self._result(r, [next(choices) for _ in range(r.sampling.n)]) for r in requests]
 
     def _result(self, request: GenerateRequest, choices: list[Delta]) -> RequestOutput:

@@ -5,6 +5,9 @@ import sys
 import time
 import traceback
 from functools import partial
+from tempfile import TemporaryDirectory
+
+from gpu_check import checkout
 
 
 def main():
@@ -51,4 +54,6 @@ def passes(name, check):
     return True
 
 
-main()
+with TemporaryDirectory() as folder:
+    checkout.register(folder)
+    main()

@@ -1,9 +1,8 @@
-"""The core and a worker in this process, with dummy weights. It needs no installed package."""
+"""The core and a worker in this process, with dummy weights."""
 
 import json
 import random
 import time
-from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,24 +10,19 @@ from tempfile import TemporaryDirectory
 from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from host.engine.core import Core
+from host.plugins.claims import claims_of, with_claimants
 from host.plugins.manager import Plugins, Services
 from host.plugins.settings import build_settings
+from host.runtime.executor import Executor
 from host.worker.orders import Place
 from host.worker.worker import Worker
-
-
-class Executor:
-    """Of one rank with no plugin. The server's needs the version of the installed package."""
-
-    def __init__(self, worker):
-        self.launch = partial(worker.runner.lead, announce=lambda _: None)
-        self.copy, self.transfer = worker.obey, None
 
 
 class Engine:
     def __init__(self, config, **options):
         """`config` is the content of a config.json."""
         settings = build_settings({"load_format": "dummy", **options}, [])
+        settings = with_claimants(settings, claims_of(config))
         metrics = Registry("host")
         with TemporaryDirectory() as name:
             folder = Path(name)

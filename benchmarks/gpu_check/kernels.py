@@ -7,8 +7,10 @@ from itertools import accumulate
 
 import torch
 
-from host.models.rope import RopeParameters, rope_table
-from host.ops.interface import BLOCK_TOKENS, AttentionLayer, Norm, PagedBatch, Sampling
+from hookspecs.models import RopeParameters
+from hookspecs.ops import BLOCK_TOKENS, AttentionLayer, Norm, PagedBatch
+from host.models.rope import rope_table
+from host.ops.interface import Sampling
 from host.ops.reference import ACTIVATIONS, ReferenceOps
 
 REFERENCE = ReferenceOps()

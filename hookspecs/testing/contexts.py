@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +11,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import msgpack
 
+from hookspecs.chat import ChatOutput, Part, Usage
 from hookspecs.config import Config
+from hookspecs.context import Tokenizer
 from hookspecs.errors import RequestError
+from hookspecs.generate import GenerateOutput, GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
+from hookspecs.scheduling import StepReport
 from hookspecs.testing.clock import FakeClock
 
 if TYPE_CHECKING:
     import torch
+    from fastapi import Request, Response
 
     from hookspecs.weights import WeightUpdate
 
@@ -64,6 +69,10 @@ class FakeEngine(FakeContext):
         self.clock = FakeClock()
         self.weights = "the first weights"
         self.kept_requests = 0
+        self.step_listeners: list[Callable[[StepReport], object]] = []
+
+    def on_step(self, listener: Callable[[StepReport], object]) -> None:
+        self.step_listeners.append(listener)
 
     def expose(self, name: str, function: Callable[..., object]) -> None:
         self.exposed[name] = function
@@ -92,8 +101,20 @@ class FakeWorker(FakeContext):
         self.exposed[name] = function
 
 
+class _ByteTokenizer:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return bytes(token_ids).decode(errors="replace")
+
+
 class FakeApi(FakeContext):
-    """An `ApiContext`, whose calls reach what the plugin exposed to `engine` and `workers`."""
+    """An `ApiContext`, whose calls reach what the plugin exposed to `engine` and `workers`.
+
+    `generate` and `chat` record their request in `requests`, and reply with the text `answer`. A
+    token is a byte.
+    """
 
     def __init__(
         self, engine: FakeEngine | None = None, workers: Sequence[FakeWorker] = (), **config: Any
@@ -102,6 +123,53 @@ class FakeApi(FakeContext):
         self.engine = engine or FakeEngine(**config)
         self.workers = workers
         self.refusal_listeners: list[Callable[[Mapping[str, Any]], object]] = []
+        self.tokenizer: Tokenizer = _ByteTokenizer()
+        self.answer = "Hello"
+        self.requests: list[GenerateRequest] = []
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
+        self.requests.append(request)
+        yield GenerateOutput(token_ids=self.tokenizer.encode(self.answer), finish_reason="stop")
+
+    async def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        sampling: SamplingParams | None = None,
+        *,
+        fields: Mapping[str, Any] | None = None,
+        id_prefix: str = "chat-",
+    ) -> AsyncGenerator[ChatOutput]:
+        """The prompt is the messages' contents, a line each, and `fields` become extensions."""
+        prompt = self.tokenizer.encode("\n".join(str(one.get("content", "")) for one in messages))
+        name = f"{id_prefix}{len(self.requests)}"
+        request = GenerateRequest(
+            request_id=name,
+            call_id=name,
+            prompt_token_ids=prompt,
+            sampling=sampling or SamplingParams(),
+            extensions=fields or {},
+        )
+        self.requests.append(request)
+        yield ChatOutput(request=request, usage=Usage(prompt_tokens=len(prompt)))
+        length = len(self.tokenizer.encode(self.answer))
+        yield ChatOutput(
+            request=request,
+            usage=Usage(prompt_tokens=len(prompt), output_tokens=length),
+            parts=[Part("content", self.answer)],
+            finish_reason="stop",
+        )
+
+    async def read_body(self, request: Request) -> dict[str, Any]:
+        return {name: value for name, value in (await request.json()).items() if value is not None}
+
+    def reply(
+        self, chunks: AsyncGenerator[bytes], *, stream: bool, summary: Callable[[], str] = str
+    ) -> Response:
+        from fastapi.responses import StreamingResponse
+
+        kind = "text/event-stream" if stream else "application/json"
+        return StreamingResponse(chunks, media_type=kind)
 
     async def call_engine(self, name: str, /, **kwargs: object) -> Any:
         return _call(self.engine, name, kwargs)

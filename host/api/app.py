@@ -1,8 +1,9 @@
 """Assembles the host's routes and the plugins'."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -12,20 +13,20 @@ from fastapi.routing import iter_route_contexts
 from starlette.types import ASGIApp
 
 from hookspecs import Config, ConfigError
+from host.api.context import ServerContext
 from host.api.errors import MEANT, handle_errors
-from host.api.fields import BodyReader
 from host.api.middleware.auth import RequireKey
 from host.api.middleware.body_limit import LimitBody
+from host.api.middleware.plugins import PluginMiddleware
 from host.api.middleware.refusals import ReportRefusals
 from host.api.middleware.trace import TraceRequests
-from host.api.responses import response_routes
 from host.api.routes.admin import admin_routes
 from host.api.routes.chat import chat_routes
 from host.api.routes.completions import completion_routes
 from host.api.routes.info import info_routes
 from host.api.routes.sessions import session_routes
 from host.api.routes.tokens import token_routes
-from host.frontend.context import ApiContext, start_plugins
+from host.frontend.context import Listener, start_plugins
 from host.frontend.frontend import Frontend
 from host.plugins.errors import blame, blame_request
 
@@ -38,7 +39,7 @@ class App(FastAPI):
         self._origins = [origin.rstrip("/") for origin in config.allowed_origins]
 
     def build_middleware_stack(self) -> ASGIApp:
-        """These stand outside of the handler of bugs, so that a 500 has their headers too."""
+        """Adds middleware outside the 500 handler, so that a 500 gets its headers too."""
         stack = super().build_middleware_stack()
         if self._origins:
             shown = ["X-Request-ID", "Retry-After"]
@@ -47,19 +48,35 @@ class App(FastAPI):
 
 
 def build_app(frontend: Frontend) -> FastAPI:
-    app, contexts = App(frontend.config), start_plugins(frontend, ApiContext)
+    app, contexts = App(frontend.config), start_plugins(frontend, ServerContext)
     handle_errors(app)
+    _add_routes(app, frontend, contexts)
+    _add_middleware(app, frontend, contexts)
+    return app
+
+
+def _add_middleware(app: App, frontend: Frontend, contexts: Mapping[str, ServerContext]) -> None:
+    """From the innermost to the outermost."""
+
+    def wrap(name: str, inner: ASGIApp) -> object:
+        return frontend.plugins.call(name, "host_middleware", api=contexts[name], app=inner)
+
+    for name in reversed(frontend.plugins.having("host_middleware")):
+        app.add_middleware(PluginMiddleware, name, partial(wrap, name))
     app.add_middleware(LimitBody, mebibytes=frontend.config.max_body_mb)
     if frontend.config.api_key:
         app.add_middleware(RequireKey, key=frontend.config.api_key)
+    listeners: list[tuple[str, Listener]] = []
+    app.add_middleware(ReportRefusals, listeners=listeners)
+    app.middleware_stack = (
+        app.build_middleware_stack()
+    )  # Build it now, so that an error in a hook stops the start-up.
+    listeners += [(name, one) for name, api in contexts.items() for one in api.refusal_listeners]
 
-    bodies = BodyReader(frontend)
-    posts = completion_routes, chat_routes, response_routes, token_routes
-    own = [
-        *(routes(frontend, bodies) for routes in posts),
-        session_routes(frontend),
-        info_routes(frontend),
-    ]
+
+def _add_routes(app: App, frontend: Frontend, contexts: Mapping[str, ServerContext]) -> None:
+    makers = completion_routes, chat_routes, token_routes, session_routes, info_routes
+    own = [routes(frontend) for routes in makers]
     if frontend.config.admin:
         own.append(admin_routes(frontend))
     routers = [("the host", router) for router in own]
@@ -78,11 +95,6 @@ def build_app(frontend: Frontend) -> FastAPI:
                 if (first := owners.setdefault((method, pattern), owner)) != owner:
                     raise ConfigError(f"{first} and {owner} both claim {method} {route.path}")
         app.include_router(router)
-    if listeners := [
-        (name, one) for name, api in contexts.items() for one in api.refusal_listeners
-    ]:
-        app.add_middleware(ReportRefusals, listeners=listeners)
-    return app
 
 
 def _blamed(name: str, router: APIRouter) -> APIRouter:

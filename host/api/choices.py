@@ -3,28 +3,30 @@
 import asyncio
 import time
 from collections import ChainMap
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import msgspec
 
 from hookspecs import GenerateRequest, RequestError
 from host.api.errors import explain
-from host.api.reply import Reply, event
+from host.api.reply import Reply
 from host.frontend.bodies import GenerationBody
 from host.frontend.frontend import Frontend
-from host.frontend.generation import Delta
+from host.frontend.generation import Delta, Generation
 from host.frontend.logprobs import LogprobWriter
 from host.frontend.reply_parser import Markup
 
 MAX_HELD_LOGPROBS = 2**23
+DONE = b"data: [DONE]\n\n"
 
 
-class ChoicesReply(Reply):
-    """A route gives the names of its objects and the fields of a choice."""
+class Choices:
+    """A route supplies its object names and a choice's fields. Any thread may construct it."""
 
     whole_object: str
     chunk_object: str
+    prompt_field = "prompt"
 
     def __init__(
         self,
@@ -33,7 +35,9 @@ class ChoicesReply(Reply):
         requests: Sequence[GenerateRequest],
         markups: Sequence[Markup] = (),
     ) -> None:
-        super().__init__(frontend, body, requests, markups)
+        self.id = requests[0].request_id
+        self.asked = body
+        self.generation = Generation(frontend, requests, markups, body.stream)
         held = sum(_most_logprobs(one, frontend.validator.max_model_len) for one in requests)
         if held > MAX_HELD_LOGPROBS and not body.stream:
             problem = f"the reply could hold {held} logprobs, and the limit is {MAX_HELD_LOGPROBS}"
@@ -47,36 +51,56 @@ class ChoicesReply(Reply):
             "model": frontend.model_name,
         }
 
+    def reply(self) -> Reply:
+        chunks = self._events() if self.asked.stream else self._whole()
+        return Reply(chunks, self.asked.stream, self._summary)
+
     def choice_fields(self, delta: Delta) -> dict[str, Any]:
         raise NotImplementedError
 
     def prompt_of(self, delta: Delta) -> Sequence[int]:
         return self.generation.choices[delta.index].request.prompt_token_ids
 
-    async def whole(self, deltas: list[Delta]) -> dict[str, Any]:
-        return {**await self._made(self._heavy, deltas), "usage": self._usage()}
+    async def _whole(self) -> AsyncGenerator[bytes]:
+        with self.asked.naming_fields(self.prompt_field):
+            async with self.generation:
+                deltas = await self.generation.collect()
+        yield msgspec.json.encode({**await self._made(self._heavy, deltas), "usage": self._usage()})
 
-    async def events(self) -> AsyncIterator[bytes]:
-        options = self.asked.stream_options
+    async def _events(self) -> AsyncGenerator[bytes]:
+        options, begun = self.asked.stream_options, False
         try:
             with self.asked.naming_fields(self.prompt_field):
-                async for delta in self.generation:
-                    chunk = await self._made(bool(delta.prompt_logprobs), [delta])
-                    if options.include_usage or options.continuous_usage_stats:
-                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                    yield event(chunk)
-            if options.include_usage:
-                yield event({**self._object([]), "usage": self._usage()})
+                async with self.generation:
+                    begun = True
+                    yield b""
+                    async for delta in self.generation:
+                        yield await self._chunk(delta)
         except Exception as error:
-            yield event(explain(error)[1])
-        yield b"data: [DONE]\n\n"
+            if begun:  # The status has been sent, so the error must become an event.
+                yield _event(explain(error)[1]) + DONE
+            raise
+        if options.include_usage:
+            yield _event({**self._object([]), "usage": self._usage()})
+        yield DONE
+
+    async def _chunk(self, delta: Delta) -> bytes:
+        options = self.asked.stream_options
+        chunk = await self._made(bool(delta.prompt_logprobs), [delta])
+        if options.include_usage or options.continuous_usage_stats:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return _event(chunk)
+
+    def _summary(self) -> str:
+        usage = self.generation.usage
+        return f"{self.id}, {usage.prompt_tokens}+{usage.output_tokens} tokens"
 
     async def _made(self, heavy: bool, deltas: list[Delta]) -> dict[str, Any]:
-        """Many logprobs take seconds to write, and other clients' streams must go on."""
+        """Runs large encodings on a thread: many logprobs take seconds, and would stall streams."""
         return await asyncio.to_thread(self._object, deltas) if heavy else self._object(deltas)
 
     def _object(self, deltas: list[Delta]) -> dict[str, Any]:
-        """Where the choices' extensions differ, the first choice's stand."""
+        """Where the choices' extensions differ, the first choice's win."""
         extensions = ChainMap(*(delta.extensions for delta in deltas if delta.extensions))
         choices = [msgspec.Raw(msgspec.json.encode(self._choice(delta))) for delta in deltas]
         return {**extensions, **self._head, "choices": choices}
@@ -98,14 +122,18 @@ class ChoicesReply(Reply):
         return choice
 
     def _usage(self) -> dict[str, Any]:
-        usage = self.usage()
+        usage = self.generation.usage
         return {
-            "prompt_tokens": usage.prompt,
-            "completion_tokens": usage.generated,
-            "total_tokens": usage.prompt + usage.generated,
-            "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
+
+
+def _event(data: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
 def _most_logprobs(request: GenerateRequest, context: int) -> int:

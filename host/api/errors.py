@@ -8,10 +8,11 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from hookspecs import EngineError, RequestError
-from host.api.middleware.trace import current_trace
-from host.common.validation import describe
+from hookspecs.validation import describe
+from host.api.middleware.trace import trace_of
 from host.plugins.errors import PluginError
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def json_response(content: object, status: int = 200) -> Response:
 
 def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     """An error's status and body."""
-    field, trace = None, current_trace.get()
+    field = None
     if isinstance(error, RequestError):
         status, message, field = error.status, str(error), error.field
     elif isinstance(error, RequestValidationError):  # From a plugin's route.
@@ -41,15 +42,22 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, EngineError):
         status, message = 503, str(error)
     else:
-        logger.error("Request %s failed", trace.id, exc_info=error)
         status, message = 500, str(error) if isinstance(error, PluginError) else describe(error)
-    if trace.status:  # It has begun as a success.
-        trace.notes.append(f"ended by error {status}")
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
 
-def error_response(error: Exception) -> Response:
+def report(error: Exception, scope: Scope) -> None:
+    """Log it if it is a bug, and record it in the trace if a 200 has already been sent."""
+    trace = trace_of(scope)
+    if not isinstance(error, MEANT):
+        logger.error("Request %s failed", trace.id, exc_info=error)
+    if trace.status:
+        trace.notes.append(f"ended by error {explain(error)[0]}")
+
+
+def error_response(error: Exception, scope: Scope) -> Response:
+    report(error, scope)
     status, body = explain(error)
     response = json_response(body, status)
     if isinstance(error, HTTPException):
@@ -60,8 +68,8 @@ def error_response(error: Exception) -> Response:
 
 
 def handle_errors(app: FastAPI) -> None:
-    async def handle(_: Request, error: Exception) -> Response:
-        return error_response(error)
+    async def handle(request: Request, error: Exception) -> Response:
+        return error_response(error, request.scope)
 
     for kind in (*MEANT, PluginError, Exception):
         app.add_exception_handler(kind, handle)

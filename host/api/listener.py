@@ -6,7 +6,7 @@ import socket
 from hookspecs import Config, ConfigError
 
 STALL_SECONDS = 120
-"""For how long a client may take nothing of a reply. Then the kernel drops its connection."""
+"""The kernel drops the connection of a client that reads nothing for this long."""
 
 
 def bind(config: Config) -> socket.socket:

@@ -31,7 +31,8 @@ class Server(uvicorn.Server):
             self._app,
             log_config=None,
             access_log=False,
-            timeout_keep_alive=75,  # Longer than clients', so that they close an idle one first.
+            # Longer than clients' keep-alive, so that they close an idle connection first.
+            timeout_keep_alive=75,
             timeout_graceful_shutdown=math.ceil(frontend.config.shutdown_timeout) + 2,
         )
         super().__init__(config)
@@ -42,7 +43,7 @@ class Server(uvicorn.Server):
         self._loop = asyncio.get_running_loop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Give open requests time to end, and then an error. A second signal skips the wait."""
+        """Let open requests finish, and then fail the rest. A second signal skips the wait."""
         again, self.should_exit = self.should_exit, True
         soon, seconds = self._loop.call_soon_threadsafe, self._frontend.config.shutdown_timeout
         if again:
@@ -60,7 +61,7 @@ class Server(uvicorn.Server):
             await super().startup(sockets)
         if not self.started:
             raise self._app.state.failure
-        plugins = ", ".join(frontend.plugins.names) or "none"
+        plugins = ", ".join(frontend.plugins.shown) or "none"
         logger.info(
             "Serving %s at %s with %s, plugins %s",
             frontend.model_name,

@@ -6,8 +6,9 @@ import secrets
 from pathlib import Path
 
 from hookspecs import ConfigError
+from hookspecs.command import Parser
 from host.cli.outputs import check_drawing, check_outputs, show, write
-from host.cli.parser import Parser, choose_workloads, positive_int
+from host.cli.values import choose_workloads, positive_int
 from host.common.http_client import DEFAULT_URL
 from host.common.model_files import find_model
 from host.perf.bench.limits import Limits, Machine, Shape

@@ -9,10 +9,12 @@ from typing import Any
 
 from rich.console import Console
 
-from host.cli.parser import Parser, positive_int
+from hookspecs.command import Parser
+from host.cli.values import positive_int
 from host.common.http_client import DEFAULT_URL, Remote, RemoteError
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # They could drive the terminal.
+# Control characters could drive the terminal.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 async def _answer(remote: Remote, body: dict[str, Any]) -> str:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hookspecs import Config, ConfigError
+from hookspecs.validation import describe, suggest
 from host.common.keys import normalize_keys
 from host.common.options import options_of, split_list
-from host.common.validation import describe, suggest
 from host.plugins.discovery import PluginClass, installed_plugins, require_installed
 
 

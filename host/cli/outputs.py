@@ -41,7 +41,7 @@ def to_json(value: object) -> bytes:
 
 
 def check_outputs(args: argparse.Namespace) -> None:
-    """Fail now, and not after the measurements."""
+    """Check the output paths before the measurements, so that no run is wasted."""
     if args.json not in (None, "-"):
         check_writable(Path(args.json))
     if args.plot:

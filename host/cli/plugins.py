@@ -1,6 +1,5 @@
 """`host plugins`."""
 
-import inspect
 import os
 from multiprocessing import get_context
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import msgspec
 
 from hookspecs import ConfigError
-from host.cli.parser import Parser
+from hookspecs.command import Parser
 from host.common.options import flag, options_of
-from host.plugins.discovery import distribution, installed_plugins, load_plugins, scan
+from host.plugins.claims import installed_claims
+from host.plugins.discovery import distribution, installed_plugins, is_bundled, load_plugins, scan
 
 IMPORT_SECONDS = 60
 
@@ -32,7 +32,7 @@ def _describe(name: str) -> dict[str, Any]:
     ]
     return {
         "error": None,
-        "summary": inspect.cleandoc(plugin.cls.__doc__ or "").partition("\n")[0],
+        "summary": plugin.summary,
         "requires_api": plugin.cls.requires_api,
         "hooks": plugin.hooks,
         "options": options,
@@ -67,10 +67,13 @@ def run(argv: list[str]) -> None:
     parser = Parser("host plugins", "List the installed plugins, or say why one cannot load.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     as_json = parser.parse(argv).json
+    claims = installed_claims()
     plugins = [
         {
             "name": name,
             "distribution": ", ".join(map(distribution, entries)),
+            "bundled": all(map(is_bundled, entries)),
+            "claims": [claim.name for claim in claims if claim.plugin == name],
             **_describe_apart(name),
         }
         for name, entries in installed_plugins().items()
@@ -79,13 +82,13 @@ def run(argv: list[str]) -> None:
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(plugins)).decode())
         return
-    if not plugins:
-        print("No plugins are installed.")
     for plugin in plugins:
         print(f"{plugin['name']} ({plugin['distribution']})")
         if plugin["error"]:
             print(f"  cannot load: {plugin['error']}")
             continue
         print(f"  {plugin['summary']}\n  hooks: {', '.join(plugin['hooks'])}")
+        if plugin["claims"]:
+            print(f"  claims: {', '.join(plugin['claims'])}")
         for option in plugin["options"]:
             print(f"  {option['flag']} (default {option['default']}): {option['help']}")

@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from hookspecs import Config, ConfigError, EngineError
+from hookspecs.command import Parser
 from host.api.listener import bind
 from host.cli.config_file import ConfigFile, read_config_file
 from host.cli.flags import add_flag, parse_flag
-from host.cli.parser import Parser
 from host.common.options import options_of, split_list
 from host.plugins.discovery import load_plugins
 from host.plugins.settings import Settings, build_settings
@@ -47,7 +47,7 @@ def parse_settings(argv: list[str], more_flags: Iterable[str] = ()) -> Settings:
             options[option.name] = option
 
     arguments, unknown = parser.parse_known_args(argv)
-    parser.refuse(unknown, more_flags, "; a plugin flag needs its --plugins")
+    parser.refuse(unknown, more_flags, "a plugin flag needs its --plugins")
     given = {n: parse_flag(options[n], text) for n, text in vars(arguments).items() if n in options}
     if (named := arguments.named) is not None and given.setdefault("model", named) != named:
         raise ConfigError(f"two models are given: {named} and {given['model']}")
@@ -67,7 +67,8 @@ def lend_ranks(settings: Settings) -> None:
 
 def run(argv: list[str]) -> None:
     settings = parse_settings(argv)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes both over.
+    # Until the server installs its own signal handlers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if settings.config.node_rank:
         lend_ranks(settings)
         return

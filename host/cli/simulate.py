@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from hookspecs import Config, ConfigError
+from hookspecs.command import Parser
 from host.cli.outputs import check_outputs, check_writable, show, to_json, write
-from host.cli.parser import Parser, choose_workloads, positive_int
 from host.cli.serve import parse_settings
+from host.cli.values import choose_workloads, positive_int
 from host.common.keys import normalize
 from host.common.options import flag, options_of, split_list
 from host.perf.bench.workloads import WORKLOADS

@@ -8,7 +8,7 @@ import httpx
 import msgspec
 
 from hookspecs import ConfigError
-from host.common.validation import describe
+from hookspecs.validation import describe
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

@@ -11,7 +11,7 @@ def normalize(name: str) -> str:
 
 
 def normalize_keys(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """Raises `ValueError` for a key that stands twice, in either spelling."""
+    """Raises `ValueError` for a key that appears twice, in either spelling."""
     found = {}
     for key, value in pairs:
         if normalize(key) in found:

@@ -1,5 +1,6 @@
 """Finds a model's files, on disk or on the Hugging Face hub."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import msgspec
 
 from hookspecs import ConfigError
-from host.common.validation import describe
+from hookspecs.validation import describe
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
@@ -17,6 +18,15 @@ def read_json(path: Path) -> dict[str, Any]:
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise ConfigError(f"cannot read {path}: {describe(error)}") from None
+
+
+def quant_method(config: Mapping[str, Any]) -> str | None:
+    """How a config.json says that its weights are quantized, if it does."""
+    for section in config, config.get("text_config"):
+        if isinstance(section, Mapping) and (found := section.get("quantization_config")):
+            method = found.get("quant_method") if isinstance(found, Mapping) else None
+            return str(method or "quantization_config")
+    return None
 
 
 def weight_files(folder: Path) -> list[Path]:

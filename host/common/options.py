@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import inspect
 
 from hookspecs import ConfigError, Options
-from host.common.validation import from_plain, suggest
+from hookspecs.validation import suggest
 
 LISTS = (inspect.ListType, inspect.VarTupleType, inspect.SetType, inspect.FrozenSetType)
 T = TypeVar("T", bound=Options)
@@ -29,6 +30,12 @@ def _members(kind: inspect.Type) -> list[inspect.Type]:
     if isinstance(kind, inspect.UnionType):
         return [member for part in kind.types for member in _members(part)]
     return [] if isinstance(kind, inspect.NoneType) else [kind]
+
+
+def decode_path(kind: type, value: object) -> Path:
+    if kind is Path and isinstance(value, str | Path):
+        return Path(value)
+    raise TypeError(f"Expected `{kind.__name__}`, got `{type(value).__name__}`")
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Option:
         try:
             if isinstance(value, float) and not math.isfinite(value):
                 raise msgspec.ValidationError("Expected a finite number")
-            return msgspec.convert(value, self.type, dec_hook=from_plain)
+            return msgspec.convert(value, self.type, dec_hook=decode_path)
         except msgspec.ValidationError as error:
             choices = f" (named values: {', '.join(self.choices)})" if self.choices else ""
             hint = suggest(str(value).lower(), self.choices)

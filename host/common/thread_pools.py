@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class SizedPools:
-    """Large jobs take turns on one thread, so they neither block small ones nor add up."""
+    """Large jobs share one thread, so they do not block small ones or multiply memory use."""
 
     def __init__(self, large_from: int, stack_bytes: int = 0) -> None:
         self._stack_bytes = stack_bytes

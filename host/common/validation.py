@@ -1,14 +1,12 @@
-"""Checks outside data against msgspec types, with errors that name the field."""
+"""Makes values plain, and checks that they can travel between processes."""
 
-import difflib
-import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from hookspecs import RequestError
+from hookspecs.validation import convert
 
 T = TypeVar("T")
 
@@ -30,40 +28,9 @@ def to_plain(value: object) -> Any:
         raise RequestError(str(error)) from None
 
 
-def from_plain(kind: type, value: object) -> object:
-    """The one type beyond msgspec's own that an option may have."""
-    if kind is Path and isinstance(value, str | Path):
-        return Path(value)
-    raise TypeError(f"Expected `{kind.__name__}`, got `{type(value).__name__}`")
-
-
-def convert(data: object, kind: type[T], strict: bool = True) -> T:
-    """Build `kind` from plain values, or raise a `RequestError` that names the field at fault."""
-    try:
-        return msgspec.convert(data, kind, strict=strict, str_keys=True, dec_hook=from_plain)
-    except msgspec.ValidationError as error:
-        problem, _, where = str(error).partition(" - at `")
-        path = where.partition("$")[2].strip(".`")
-        if missing := re.match(r"Object missing required field `(.+)`", problem):
-            path, problem = f"{path}.{missing[1]}".lstrip("."), "this field is required"
-        field = re.split(r"[.\[]", path)[0]
-        raise RequestError(f"{path}: {problem}" if path else problem, field or None) from None
-
-
 def check(value: T) -> T:
-    """Hold a struct to its constraints, which its constructor does not."""
+    """Validate a struct's constraints, which its constructor does not do."""
     return convert(to_plain(value), type(value))
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of an error message that offers the nearest known word, if one is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {nearest[0]}?" if nearest else ""
-
-
-def describe(error: BaseException) -> str:
-    """An exception on one line."""
-    return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")
 
 
 def sendable(text: str) -> str:
@@ -82,7 +49,7 @@ def require_shallow(field: str, value: object) -> None:
 
 
 def require_sendable(field: str, value: object) -> None:
-    """JSON can hold what MessagePack cannot carry between processes."""
+    """Refuse JSON values that MessagePack cannot carry between processes."""
     try:
         msgspec.msgpack.encode(value, enc_hook=simplify)
     except OverflowError:

@@ -1,4 +1,4 @@
-"""A pool of reference-counted blocks, which remembers what its unused blocks still hold."""
+"""A pool of reference-counted KV blocks. Unused blocks stay cached until they are evicted."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._users = [0] * size
-        # A stack, so that memory that was touched before is used again before any that was not.
+        # A stack, so that pages that are already resident are reused first.
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but unused, oldest first.
         self._spared: OrderedDict[int, None] = OrderedDict()  # The same, but evicted last.
@@ -38,7 +38,7 @@ class BlockPool:
         return count + sum(not self._users[block] for block in cached) <= self.num_free
 
     def take(self, count: int, cached: Sequence[int] = ()) -> list[int]:
-        """Hold the `cached` blocks, followed by `count` new ones."""
+        """Reference the `cached` blocks, and allocate `count` new ones after them."""
         for block in cached:
             self._idle.pop(block, None)
             self._spared.pop(block, None)
@@ -63,12 +63,12 @@ class BlockPool:
                 self._blank.append(block)
 
     def publish(self, block: int, digest: bytes) -> None:
-        """Offer a full block for reuse, unless another with the same content is on offer."""
+        """Add a full block to the prefix cache, unless one with the same content is there."""
         if self._by_hash.setdefault(digest, block) == block:
             self._hash_of[block] = digest
 
     def favour(self, hashes: Sequence[bytes]) -> None:
-        """Evict these blocks after all others, until as many calls of `unfavour`."""
+        """Evict these blocks last. Calls are counted, and each is undone by one `unfavour`."""
         self._favoured.update(hashes)
         self._reshelve(hashes, self._idle)
 

@@ -1,4 +1,4 @@
-"""Gives sequences their blocks in every cache group, and finds their cached prefixes."""
+"""Allocates sequences' blocks in every cache group, and finds their cached prefixes."""
 
 import math
 from collections import abc
@@ -28,11 +28,11 @@ class KVCache:
         return max(1 - pool.num_free / pool.size for pool in self.pools)
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        """Where it would begin if it were admitted now."""
+        """The length of its prefix cache hit, if it were admitted now."""
         return self._paged_tokens(sequence, sequence.reusable_tokens)
 
     def repeats(self, waiting: abc.Iterable[Sequence]) -> abc.Iterator[Sequence]:
-        """Those that need no token computed before their first is sampled."""
+        """The waiting sequences whose whole prompt is cached, so that they only need sampling."""
         return iter(())
 
     def fits(self, sequence: Sequence) -> bool:
@@ -44,7 +44,7 @@ class KVCache:
         self._take(sequence, self.cached_tokens(sequence))
 
     def admit_for_load(self, sequence: Sequence, end: int) -> None:
-        """The same, but a connector brings all up to `end` that is not in whole cached blocks."""
+        """Like `admit`, for a sequence whose uncached tokens up to `end` a connector will load."""
         self._take(sequence, self._paged_tokens(sequence, end))
 
     def loadable(self, sequence: Sequence, offered: int) -> int:
@@ -52,7 +52,7 @@ class KVCache:
         return min(offered, sequence.reusable_tokens)
 
     def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
-        """Make room for its newest token, or for one `ahead` of that, if there is any."""
+        """Allocate a block for its newest token, or one `ahead` of it. False if none is free."""
         room = len(sequence.block_ids[self._any_paged]) * self._block_size
         if room >= len(sequence.tokens) + ahead:
             return True
@@ -74,7 +74,7 @@ class KVCache:
         return hashes[index] if index < len(hashes) else None
 
     def publish(self, sequence: Sequence, count: int, loaded: bool = False) -> None:
-        """Offer the blocks that its last `count` computed or `loaded` tokens have filled."""
+        """Add the blocks that its last `count` computed or `loaded` tokens filled to the cache."""
         size = self._block_size
         if self.reuses_prefixes and count > sequence.computed % size:
             for index in range((sequence.computed - count) // size, sequence.computed // size):
@@ -90,7 +90,7 @@ class KVCache:
         sequence.computed = 0
 
     def pin(self, sequence: Sequence, start: int, end: int) -> dict[str, list[int]]:
-        """Hold its blocks of these tokens for a lease, and return them by group."""
+        """Pin its blocks for these tokens under a lease, and return them by group."""
         span = slice(start // self._block_size, math.ceil(end / self._block_size))
         return {
             self.layout.groups[group].name: pool.take(0, sequence.block_ids[group][span])

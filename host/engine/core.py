@@ -7,7 +7,16 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from hookspecs import CacheLayout, Config, GenerateOutput, GenerateRequest, Metrics, RequestError
+from hookspecs import (
+    CacheLayout,
+    Config,
+    GenerateOutput,
+    GenerateRequest,
+    LogitsProcessor,
+    Metrics,
+    RequestError,
+    StepReport,
+)
 from host.engine.cache import KVCache
 from host.engine.overlap import decodes_after
 from host.engine.policy import Planner
@@ -17,6 +26,7 @@ from host.engine.sequence import Constraint, Sequence
 from host.engine.sessions import Sessions
 from host.engine.step import Executor, Step
 from host.engine.transfers import Transfers
+from host.worker.logits import Processors
 from host.worker.step import ChunkResult
 
 
@@ -41,9 +51,11 @@ class Core:
         self.planner = Planner(self.scheduler, metrics)
         self.sessions = Sessions(config, self.cache, clock, metrics)
         self.transfers = Transfers(self.cache, executor.transfer, clock, metrics)
+        self.logits_processors: abc.Mapping[str, LogitsProcessor] = {}
+        self.step_listeners: list[abc.Callable[[StepReport], object]] = [self.planner.observe]
         self._executor = executor
         self._sequences: dict[int, Sequence] = {}
-        self._to_load: list[Sequence] = []  # They wait for room to load their KV into, by rank.
+        self._to_load: list[Sequence] = []  # Waiting for blocks to load KV into, sorted by rank.
         self._parked: set[int] = set()
         self._held: dict[int, Sequence] | None = None
         self._outputs: dict[int, GenerateOutput | RequestError] = {}
@@ -70,14 +82,19 @@ class Core:
 
     def enable_overlap(self) -> None:
         """From now on, launch decode steps ahead where that is possible."""
-        # Recurrent state could not be rewound after a step that was launched in vain.
+        # Recurrent state could not be rewound if the step turned out to be unneeded.
         self._overlaps = not isinstance(self.cache, RecurrentCache)
 
     def add(
         self, ticket: int, request: GenerateRequest, constraint: Constraint | None = None
     ) -> None:
         """Queue a request that has a `max_tokens` and fits the cache. Lower tickets go first."""
-        sequence = Sequence(ticket, request, self.clock(), constraint)
+        try:
+            processors = Processors.of(request, self.logits_processors)
+        except RequestError as error:
+            self._outputs[ticket] = error
+            return
+        sequence = Sequence(ticket, request, self.clock(), constraint, processors)
         self.sessions.renew(sequence)
         self.transfers.offer(sequence)
         if self._held is None:
@@ -86,7 +103,7 @@ class Core:
             self._held[ticket] = sequence
 
     def park(self, ticket: int) -> None:
-        """Set a request aside while its client is behind. As in a preemption, its blocks go."""
+        """Deschedule a request whose client is behind. It frees its blocks, as in a preemption."""
         if sequence := self._sequences.get(ticket):
             self._dequeue(sequence)
             self._parked.add(ticket)
@@ -105,7 +122,7 @@ class Core:
             self.transfers.cancel(sequence)
 
     def end_session(self, session_id: str) -> bool:
-        """Whether there was one. Its unfinished requests go on, and do not revive it."""
+        """Returns whether it existed. Its unfinished requests continue, but do not revive it."""
         found = self.sessions.end(session_id)
         for sequence in chain(self._sequences.values(), (self._held or {}).values()):
             if sequence.session and sequence.session.id == session_id:
@@ -133,12 +150,12 @@ class Core:
         return outputs
 
     def step(self, frozen: bool = False) -> bool:
-        """Whether anything was done. If not, only a request, a transfer or time can change that."""
+        """Returns whether it did any work. If not, wait for a request, a transfer or a timeout."""
         self.sessions.expire()
         self._advance_loads(may_start=not (frozen or self._ahead))
         step, self._ahead = self._ahead, None
         if frozen:
-            if step:  # It is computed again later, so that no report counts the pause.
+            if step:  # Discard it and compute it again later, so that no report includes the pause.
                 step.collect()
             return False
         if not (step := step or self._launch(self._schedule())):
@@ -179,7 +196,7 @@ class Core:
                 continue  # It ended after its step was launched.
             try:
                 output = self.scheduler.advance(sequence, count, result)
-            except RequestError as error:  # From its constraint.
+            except RequestError as error:  # From its constraint or a logits processor.
                 self._end(sequence, error)
                 continue
             if output:
@@ -193,7 +210,9 @@ class Core:
     def _report(self, step: Step) -> None:
         began, self._completed = max(step.dispatched, self._completed), self.clock()
         self._steps += 1
-        self.planner.observe(step.report(self._steps, self._completed - began))
+        report = step.report(self._steps, self._completed - began)
+        for listener in self.step_listeners:
+            listener(report)
 
     def _advance_loads(self, may_start: bool) -> None:
         """Schedule the requests whose loads have ended, and start the loads that have room."""
@@ -219,7 +238,7 @@ class Core:
         scheduler.barrier = self._to_load[0].rank if self._to_load else None
 
     def _refuse_if_stalled(self) -> bool:
-        """Fail the first request if stalled loads hold all of the room. Whether it did."""
+        """Fail the first request if stalled loads hold all the blocks. Returns whether it did."""
         if stalled := bool(self._sequences) and self.transfers.only_stalled:
             problem = "the KV cache has no room: loads from a stalled peer may still write to it"
             self._end(min(self._sequences.values(), key=RANK), RequestError(problem, status=503))

@@ -8,15 +8,15 @@ from host.engine.sequence import Sequence
 
 
 def decodes_after(running: abc.Iterable[Sequence], scheduler: Scheduler, cache: KVCache) -> Batch:
-    """The next step, if it can only be these decodes again. If not, nothing: the scheduler decides.
+    """The next step, if it can only be the same decodes again; otherwise an empty batch.
 
-    One may turn out to have stopped, and its token is then wasted. That leaves no trace, since it
+    If a sequence turns out to have finished, its extra token is discarded. The KV for that token
     lies past the sequence's end, and whatever reuses the block is computed later.
     """
     if scheduler.barrier is not None:
         return (
             Batch()
-        )  # A load does not queue behind steps, so none may run when it takes its blocks.
+        )  # A KV load is not ordered after running steps, so none may run when it takes its blocks.
     if scheduler.prefills and (scheduler.free_slots or scheduler.can_prefill()):
         return Batch()
     rows = {sequence: row for row, sequence in enumerate(running)}

@@ -1,4 +1,4 @@
-"""Asks a scheduling policy for each step's plan, and survives its mistakes."""
+"""Asks a scheduling policy for each step's plan, and falls back if the policy fails."""
 
 import heapq
 import logging
@@ -113,7 +113,7 @@ class Planner:
             self._log_once("observe", error)
 
     def _rank(self, advice: abc.Iterable[RequestView] | None) -> abc.Iterable[Sequence] | None:
-        """By priority, then as advised, then by arrival. A step reads only as far as it needs."""
+        """By priority, then the plan's order, then arrival. It is lazy: a step reads only a few."""
         if advice is None:
             return None
         prefills, known = self._scheduler.prefills[:], self._scheduler.prefill_of

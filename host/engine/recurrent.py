@@ -25,7 +25,7 @@ class RecurrentCache(KVCache):
         super().__init__(layout, prefix_caching)
         [self._group] = set(range(len(self.pools))) - self._paged.keys()
         self._copy = copy
-        self._forks: dict[Sequence, int] = {}  # Where each leaves the prefix that another had.
+        self._forks: dict[Sequence, int] = {}  # Where each prompt diverges from a cached prefix.
         self._saveable: set[Sequence] = set()  # Their states are the result of a forward pass.
 
     def cached_tokens(self, sequence: Sequence) -> int:
@@ -33,7 +33,7 @@ class RecurrentCache(KVCache):
             return sequence.prompt_length
         limit, size = sequence.reusable_tokens, self._block_size
         paged = self._paged_tokens(sequence, limit)
-        # A request's own checkpoints matter where its blocks end. Before that, try whole blocks.
+        # Try every position near the end of the cached blocks, and before that only block edges.
         near = range(min(paged + size - 1, limit), max(paged - size, 0), -1)
         positions = [*near, *range(paged - size, 0, -size)] if self.reuses_prefixes else []
         return next((at for at in positions if self._checkpoint(sequence, at)), 0)
@@ -99,7 +99,7 @@ class RecurrentCache(KVCache):
         )
 
     def _groups_at(self, position: int) -> list[int]:
-        """Those in which a checkpoint has a block of its own."""
+        """The groups in which a checkpoint at this position has a block of its own."""
         return [self._group, *(self._paged if position % self._block_size else ())]
 
     def _live(self, sequence: Sequence, group: int) -> int:
@@ -117,7 +117,7 @@ class RecurrentCache(KVCache):
         return found
 
     def _next_stop(self, sequence: Sequence, position: int) -> int:
-        """The next checkpoint. They thin out, so that a long prompt does not flush the others."""
+        """The next checkpoint's position. They get sparser, so a long prompt evicts few others."""
         closest = CLOSEST_BLOCKS * self._block_size
         spacing = max(closest, 2 ** position.bit_length() // (2 * CHECKPOINTS_PER_DOUBLING))
         stops = [sequence.prompt_length - 1] if sequence.exporters else []

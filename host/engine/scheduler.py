@@ -55,7 +55,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.begun: list[Sequence] = []  # Both in `prefills` and running.
         self.prefill_of: dict[RequestView, Sequence] = {}  # `prefills`, by their views.
-        self.barrier: tuple[int, int] | None = None  # The rank of a load that waits for room.
+        # The rank of the first KV load that waits for blocks.
+        self.barrier: tuple[int, int] | None = None
         self._reserved = 0
         self._slots = config.max_num_seqs
         self._cache = cache
@@ -109,7 +110,7 @@ class Scheduler:
         return not self._barred(first) and (self._has_room(first) or self._may_preempt(first))
 
     def schedule_restores(self) -> Batch:
-        """The exact repeats that have room, wherever they stand in the queue."""
+        """Schedule the fully cached prompts that fit, wherever they are in the queue."""
         batch = Batch()
         for sequence in self._cache.repeats(self.prefills if self.free_slots else ()):
             if self._has_room(sequence):
@@ -128,7 +129,7 @@ class Scheduler:
         return batch
 
     def advance(self, sequence: Sequence, count: int, result: ChunkResult) -> GenerateOutput | None:
-        """One that has finished keeps its blocks until `remove`."""
+        """Commit a chunk's result. A finished sequence keeps its blocks until `remove`."""
         output = sequence.advance(count, result)
         self._cache.publish(sequence, count)
         if output and self.prefills and self._end_prefill(sequence):
@@ -167,7 +168,7 @@ class Scheduler:
                     continue
                 if under_way and self._cache.next_block(sequence) in under_way:
                     continue  # Its prefix is being computed, and will be a cache hit.
-                # None may pass a request that does not fit, or small ones would starve it.
+                # Nothing may overtake a request that does not fit, or small ones would starve it.
                 if not (admitting := self._admit(sequence, batch)):
                     continue
             room = min(allowed, self.token_budget - len(batch.decodes)) - spent
@@ -196,7 +197,7 @@ class Scheduler:
         if self._barred(sequence) or not self._make_room(sequence, batch):
             return False
         if any(self._cache.repeats([sequence])):
-            return False  # It keeps its room for the next step, which restores it.
+            return False  # It keeps its blocks for the next step, which restores it.
         self._cache.admit(sequence)
         self._begin(sequence, sequence.computed)
         return True

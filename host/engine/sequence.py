@@ -6,11 +6,12 @@ from array import array
 from typing import NamedTuple, Protocol
 
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
+from host.worker.logits import Processors
 from host.worker.step import Chunk, ChunkResult, Mask
 
 
 class SessionKey(NamedTuple):
-    """With the salt, so that tenants who choose the same id do not displace each other."""
+    """It includes the salt, so that tenants who choose the same id do not evict each other."""
 
     id: str
     salt: str
@@ -42,6 +43,7 @@ class Sequence:
         request: GenerateRequest,
         arrival_time: float,
         constraint: Constraint | None = None,
+        processors: Processors | None = None,
     ) -> None:
         self.ticket = ticket
         self.request = request
@@ -57,6 +59,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # The cache hit at its first admission.
         self.exporters: list[str] = []  # The plugins that want its prompt's KV.
         self._constraint = constraint
+        self._processors = processors
         self._hashes: list[bytes] = []
         self._prompt_digest = b""
         self._stop_ids = frozenset(request.sampling.stop_token_ids)
@@ -65,8 +68,8 @@ class Sequence:
         self._unscored = range(self.prompt_length - 1 if scored else 0)
         seed = request.sampling.seed
         self._seed = secrets.randbits(63) if seed is None else seed
-        self.may_overlap = not (constraint or _needs_the_host(request.sampling))
-        """Whether a step of its own can be launched before the host has seen its latest token."""
+        self.may_overlap = not (constraint or processors or _needs_the_host(request.sampling))
+        """Whether its next step can be launched before its latest token has reached the CPU."""
 
     @property
     def remaining(self) -> int:
@@ -79,7 +82,7 @@ class Sequence:
 
     @property
     def reusable_tokens(self) -> int:
-        """How far a cache hit may reach: up to the first position whose logits are needed."""
+        """The longest usable cache hit: up to the first position whose logits are needed."""
         return self._unscored.start if self._unscored else len(self.tokens) - 1
 
     def block_hashes(self, size: int) -> list[bytes]:
@@ -90,7 +93,7 @@ class Sequence:
         return hashes
 
     def digest(self, end: int, size: int) -> bytes:
-        """The same for any prefix."""
+        """The digest of the salt and of the tokens up to any position."""
         hashes, (blocks, rest) = self.block_hashes(size), divmod(end, size)
         if rest and end == self.prompt_length:  # Every step asks for this one while it waits.
             self._prompt_digest = self._prompt_digest or self._chain(blocks, end - rest, end)
@@ -103,7 +106,7 @@ class Sequence:
         return hashlib.sha256(before + array("i", self.tokens[start:end]).tobytes()).digest()
 
     def chunk(self, count: int, follows: int | None = None) -> Chunk:
-        """With `follows`, it is the decode after the running one, which samples in that row."""
+        """With `follows`, its input is the token that the running step samples in that row."""
         start = self.computed + (follows is not None)
         end, sampling, unscored = start + count, self.request.sampling, self._unscored
         return Chunk(
@@ -117,12 +120,15 @@ class Sequence:
             score=unscored and range(unscored.start, min(unscored.stop, end)),
             sample=end >= len(self.tokens) and sampling.max_tokens != 0,
             mask=self._constraint.mask if self._constraint else None,
+            processors=self._processors,
             follows=follows,
         )
 
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
-        """Take in a computed chunk. There is an output once the sequence has caught up."""
+        """Commit a computed chunk. It gives an output once all of its tokens are computed."""
         self.computed += count
+        if result.error:
+            raise result.error
         if result.prompt_logprobs:
             self._prompt_logprobs += result.prompt_logprobs
             self._unscored = self._unscored[len(result.prompt_logprobs) :]

@@ -15,7 +15,7 @@ class Session(NamedTuple):
 
 
 class Sessions:
-    """They hold no blocks, only a preference, so they can never keep a request waiting."""
+    """A session only changes the eviction order and pins nothing, so it blocks no request."""
 
     def __init__(
         self, config: Config, cache: KVCache, clock: Callable[[], float], metrics: Metrics
@@ -24,20 +24,20 @@ class Sessions:
         self._limit = config.max_sessions
         self._cache = cache
         self._clock = clock
-        self._table: OrderedDict[SessionKey, Session] = OrderedDict()  # The first expires first.
+        self._table: OrderedDict[SessionKey, Session] = OrderedDict()  # In order of expiry.
         count = metrics.gauge("num_sessions", "Sessions that have not ended.")
         count.set_function(self._table.__len__)
         tokens = metrics.gauge("session_retained_tokens", "Cached tokens that sessions favour.")
         tokens.set_function(cache.favoured_tokens)
 
     def renew(self, sequence: Sequence) -> None:
-        """A request has come: its session must not expire while it waits in the queue."""
+        """Called on arrival, so that the session does not expire while its request is queued."""
         if sequence.session and (session := self._table.get(sequence.session)):
             self._table[sequence.session] = session._replace(deadline=self._clock() + self._ttl)
             self._table.move_to_end(sequence.session)
 
     def record(self, sequence: Sequence) -> None:
-        """A request has ended, in whatever way."""
+        """Called when a request finishes, fails or is aborted."""
         if not (key := sequence.session) or not self._ttl:
             return
         if sequence.request.session_final:

@@ -19,12 +19,12 @@ from host.worker.orders import Transfer
 logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 2
-"""After a load's deadline, for a transport with the same deadline to report."""
+"""Extra time after a load's deadline, so that a transport with the same one can report first."""
 
 
 @dataclass(eq=False)
 class Loading:
-    """A match, from the request's arrival to the end of its lease."""
+    """A connector's match, from the request's arrival to the end of its lease."""
 
     sequence: Sequence
     owner: str
@@ -71,7 +71,7 @@ class Transfers:
         return 0 < len(self.leases) == sum(one.deadline <= now for one in self._started.values())
 
     def offer(self, sequence: Sequence) -> None:
-        """On arrival, even if a pause then holds it."""
+        """Ask the connectors about a request when it arrives, even during a pause."""
         best = Loading(sequence, "", 0)
         for name in self.connectors:
             if self._ask(name, "wants_export", bool, sequence):
@@ -168,7 +168,7 @@ class Transfers:
 
 
 def _require_usable(answer: object) -> None:
-    """Structs do not check their fields, and later a wrong one would stop the engine."""
+    """Validate a connector's answer now, since a wrong field would later stop the engine."""
     if isinstance(answer, Load):
         msgspec.convert(msgspec.structs.asdict(answer), Load)
     elif isinstance(answer, Export):

@@ -1,4 +1,4 @@
-"""What the bodies of all requests that generate have in common."""
+"""The request fields that all generating routes share."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from hookspecs import GenerateRequest, RequestError, SamplingParams, StructuredOutputs
 from hookspecs.generate import Integer, Length, SessionId
-from host.common.validation import convert
+from hookspecs.validation import convert
 from host.frontend.frontend import Frontend
 
 GUIDED = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
@@ -114,15 +114,15 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
 
     @contextmanager
     def naming_fields(self, prompt_field: str) -> Iterator[None]:
-        """Makes a refusal name the client's field, and not the engine's or the chat's."""
+        """Make a `RequestError` name the field as the client wrote it."""
         try:
             yield
         except RequestError as error:
             is_prompt = error.field in ("prompt", "messages")
-            error.field = prompt_field if is_prompt else self.sent_as(error.field)
+            error.field = prompt_field if is_prompt else self._sent_as(error.field)
             raise
 
-    def sent_as(self, field: str | None) -> str | None:
+    def _sent_as(self, field: str | None) -> str | None:
         if field == "max_tokens":
             return next((name for name, one in self.limits().items() if one is not None), field)
         if field == "structured_outputs":

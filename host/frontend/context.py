@@ -1,10 +1,25 @@
 """What a plugin is given in the API process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from hookspecs import ConfigError
+import msgspec
+from msgspec.structs import asdict, replace
+
+from hookspecs import (
+    ChatOutput,
+    ConfigError,
+    GenerateOutput,
+    GenerateRequest,
+    RequestError,
+    SamplingParams,
+)
+from host.common.validation import simplify, to_plain
+from host.frontend.bodies import new_id
+from host.frontend.chat import ChatBody, prepare_chat
+from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
+from host.frontend.generation import Generation
 from host.plugins.manager import PluginContext
 from host.runtime.messages import CallWorkers
 from host.worker.orders import Invoke
@@ -12,15 +27,74 @@ from host.worker.orders import Invoke
 Listener = Callable[[Mapping[str, Any]], object]
 Context = TypeVar("Context", bound="ApiContext")
 
+ONE_PLAIN_REPLY: Mapping[str, Sequence[object]] = {
+    # A `ChatOutput` has no place for what other values of these fields ask for.
+    "n": [1],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "prompt_logprobs": [],
+    "return_token_ids": [False],
+}
+
 
 class ApiContext(PluginContext):
-    """Implements `hookspecs.ApiContext`."""
+    """Implements `hookspecs.ApiContext`, apart from the methods that only a route can use."""
 
     def __init__(self, name: str, frontend: Frontend) -> None:
         super().__init__(name, frontend.services)
         self.refusal_listeners: list[Listener] = []
         self.on_refusal = self.refusal_listeners.append
+        self.tokenizer = frontend.tokenizer
         self._frontend = frontend
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
+        if request.sampling.n != 1:
+            raise RequestError("n must be 1; make a request for each choice", "n")
+        request = replace(request, request_id=new_id(f"{request.request_id}-"))
+        async with Generation(self._frontend, [request], streamed=True) as generation:
+            async for delta in generation:
+                yield GenerateOutput(
+                    token_ids=delta.token_ids,
+                    finish_reason=delta.finish_reason,
+                    logprobs=delta.logprobs or None,
+                    prompt_logprobs=delta.prompt_logprobs,
+                    cached_tokens=delta.cached_tokens,
+                    extensions=delta.extensions,
+                )
+
+    async def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        sampling: SamplingParams | None = None,
+        *,
+        fields: Mapping[str, Any] | None = None,
+        id_prefix: str = "chat-",
+    ) -> AsyncGenerator[ChatOutput]:
+        frontend = self._frontend
+        given = asdict(sampling) if sampling else {}
+        given |= {**(fields or {}), "messages": messages, "tools": tools}
+
+        def prepare(fields: Fields) -> tuple[ChatBody, Generation]:
+            fields.refuse(ONE_PLAIN_REPLY)
+            body, request, markup = prepare_chat(frontend, id_prefix, fields)
+            return body, Generation(frontend, [request], [markup], streamed=True)
+
+        size = len(msgspec.json.encode(given, enc_hook=simplify))
+        body, generation = await frontend.prepare(size, lambda: to_plain(given), prepare)
+        with body.naming_fields("messages"):
+            async with generation:
+                [choice] = generation.choices
+                yield ChatOutput(request=choice.request, usage=generation.usage)
+                async for delta in generation:
+                    yield ChatOutput(
+                        request=choice.request,
+                        usage=generation.usage,
+                        parts=delta.parts,
+                        finish_reason=delta.finish_reason,
+                        stop_reason=delta.stop_reason,
+                        extensions=delta.extensions,
+                    )
 
     async def call_engine(self, name: str, /, **kwargs: object) -> Any:
         return await self._frontend.engine.call(f"{self._name}.{name}", **kwargs)

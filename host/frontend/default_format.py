@@ -1,4 +1,4 @@
-"""A tool call as models write it: JSON between two markers, or Qwen3.5's tags."""
+"""A tool call as models write it: JSON between two markers, or XML-like tags."""
 
 import re
 from collections.abc import Mapping

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from hookspecs import ConfigError, RequestError, SamplingParams
+from hookspecs.validation import convert
 from host.common.model_files import read_json
-from host.common.validation import convert
 
 logger = logging.getLogger(__name__)
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 NOT_APPLIED = {
-    # With the values that ask for nothing.
+    # Each with the values that have no effect.
     "bad_words_ids": [],
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
@@ -31,7 +31,7 @@ class Defaults:
     max_tokens: int | None = None
 
     def limit(self, usual: int | None, room: int, least: int) -> int | None:
-        """`max_tokens` where a request has none. `usual` stands in if the model has none."""
+        """`max_tokens` for a request that has none: the model's default, or else `usual`."""
         default = self.max_tokens or usual
         return default and max(min(max(default, least), room), 1)
 

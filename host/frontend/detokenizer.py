@@ -7,7 +7,7 @@ from host.frontend.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back part of a character."""
+    """Decodes incrementally, and holds back the bytes of an incomplete character."""
 
     def __init__(self, tokenizer: Tokenizer, skipped: Set[int] = frozenset()) -> None:
         self.length = 0  # Characters decoded so far.
@@ -27,7 +27,7 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Holds back text that may yet turn out to begin one."""
+    """Finds stop strings, and holds back text that may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None

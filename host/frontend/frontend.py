@@ -1,10 +1,11 @@
 """The API process's side of a running engine, shared by the HTTP routes and `LLM`."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import get_args
+from typing import Any, TypeVar, get_args
 
 from hookspecs import (
     Generate,
@@ -14,8 +15,10 @@ from hookspecs import (
     RequestError,
 )
 from hookspecs.metrics import Registry
+from host.common.thread_pools import SizedPools
 from host.common.validation import check, require_sendable
 from host.frontend.defaults import Defaults, read_defaults
+from host.frontend.fields import Fields
 from host.frontend.queue_limit import QueueLimit
 from host.frontend.request_metrics import RequestMetrics
 from host.frontend.submit_barrier import SubmitBarrier
@@ -27,6 +30,10 @@ from host.runtime.handle import EngineHandle
 from host.runtime.launcher import Launcher
 from host.runtime.messages import Pause, Ready
 from host.runtime.validate import Validator
+
+T = TypeVar("T")
+
+LARGE_BODY = 2**18
 
 
 class Frontend:
@@ -57,6 +64,8 @@ class Frontend:
         self.on_accepted: dict[str, Callable[[GenerateRequest], None]] = {}
         """By request id: told when the engine has taken the request, as the wrappers left it."""
         self.generate: Generate = self._submit
+        self._pools = SizedPools(LARGE_BODY)
+        self._logged_fields: set[str] = set()
 
     def wrap(self, plugin: str, wrapper: Generate) -> None:
         """Make a plugin's wrapper the outermost."""
@@ -74,8 +83,15 @@ class Frontend:
         await self.submit_barrier.between_calls()
         await self.engine.ask(lambda ticket: Pause(ticket, mode))
 
+    async def prepare(
+        self, size: int, read: Callable[[], dict[str, Any]], use: Callable[[Fields], T]
+    ) -> T:
+        """Read and use a request's fields on a thread, so that other clients' streams go on."""
+        job = self._pools.submit(size, lambda: use(Fields(read(), self._logged_fields)))
+        return await asyncio.wrap_future(job)
+
     def encode_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Tokenizing takes 150 times a text's size, so a long one's beginning is tried first."""
+        """Tokenizing needs 150 times a text's size in memory, so check a long one's start first."""
         limit = self.validator.max_model_len
         beginning = text[: max(8 * limit, 2**19)]
         if beginning != text and (least := len(self.tokenizer.encode(beginning))) > limit:

@@ -1,8 +1,8 @@
-"""Runs the choices of one call side by side, and turns their tokens into text."""
+"""Runs the choices of one call concurrently, and turns their tokens into text."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,12 +12,15 @@ from hookspecs import (
     FinishReason,
     GenerateOutput,
     GenerateRequest,
+    Part,
     RequestError,
     TokenLogprobs,
+    Usage,
 )
 from host.frontend.detokenizer import Detokenizer, StopStrings
 from host.frontend.frontend import Frontend
-from host.frontend.reply_parser import PLAIN, Markup, Part, ReplyParser
+from host.frontend.queue_limit import require_small_settings
+from host.frontend.reply_parser import PLAIN, Markup, ReplyParser
 from host.frontend.request_metrics import Stopwatch
 from host.frontend.tokenizer import Tokenizer
 
@@ -74,7 +77,7 @@ class Choice:
         self._follow(request)
 
     def on_accepted(self, request: GenerateRequest) -> None:
-        """Take on what wrappers have changed."""
+        """Adopt the request as the wrappers have changed it."""
         if self._first:
             self._follow(request)
             self.accepted.set()
@@ -116,7 +119,7 @@ class Choice:
         return delta
 
     def _pass_on(self, parts: list[Part], delta: Delta) -> None:
-        """Stop strings are for content alone: they would cut a thought or a call short."""
+        """Stop strings apply only to content, since they would cut reasoning or a call short."""
         for part in parts:
             if part.kind != "content":
                 self._release(delta)
@@ -134,10 +137,11 @@ class Choice:
 
 
 class Generation:
-    """`n` choices for each request, numbered in order.
+    """Runs `n` choices for each request, numbered in order.
 
-    Entering it submits them all, and raises if any is refused. Leaving it aborts what still runs.
-    While the reader of a `streamed` one is behind, its choices wait.
+    Entering it submits them all, and raises if any is refused. Leaving it aborts those that still
+    run. If it is `streamed`, a slow reader pauses its choices. `LLM` passes `limited=False`, so
+    that the queue limit does not apply.
     """
 
     def __init__(
@@ -146,7 +150,10 @@ class Generation:
         requests: Sequence[GenerateRequest],
         markups: Sequence[Markup] = (),
         streamed: bool = False,
+        limited: bool = True,
     ) -> None:
+        if limited:
+            require_small_settings(requests[0], sum(one.sampling.n for one in requests))
         self.choices: list[Choice] = []
         self.leaders: list[Choice] = []  # Each request's first choice.
         for request, markup in zip(requests, markups or [PLAIN] * len(requests), strict=True):
@@ -157,14 +164,27 @@ class Generation:
                 )
             self.leaders.append(self.choices[-request.sampling.n])
         self._frontend = frontend
+        self._limited = limited
+        self._room = ExitStack()
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue(
             UNSENT_DELTAS if streamed else 0
         )
         self._error: Exception | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=sum(len(choice.request.prompt_token_ids) for choice in self.leaders),
+            cached_tokens=sum(choice.cached_tokens for choice in self.leaders),
+            output_tokens=sum(choice.generated for choice in self.choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
+        )
+
     async def __aenter__(self) -> Self:
         ids = [choice.request.request_id for choice in self.choices]
+        if self._limited:
+            self._room.enter_context(self._frontend.queue_limit.take(len(ids)))
         try:
             async with self._frontend.submit_barrier.submitting(ids) if ids[1:] else nullcontext():
                 await self._submit()
@@ -176,7 +196,8 @@ class Generation:
     async def __aexit__(self, *_: object) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        with self._room:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         unfinished = len(self.choices)
@@ -198,7 +219,8 @@ class Generation:
     async def _submit(self) -> None:
         for choice in self.choices:
             self._tasks.append(asyncio.create_task(self._run(choice)))
-            await asyncio.sleep(0)  # Other clients' streams go on meanwhile.
+            # Yield to the event loop, so that other clients' streams continue.
+            await asyncio.sleep(0)
         for choice in self.choices:
             await choice.accepted.wait()
             if self._error:

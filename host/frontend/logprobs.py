@@ -50,7 +50,7 @@ class LogprobWriter:
     def by_id(
         self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs]
     ) -> list[dict[int, Logprob]]:
-        """vLLM's shape: for each position, the token that stands there and the likeliest."""
+        """vLLM's shape: for each position, the actual token and the top tokens."""
         return [
             {token: Logprob(entry.logprob, entry.rank, self._spell(token))}
             | {

@@ -1,13 +1,19 @@
-"""`--max-queued-requests`."""
+"""Bounds how much of the engine's queue one call, and all calls together, may take."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hookspecs import Config, RequestError
+import msgspec
+from msgspec.structs import asdict
+
+from hookspecs import Config, GenerateRequest, RequestError
+from host.common.validation import to_plain
+
+MAX_SETTINGS_BYTES, MAX_COPIES = 2**22, 16
 
 
 class QueueLimit:
-    """Each choice of an HTTP call holds one until the call ends."""
+    """Limits the open requests, each choice counting as one. Beyond the limit, it returns 429."""
 
     def __init__(self, config: Config) -> None:
         self._all = self._free = config.max_num_seqs + config.max_queued_requests
@@ -24,3 +30,17 @@ class QueueLimit:
             yield
         finally:
             self._free += count
+
+
+def require_small_settings(request: GenerateRequest, choices: int) -> None:
+    """Each choice takes its own copy of all but the prompt to the engine."""
+    settings = [*request.extensions.items(), *asdict(request.sampling).items()]
+    settings.append(("cache_salt", request.cache_salt))
+    sizes = [(len(msgspec.json.encode(to_plain(one))), one[0]) for one in settings]
+    size = sum(length for length, _ in sizes)
+    limit = MAX_SETTINGS_BYTES * MAX_COPIES // max(choices, MAX_COPIES)
+    if size > limit:
+        problem = f"the fields apart from the prompt take {size} bytes"
+        raise RequestError(
+            f"{problem}, and the limit for {choices} choice(s) is {limit}", max(sizes)[1][:80]
+        )

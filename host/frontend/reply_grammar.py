@@ -1,4 +1,4 @@
-"""What a chat reply may hold: as a grammar for the engine, and as markup for its reader."""
+"""What a chat reply may contain: a grammar for the engine, and markers for the reply parser."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class ReplyGrammar:
     content: StructuredOutputs | None
     functions: Sequence[Function]
     forced: bool
-    """Whether the reply must be calls. Only then do functions that are not strict bind it."""
+    """Whether a tool call is forced. Only then are non-strict functions' schemas enforced."""
     several: bool
     """Whether it may hold more than one call."""
 

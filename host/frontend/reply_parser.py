@@ -5,21 +5,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from hookspecs import Part
 from host.frontend.default_format import CALL_END, CALL_HEAD, CALL_START, ObjectEnd, read_calls
 from host.frontend.detokenizer import possible_start
 
 
-class Part(NamedTuple):
-    kind: Literal["reasoning", "content", "call", "arguments"]
-    text: str
-    """For a call, the function's name. Its arguments follow."""
-
-
 class Thought(NamedTuple):
-    """What a model writes around its reasoning."""
+    """The markers around a model's reasoning."""
 
     start: str
-    """Empty if the prompt has begun it."""
+    """Empty if the prompt has already opened the reasoning."""
     end: str
     gap: str
     """Between the end and the answer."""
@@ -33,11 +28,11 @@ class Markup:
     functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Each one's parameters, by its name."""
     enforced: bool = False
-    """Whether a grammar shapes the calls. Only then are they sent before they are whole."""
+    """Whether a grammar constrains the calls. Only then are partial calls streamed."""
     forced: bool = False
     """Whether it has no content."""
     either: bool = False
-    """Whether it is all calls or all content, in which a marker is then only text."""
+    """Whether it is either all calls or all content. Markers in content are then plain text."""
     token_ids: frozenset[int] = frozenset()
     """The markers' tokens, which must not be skipped."""
 
@@ -49,14 +44,14 @@ State = Callable[[], "State | None"]
 
 
 class ReplyParser:
-    """Each state takes what it can from the text, and names the next one, or None to wait."""
+    """A state machine. Each state consumes text, and returns the next state or None to wait."""
 
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
         self._text = ""
         self._last = False
         self._parts: list[Part] = []
-        self._searched = 0  # How much of a call's text holds no end that makes it whole.
+        self._searched = 0  # How much of a call's text has been searched for its end.
         self._object = ObjectEnd()
         self._state: State = self._before_thought if markup.thought else self._answer
 
@@ -110,7 +105,7 @@ class ReplyParser:
         return self._call_head if self._markup.enforced else self._whole_call
 
     def _whole_call(self) -> State | None:
-        """The end marker may also stand in an argument, or be left out."""
+        """The end marker may also appear inside an argument, or be missing."""
         ends = [end.span() for end in END.finditer(self._text, self._searched)]
         ends += [(len(self._text),) * 2] if self._last else []
         for start, end in ends:

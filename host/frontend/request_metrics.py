@@ -1,4 +1,4 @@
-"""What clients experience, measured in the API process."""
+"""Latency and token metrics as clients see them, measured in the API process."""
 
 import time
 

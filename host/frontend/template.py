@@ -1,4 +1,4 @@
-"""The model's chat template: what it can express, and a conversation's text."""
+"""The model's chat template: which features it supports, and how it renders a conversation."""
 
 import inspect
 import re
@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from hookspecs import RequestError
-from host.common.validation import describe
+from hookspecs.validation import describe
 from host.frontend.default_format import CALL_END, CALL_START, to_json
 from host.frontend.reply_parser import Thought
 from host.frontend.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class ChatTemplate:
 
     @cached_property
     def knows_tools(self) -> bool:
-        """Whether it lists tools, and writes calls in a form that we read."""
+        """Whether it renders tools, and writes calls in a format that the host parses."""
         call = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
         result = {"role": "tool", "content": "z", "tool_call_id": "1"}
         text = self._probe([{"role": "user", "content": "a"}, call, result], [PROBE_TOOL])
@@ -92,7 +92,7 @@ class ChatTemplate:
         return text
 
     def thought_after(self, prompt: str, begun: str) -> Thought | None:
-        """How the reply may reason. The prompt ends with what the client has `begun` of it."""
+        """The reply's reasoning markers. The prompt ends with what the client has `begun`."""
         thought, prompt = self._thought, prompt[-100:].rstrip()
         if not thought or prompt.endswith(thought.end) or thought.end in begun:
             return None
@@ -101,7 +101,7 @@ class ChatTemplate:
         return None if begun else thought
 
     def effort_variables(self, effort: str | None) -> dict[str, Any]:
-        """How to ask the template for an amount of reasoning."""
+        """The template's variables for a reasoning effort."""
         if effort is None:
             return {}
         offers = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -133,7 +133,7 @@ class ChatTemplate:
 
     @cached_property
     def _systems(self) -> int:
-        """How many system messages it shows, of up to two."""
+        """How many of two system messages the template renders."""
         system, user = {"role": "system", "content": "probe"}, {"role": "user", "content": "a"}
         return max(self._probe([*[system] * n, user], None).count("probe") for n in (1, 2))
 

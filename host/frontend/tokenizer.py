@@ -11,8 +11,8 @@ from typing import Any
 import transformers
 
 from hookspecs import ConfigError, RequestError
+from hookspecs.validation import describe
 from host.common.model_files import has_tokenizer, read_json
-from host.common.validation import describe
 from host.engine.structured.vocabulary import Vocabulary
 from host.frontend.dummy_tokenizer import dummy_tokenizer
 

@@ -1,4 +1,4 @@
-"""The functions that a request offers, and its say in which are called."""
+"""A request's tools and its `tool_choice`."""
 
 from typing import Annotated, Any, Literal
 
@@ -27,7 +27,7 @@ class Function(Struct, frozen=True, omit_defaults=True):
 
     @property
     def schema(self) -> dict[str, Any]:
-        """For its arguments. Where its parameters leave it open, the model may not invent any."""
+        """The schema of its arguments. Undeclared ones are banned unless the schema allows them."""
         schema = self.parameters or {"properties": {}}
         known, required = schema.get("properties"), schema.get("required", [])
         listed = isinstance(known, dict) and isinstance(required, list)

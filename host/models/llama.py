@@ -1,4 +1,4 @@
-"""Llama, and the dense decoder that Mistral and Qwen vary."""
+"""Llama, and the dense decoder that Mistral and Qwen extend."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,16 @@ from typing import ClassVar, Literal
 from torch import Tensor
 
 from hookspecs import Count
-from host.models.mlp import FeedForward, Mlp
-from host.models.model import Builder, Model, ModelConfig, StateGroup
-from host.models.rope import Positive, RopeParameters, rope_table
-from host.ops.interface import AttentionLayer, PagedBatch
+from hookspecs.models import (
+    Builder,
+    FeedForward,
+    ModelConfig,
+    Network,
+    Positive,
+    RopeParameters,
+    StateGroup,
+)
+from hookspecs.ops import AttentionLayer, PagedBatch
 
 
 class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
@@ -60,9 +66,9 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
         return None
 
     def mlp(self, build: Builder, name: str, layer: int) -> FeedForward:
-        return Mlp(build, name, self.hidden_size, self.intermediate_size, bias=self.mlp_bias)
+        return build.mlp(name, self.hidden_size, self.intermediate_size, bias=self.mlp_bias)
 
-    def build(self, builder: Builder) -> Model:
+    def build(self, builder: Builder) -> Network:
         return Decoder(self, builder)
 
 
@@ -98,7 +104,7 @@ class Layer:
             q_norm, k_norm = (build.norm(f"{attention}.{p}_norm", dim, eps) for p in "qk")
             qk_norms = q_norm, k_norm
         self.attention = AttentionLayer(
-            index, heads // build.ranks.size, dim, rope, config.window(index), qk_norms
+            index, heads // build.world_size, dim, rope, config.window(index), qk_norms
         )
         self.output = build.linear(
             heads * dim, {f"{attention}.o_proj": hidden}, bias=config.attention_bias, split="inputs"
@@ -118,10 +124,8 @@ class Decoder:
     def __init__(self, config: LlamaConfig, build: Builder) -> None:
         hidden, depth = config.hidden_size, config.num_hidden_layers
         scaling = config.rope_scaling or config.rope_parameters or RopeParameters()
-        rope = rope_table(
-            scaling, config.rope_theta, config.head_size, build.max_positions, build.ops.device
-        )
-        kv_heads = config.kv_heads // build.ranks.size
+        rope = build.rope(scaling, config.rope_theta, config.head_size)
+        kv_heads = config.kv_heads // build.world_size
         block = build.ops.kv_block(depth, kv_heads, config.head_size, build.dtype)
 
         self.state_groups = [StateGroup("attention", "attention", block)]

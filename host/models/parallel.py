@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from host.ops.interface import Linear, Norm
+from hookspecs.ops import Experts, Norm, Routes
+from host.ops.interface import LoadableLinear
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Ranks:
         return slice(min(self.rank * step, length), min((self.rank + 1) * step, length))
 
     def sum(self, partial: Tensor) -> Tensor:
-        """In the order of the ranks. An all-reduce's order would depend on the batch's size."""
+        """An all-reduce in rank order. The library's order would depend on the batch size."""
         total, *others = self.gather(partial)
         for other in others:
             total += other
@@ -30,9 +31,9 @@ class Ranks:
 
 
 class SplitLinear:
-    """Implements `Linear` on this rank's part of a matrix."""
+    """Implements `LoadableLinear` on this rank's part of a matrix."""
 
-    def __init__(self, own: Linear, ranks: Ranks) -> None:
+    def __init__(self, own: LoadableLinear, ranks: Ranks) -> None:
         self._own = own
         self._ranks = ranks
 
@@ -67,7 +68,7 @@ class SplitInputs(SplitLinear):
 class SplitVocabulary(SplitLinear):
     """Each rank has some of the tokens' rows, padded with zeros to the first rank's `length`."""
 
-    def __init__(self, own: Linear, ranks: Ranks, vocab_size: int, length: int) -> None:
+    def __init__(self, own: LoadableLinear, ranks: Ranks, vocab_size: int, length: int) -> None:
         super().__init__(own, ranks)
         self._vocab_size = vocab_size
         self._length = length
@@ -84,3 +85,14 @@ class SplitVocabulary(SplitLinear):
     def rows(self, ids: Tensor) -> Tensor:
         candidates = torch.stack([*self._ranks.gather(self._own.rows(ids % self._length))])
         return candidates[ids // self._length, torch.arange(len(ids), device=ids.device)]
+
+
+@dataclass
+class SplitExperts:
+    """Each rank has a share of every expert's inner width, and so a partial sum."""
+
+    own: Experts
+    ranks: Ranks
+
+    def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+        return self.ranks.sum(self.own(x, routes))

@@ -3,8 +3,7 @@
 import math
 
 from hookspecs import Count
-from host.models.mlp import FeedForward, Mixture
-from host.models.model import Builder
+from hookspecs.models import Builder, FeedForward
 from host.models.qwen3 import Qwen3Config
 
 
@@ -42,5 +41,11 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
     def mlp(self, build: Builder, name: str, layer: int) -> FeedForward:
         if layer in (self.mlp_only_layers or []) or (layer + 1) % self.decoder_sparse_step:
             return super().mlp(build, name, layer)
-        sizes = self.hidden_size, self.moe_intermediate_size, self.experts
-        return Mixture(build, name, *sizes, self.num_experts_per_tok, self.norm_topk_prob)
+        return build.mixture(
+            name,
+            self.hidden_size,
+            self.moe_intermediate_size,
+            count=self.experts,
+            top_k=self.num_experts_per_tok,
+            renormalize=self.norm_topk_prob,
+        )

@@ -1,30 +1,13 @@
 """Rotary position tables."""
 
 import math
-from typing import Annotated, Literal
 
 import numpy as np
 import torch
-from msgspec import Meta, Struct
 from torch import Tensor
 
-from hookspecs import Count
+from hookspecs.models import RopeParameters
 from host.ops.device import CPU
-
-Positive = Annotated[float, Meta(gt=0)]
-Scaling = Literal["default", "linear", "llama3", "proportional"]
-Share = Annotated[float, Meta(gt=0, le=1)]
-
-
-class RopeParameters(Struct, frozen=True):
-    rope_type: Scaling | None = None
-    type: Scaling | None = None  # The older name of rope_type.
-    rope_theta: Positive | None = None
-    partial_rotary_factor: Share | None = None
-    factor: Positive = 1.0
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    original_max_position_embeddings: Count = 8192
 
 
 def rope_table(

@@ -1,13 +1,20 @@
 """Per-layer embedding tables. They can be larger than the rest of their model."""
 
+from __future__ import annotations
+
 import math
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from host.models.model import Builder, Part, Rows, RowsWanted, Stored, Weight
+from hookspecs.models import Fused
+from host.models.weight import Rows, RowsWanted, Stored, Weight
 from host.ops.memory import lazy_zeros
+
+if TYPE_CHECKING:
+    from host.models.builder import ModelBuilder
 
 FP8 = torch.float8_e4m3fn
 
@@ -33,14 +40,14 @@ class HeldRows:
         return self._values.index_select(0, self._ids)
 
 
-class Table:
-    """Rows by id, and nothing else: it holds no state of any request.
+class EmbeddingTable:
+    """Implements `hookspecs.models.Table`. It holds no state of any request.
 
     A checkpoint stores it whole or in shards of rows. In FP8, it has one scale, or one a row.
     """
 
     def __init__(
-        self, build: Builder, name: str, rows: int, width: int, rows_per_token: int = 1
+        self, build: ModelBuilder, name: str, rows: int, width: int, rows_per_token: int = 1
     ) -> None:
         whole, scale = f"{name}.weight", f"{name}.weight_scale"
         pieces = _shards(build, name, rows) or {whole: slice(0, rows)}
@@ -49,7 +56,7 @@ class Table:
 
         held = HeldRows((rows, width), dtype, build.ops.device)
         for piece, at in pieces.items():
-            fused = Part(whole, (rows, width), (at,)) if piece != whole else None
+            fused = Fused(whole, (rows, width), (at,)) if piece != whole else None
             load = partial(held.load, at)
             build.weights[piece] = Weight((at.stop - at.start, width), dtype, load, fused=fused)
         self._scale: Tensor | None = None
@@ -82,7 +89,7 @@ class Table:
         return rows if scale is None else rows.mul_(scale)
 
 
-def _shards(build: Builder, name: str, rows: int) -> dict[str, slice]:
+def _shards(build: ModelBuilder, name: str, rows: int) -> dict[str, slice]:
     """The rows of each shard, in numeric order. One that is missing takes all that are left."""
     shards: dict[str, slice] = {}
     start = 0

@@ -9,7 +9,7 @@ import torch
 from hookspecs import ConfigError
 from host.ops import native
 from host.ops.device import CPU
-from host.ops.interface import Ops
+from host.ops.interface import HostOps
 from host.ops.reference import ReferenceOps
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def select_device(choice: str, ops: str, local_rank: int, local_ranks: int) -> t
     return device
 
 
-def select_ops(choice: str, threads: int, device: torch.device = CPU) -> Ops:
+def select_ops(choice: str, threads: int, device: torch.device = CPU) -> HostOps:
     """The back end that `--ops` asks for."""
     torch.set_num_threads(threads)
     if choice == "triton" or device != CPU:
@@ -71,7 +71,7 @@ def select_ops(choice: str, threads: int, device: torch.device = CPU) -> Ops:
     return ReferenceOps()
 
 
-def _triton(device: torch.device) -> Ops:
+def _triton(device: torch.device) -> HostOps:
     if not find_spec("triton"):
         raise ConfigError(f"--ops triton: {NO_TRITON}")
     if device == CPU and not _interpreting():

@@ -12,24 +12,21 @@ import torch
 from torch import Tensor
 
 from hookspecs import ConfigError
-from host.ops import tape
-from host.ops.interface import (
+from hookspecs.ops import (
     BLOCK_TOKENS,
     Activation,
     AttentionLayer,
     Block,
     Convolution,
     DeltaLayer,
-    Experts,
     Gate,
     IndexerLayer,
-    Linear,
     Norm,
-    Ops,
     PagedBatch,
     Routes,
-    Sampling,
 )
+from host.ops import tape
+from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling
 from host.ops.memory import Arena
 
 NO_WINDOW = 2**31 - 1
@@ -135,7 +132,7 @@ class PackedExperts:
         return out
 
 
-class NativeOps(Ops):
+class NativeOps(HostOps):
     """Keeps weights in their own type and computes in float32, in one fixed order."""
 
     captures = quantizes = True
@@ -162,13 +159,13 @@ class NativeOps(Ops):
 
     def linear(
         self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
-    ) -> Linear:
+    ) -> LoadableLinear:
         [matrix] = self._matrices(1, inputs, sum(parts), dtype)
         return PackedLinear(self.kernels, matrix, inputs, parts, gate)
 
     def experts(
         self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
-    ) -> Experts:
+    ) -> LoadableExperts:
         _require_at_most("num_experts", count, self.kernels.MAX_EXPERTS)
         gate_up = self._matrices(count, width, 2 * inner, dtype)
         down = self._matrices(count, inner, width, dtype)

@@ -1,4 +1,4 @@
-"""The operations in plain torch: what the kernels are tested against, and the fallback.
+"""The operations in plain torch: what the kernels are tested against, and the slow back end.
 
 torch's sums depend on the shape of the batch, so results here can differ in their last bits.
 """
@@ -10,23 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from host.ops.interface import (
+from hookspecs.ops import (
     BLOCK_TOKENS,
     Activation,
     AttentionLayer,
     Block,
     Convolution,
     DeltaLayer,
-    Experts,
     Gate,
     IndexerLayer,
-    Linear,
     Norm,
-    Ops,
     PagedBatch,
     Routes,
-    Sampling,
 )
+from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -116,7 +113,7 @@ class ReferenceLinear:
 
 
 class ReferenceExperts:
-    def __init__(self, gate_up: Sequence[Linear], down: Sequence[Linear]) -> None:
+    def __init__(self, gate_up: Sequence[LoadableLinear], down: Sequence[LoadableLinear]) -> None:
         self.gate_up, self.down = gate_up, down
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
@@ -128,17 +125,17 @@ class ReferenceExperts:
         return out
 
 
-class ReferenceOps(Ops):
+class ReferenceOps(HostOps):
     name = "reference"
 
     def linear(
         self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
-    ) -> Linear:
+    ) -> LoadableLinear:
         return ReferenceLinear(inputs, parts, dtype, gate)
 
     def experts(
         self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
-    ) -> Experts:
+    ) -> LoadableExperts:
         return ReferenceExperts(
             [self.linear(width, [inner] * 2, dtype, gate=gate) for _ in range(count)],
             [self.linear(inner, [width], dtype) for _ in range(count)],

@@ -20,7 +20,7 @@ Buffers = defaultdict[int, list[Tensor]]
 
 
 class OnlyAllocating(TorchFunctionMode):
-    """Lends lasting buffers for new tensors, and refuses the rest of torch, which no tape holds."""
+    """Serves new tensors from persistent buffers, and rejects any other use of torch."""
 
     def __init__(self, buffers: Buffers) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class OnlyAllocating(TorchFunctionMode):
         raise NotImplementedError
 
     def _lend(self, rows: int, width: int) -> Tensor:
-        """A buffer is lent again once its tensor has been dropped, which keeps it in the cache."""
+        """A buffer is reused once its tensor is dropped, which keeps it in the CPU's cache."""
         if rows > MOST_ROWS:
             raise NotImplementedError
         if not (free := self._free[width]):
@@ -49,7 +49,7 @@ class OnlyAllocating(TorchFunctionMode):
 
 
 class Tape:
-    """Stands for a step, and records it when it is first called. Tapes may share their buffers."""
+    """Replaces a step, and records it at the first call. Tapes may share their buffers."""
 
     def __init__(self, kernels: ModuleType, buffers: Buffers, step: Callable[[], Tensor]) -> None:
         self._kernels = kernels

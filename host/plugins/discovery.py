@@ -1,23 +1,24 @@
-"""Finds plugins through their entry points, and refuses what pluggy would pass over in silence."""
+"""Finds plugins through their entry points, and rejects mistakes that pluggy would ignore."""
 
 import inspect
 import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import Distribution, EntryPoint, EntryPoints, distributions
+from importlib.metadata import Distribution, EntryPoint, distributions
 from itertools import chain
 
 import msgspec
 import pluggy
 
 from hookspecs import API_VERSION, Config, ConfigError, Plugin, hooks
+from hookspecs.validation import describe, suggest
 from host.common.keys import normalize
 from host.common.options import flag, options_of
-from host.common.validation import describe, suggest
 from host.plugins.errors import FAULTS
 
-GROUP = "host.plugins"
+GROUP, CLAIMS = "host.plugins", "host.claims"
+OWN_DISTRIBUTION = "hookhost"
 HOOKS = {name: spec for name, spec in vars(hooks).items() if name.startswith("host_")}
 RESERVED_OPTIONS = ("help", "config", "plugins")
 ORDERING_MARKS = ("wrapper", "hookwrapper", "tryfirst", "trylast")
@@ -30,6 +31,17 @@ class PluginClass:
     name: str
     cls: type[Plugin]
     hooks: tuple[str, ...]
+    distribution: str
+    bundled: bool
+
+    @property
+    def summary(self) -> str:
+        return inspect.cleandoc(self.cls.__doc__ or "").partition("\n")[0]
+
+
+def is_bundled(entry: EntryPoint) -> bool:
+    """Whether it ships in the host's own package."""
+    return distribution(entry).startswith(f"{OWN_DISTRIBUTION} ")
 
 
 def distribution(entry: EntryPoint) -> str:
@@ -40,22 +52,23 @@ def installed_plugins() -> dict[str, list[EntryPoint]]:
     """Every plugin's entry points, by name. It imports none of them."""
     found: dict[str, list[EntryPoint]] = {}
     for entry in sorted(scan()[0], key=lambda entry: entry.name):
-        found.setdefault(normalize(entry.name), []).append(entry)
+        if entry.group == GROUP:
+            found.setdefault(normalize(entry.name), []).append(entry)
     return found
 
 
 def scan() -> tuple[list[EntryPoint], dict[str, str]]:
-    """The group's entry points, and what is wrong with each distribution that cannot list its own.
+    """The entry points, and what is wrong with each distribution that cannot list its own.
 
     `importlib.metadata.entry_points` would raise for all of them if one's file were malformed.
     """
-    entries: dict[tuple[str, ...], EntryPoints] = {}
+    entries: dict[tuple[str, ...], list[EntryPoint]] = {}
     unreadable = {}
     for one in distributions():
         try:
-            if own := one.entry_points.select(group=GROUP):
+            if own := [entry for entry in one.entry_points if entry.group in (GROUP, CLAIMS)]:
                 # One that is on the path twice, as an editable one may be, counts once.
-                entries.setdefault((_label(one), *sorted(own.names)), own)
+                entries.setdefault((_label(one), *sorted(entry.name for entry in own)), own)
         except (OSError, TypeError, ValueError) as error:
             unreadable[_label(one)] = f"its entry_points.txt is malformed ({describe(error)})"
     return [*chain(*entries.values())], unreadable
@@ -116,7 +129,9 @@ def _load(name: str, entries: list[EntryPoint]) -> PluginClass:
             raise ConfigError(f"it must state requires_api = {API_VERSION}")
     if not issubclass(cls.Options, msgspec.Struct):
         raise ConfigError("its Options class must extend hookspecs.Options")
-    return PluginClass(name, cls, _checked_hooks(cls))
+    return PluginClass(
+        name, cls, _checked_hooks(cls), distribution(entries[0]), is_bundled(entries[0])
+    )
 
 
 def _checked_hooks(cls: type[Plugin]) -> tuple[str, ...]:

@@ -1,11 +1,11 @@
-"""Puts a plugin's name on what goes wrong in its hooks, and in the objects that they return."""
+"""Adds a plugin's name to errors from its hooks, and from the objects that they return."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from hookspecs import (
     ConfigError,
@@ -16,12 +16,15 @@ from hookspecs import (
     GenerateRequest,
     RequestError,
 )
-from host.common.validation import describe
+from hookspecs.models import Network, StateGroup
+from hookspecs.validation import describe
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FAULTS = (Exception, SystemExit)
 """What a plugin's code may raise. Its `sys.exit` is a bug like any other."""
@@ -33,7 +36,7 @@ class PluginError(RuntimeError):
 
 @contextmanager
 def blame(name: str, activity: str) -> Iterator[None]:
-    """At the start-up, which any error stops."""
+    """For start-up, where any error is fatal."""
     try:
         yield
     except ConfigError as error:
@@ -45,7 +48,7 @@ def blame(name: str, activity: str) -> Iterator[None]:
 
 @contextmanager
 def blame_request(name: str, activity: str, *meant: type[Exception]) -> Iterator[None]:
-    """In a request. Refusals pass, and so do the errors of those further in."""
+    """For one request. Deliberate errors, and those from inner wrappers, pass unchanged."""
     passing: tuple[type[Exception], ...] = RequestError, EngineError, PluginError, *meant
     try:
         yield
@@ -72,6 +75,49 @@ def blamed_generate(name: str, activity: str, generate: Generate) -> Generate:
                 raise RuntimeError("its stream ended without a finish_reason")
 
     return blamed
+
+
+def surviving(name: str, activity: str, listener: Callable[[T], object]) -> Callable[[T], None]:
+    """A listener that fails once tends to fail every time, so each kind of error is logged once."""
+    logged: set[type] = set()
+
+    def listen(event: T) -> None:
+        try:
+            listener(event)
+        except FAULTS as error:
+            if type(error) not in logged:
+                logged.add(type(error))
+                logger.exception("Plugin %s failed in %s", name, activity)
+
+    return listen
+
+
+def require_methods(name: str, answer: object, protocol: type) -> None:
+    for method, wanted in vars(protocol).items():
+        if callable(wanted) and method[0] != "_" and not callable(getattr(answer, method, None)):
+            raise ConfigError(f"plugin {name}: its {protocol.__name__} needs a method {method}")
+
+
+@contextmanager
+def blame_network(name: str) -> Iterator[None]:
+    """The host catches some of a network's errors by their type, so this only adds a note."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"(in the model of plugin {name})")
+        raise
+
+
+class BlamedNetwork:
+    def __init__(self, name: str, network: Network) -> None:
+        require_methods(name, network, Network)
+        self._network = network
+        self.forward = blame_network(name)(network.forward)
+        self.logits = blame_network(name)(network.logits)
+
+    @property
+    def state_groups(self) -> Sequence[StateGroup]:
+        return self._network.state_groups
 
 
 class BlamedProvider:

@@ -1,59 +1,110 @@
 """One process's plugin instances, and the contexts that their hooks are given."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pluggy
 
 from hookspecs import Config, ConfigError, hooks
 from hookspecs.metrics import Registry
-from host.common.options import options_of
-from host.common.validation import convert
-from host.plugins.discovery import load_plugins
+from host.common.options import decode_path, options_of
+from host.plugins.claims import ALWAYS
+from host.plugins.discovery import PluginClass, load_plugins
 from host.plugins.errors import blame
 from host.plugins.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
+class Rank(IntEnum):
+    """Where only one plugin may answer a hook, the lowest that does wins."""
+
+    NAMED = 0
+    BUNDLED = 1
+    CLAIMED = 2
+    ALWAYS = 3
+
+
 class Plugins:
     """Calls hooks on one plugin at a time, so that each has its own context and its own errors."""
 
     def __init__(self, settings: Settings) -> None:
-        self.names = list(settings.plugins)
-        self.hooks: dict[str, tuple[str, ...]] = {}
+        self.classes: dict[str, PluginClass] = {}
+        self.ranks: dict[str, Rank] = {}
         self.deciding_options: dict[str, object] = {}
         """The values of the options that change results, where they are not the default."""
         self._managers: dict[str, pluggy.PluginManager] = {}
-        for plugin in load_plugins(self.names):
-            self.hooks[plugin.name] = plugin.hooks
-            manager = self._managers[plugin.name] = pluggy.PluginManager("host")
-            manager.add_hookspecs(hooks)
-            with blame(plugin.name, "__init__"):
-                options = convert(settings.plugins[plugin.name], plugin.cls.Options)
-                manager.register(plugin.cls(options), plugin.name)
-            self.deciding_options |= {
-                name: settings.plugins[plugin.name][name]
-                for name, option in options_of(plugin.cls.Options).items()
-                if option.changes_results and getattr(options, name) != option.default
-            }
+        self.extend(settings)
 
-    def call(self, name: str, hook: str, **arguments: object) -> Any:
+    @property
+    def names(self) -> list[str]:
+        return list(self.classes)
+
+    @property
+    def shown(self) -> list[str]:
+        """Those to tell the user of: all but the bundled ones that were not named."""
+        return [name for name, rank in self.ranks.items() if rank in (Rank.NAMED, Rank.CLAIMED)]
+
+    def having(self, hook: str) -> list[str]:
+        return [name for name, plugin in self.classes.items() if hook in plugin.hooks]
+
+    def extend(self, settings: Settings) -> list[str]:
+        """Build the plugins that it does not have yet, and return their names."""
+        new = [one for one in load_plugins(settings.plugins) if one.name not in self.classes]
+        for plugin in new:
+            name, given = plugin.name, settings.plugins[plugin.name]
+            self.classes[name], self.ranks[name] = plugin, _rank(plugin, settings.claims.get(name))
+            manager = self._managers[name] = pluggy.PluginManager("host")
+            manager.add_hookspecs(hooks)
+            with blame(name, "__init__"):
+                kind = plugin.cls.Options
+                options = msgspec.convert(given, kind, str_keys=True, dec_hook=decode_path)
+                manager.register(plugin.cls(options), name)
+            self.deciding_options |= {
+                key: given[key]
+                for key, option in options_of(kind).items()
+                if option.changes_results
+                and key in given
+                and getattr(options, key) != option.default
+            }
+        return [plugin.name for plugin in new]
+
+    def call(self, name: str, hook: str, /, **arguments: object) -> Any:
         """The plugin's answer, or None if it has none or lacks the hook."""
         with blame(name, hook):
-            answers = getattr(self._managers[name].hook, hook)(**arguments)
+            return self.call_unguarded(name, hook, **arguments)
+
+    def call_unguarded(self, name: str, hook: str, /, **arguments: object) -> Any:
+        answers = getattr(self._managers[name].hook, hook)(**arguments)
         return answers[0] if answers else None
 
-    def ask_one(self, what: str, ask: Callable[[str], Any]) -> tuple[str, Any] | None:
-        """The name and the answer of the only plugin that has one."""
-        answers = {name: answer for name in self.names if (answer := ask(name)) is not None}
-        if len(answers) > 1:
-            raise ConfigError(f"plugins {' and '.join(answers)} each give {what}")
-        return next(iter(answers.items()), None)
+    def ask_one(
+        self, what: str, ask: Callable[[str], Any], ranks: Iterable[Rank] = tuple(Rank)
+    ) -> tuple[str, Any] | None:
+        """The name and the answer of the plugin of lowest rank that has one."""
+        for rank in ranks:
+            peers = [name for name in self.ranks if self.ranks[name] is rank]
+            answers = {name: answer for name in peers if (answer := ask(name)) is not None}
+            if len(answers) > 1:
+                advice = "" if rank is Rank.NAMED else "; choose one with --plugins"
+                raise ConfigError(f"plugins {' and '.join(answers)} each give {what}{advice}")
+            if answers:
+                return answers.popitem()
+        return None
+
+
+def _rank(plugin: PluginClass, claim: str | None) -> Rank:
+    if claim is None:
+        return Rank.NAMED
+    if claim == ALWAYS:
+        return Rank.ALWAYS
+    return Rank.BUNDLED if plugin.bundled else Rank.CLAIMED
 
 
 @dataclass(frozen=True)

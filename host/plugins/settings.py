@@ -1,4 +1,4 @@
-"""Everything that the user chose, checked, in the form that each process starts from."""
+"""The user's validated settings, from which each process starts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from hookspecs import Config, ConfigError, Options, RequestError
+from hookspecs.validation import suggest
 from host.common.options import build_options, options_of
-from host.common.validation import suggest, to_plain
+from host.common.validation import to_plain
 from host.plugins.discovery import PluginClass
 from host.plugins.errors import blame
 
@@ -15,7 +16,9 @@ from host.plugins.errors import blame
 class Settings(msgspec.Struct, frozen=True):
     config: Config
     plugins: dict[str, dict[str, Any]]
-    """Each plugin's options, in the order of `--plugins`."""
+    """Each plugin's options, in the order of `--plugins`, and then those of the claimants."""
+    claims: dict[str, str] = {}
+    """For each plugin that was not named, the claim that activated it."""
 
 
 def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass]) -> Settings:
@@ -37,7 +40,7 @@ def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass])
 
 
 def _fit_together(config: Config, given: Mapping[str, object]) -> Config:
-    """Move the defaults to suit what was given, and refuse what contradicts itself."""
+    """Adapt the defaults to the options that were given, and refuse contradictions."""
     if config.tensor_parallel_size % config.nnodes:
         raise ConfigError(
             f"--tensor-parallel-size {config.tensor_parallel_size} counts the ranks of all "

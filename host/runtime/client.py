@@ -34,7 +34,7 @@ MAX_BACKLOG = 64
 Describe = Callable[[int], Vocabulary]
 """Takes the model's number of tokens. It is called once a constraint needs it."""
 SCRAPE_SECONDS = 5
-"""Less than a scraper waits, so that it gets the reason."""
+"""Shorter than a scraper's timeout, so that the scraper gets the error."""
 
 
 class EngineClient(EngineHandle):

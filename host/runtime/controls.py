@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from hookspecs import PauseMode, RequestError
-from host.common.validation import describe
+from hookspecs.validation import describe
 from host.engine.core import Core
 from host.plugins.errors import FAULTS
 from host.runtime import messages

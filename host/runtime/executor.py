@@ -53,7 +53,7 @@ class Executor:
         self._worker.obey(order)
 
     def invoke(self, order: Invoke) -> tuple[list[Any], bool]:
-        """Each rank's result, and whether they wait to load weights. Then `settle`."""
+        """Each rank's result, and whether they have weights to load. Call `settle` afterwards."""
         outcomes: list[Outcome] = self._ask(order, order.timeout)
         failed = {
             rank: outcome for rank, outcome in enumerate(outcomes) if outcome.error is not None
@@ -71,7 +71,8 @@ class Executor:
     def settle(self, load: bool) -> None:
         self._states: list[State] = self._ask(Settle(load))
         digests = [state.digest for state in self._states]
-        decisive = [version("hookhost"), digests, self._settings]  # KV may outlive a release.
+        # Stored KV may outlive a release.
+        decisive = [version("hookhost"), digests, self._settings]
         self.fingerprint = hashlib.sha256(repr(decisive).encode()).hexdigest()
 
     def handshakes(self, owner: str) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""Reads the frames that reach the engine, and keeps from the core those that would break it."""
+"""Decodes the messages that reach the engine, and rejects those that would break the core."""
 
 import logging
 from collections.abc import Container
@@ -22,7 +22,7 @@ class Envelope(msgspec.Struct, array_like=True):
 
 
 class FrameReader:
-    """What fails here is a bug, since the API process has checked it. It harms only its sender."""
+    """A failure here is a bug, since the API process validates first. It fails only one request."""
 
     def __init__(self, tickets: Container[int], ready: messages.Ready) -> None:
         self._tickets = tickets  # Those in use.
@@ -49,7 +49,8 @@ class FrameReader:
 
     def _drop(self, frame: bytes, reason: str) -> messages.Refusal | None:
         self._dropped += 1
-        if self._dropped.bit_count() == 1:  # Ever more rarely, so that a flood cannot fill the log.
+        # Exponential back-off, so that a flood cannot fill the log.
+        if self._dropped.bit_count() == 1:
             logger.warning("The engine dropped a message, %d so far: %r", self._dropped, reason)
         with suppress(*messages.MALFORMED):
             ticket = msgspec.msgpack.decode(frame, type=Envelope).ticket

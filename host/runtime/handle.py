@@ -1,4 +1,4 @@
-"""What the API process holds of any engine: its open requests, and whether it still lives."""
+"""The API process's handle on an engine: its open requests, and whether it is alive."""
 
 import asyncio
 import itertools
@@ -42,7 +42,7 @@ class EngineHandle(ABC):
     def generate(
         self, request: GenerateRequest, accepted: Callable[[], None]
     ) -> AsyncGenerator[GenerateOutput]:
-        """`accepted` is called before any output, and only once a constraint has been taken."""
+        """`accepted` is called before any output, and only after a constraint has compiled."""
 
     @abstractmethod
     async def ask(self, question: Callable[[int], ToEngine]) -> Any:

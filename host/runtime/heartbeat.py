@@ -8,16 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 BEAT_SECONDS = 0.25
-"""How long an idle rank waits between two beats."""
+"""The interval between an idle rank's heartbeats."""
 HEARTBEAT_FILE = "heartbeat"
 TIME_BYTES = 8
 
 
 class Heartbeat:
-    """Reading it asks nothing of the engine, so it works however that is stuck."""
+    """Reading it does not involve the engine, so it works even when the engine is stuck."""
 
     def __init__(self, runtime_dir: Path, ranks: int) -> None:
-        size = TIME_BYTES * (ranks + 1)  # A time for each rank, and the end of the last excuse.
+        # A time for each rank, and the end of the current grace period.
+        size = TIME_BYTES * (ranks + 1)
         with (runtime_dir / HEARTBEAT_FILE).open("a+b") as file:
             os.posix_fallocate(file.fileno(), 0, size)
             self._times = memoryview(mmap.mmap(file.fileno(), size)).cast("d")
@@ -27,7 +28,7 @@ class Heartbeat:
 
     @contextmanager
     def excused(self, seconds: float) -> Iterator[None]:
-        """For work with a timeout of its own: no silence counts until it ends or that passes."""
+        """For work with its own timeout: ignore missed heartbeats until it ends or times out."""
         self._times[-1] = time.monotonic() + seconds
         try:
             yield
@@ -35,6 +36,6 @@ class Heartbeat:
             self._times[-1] = time.monotonic()
 
     def silences(self) -> list[float]:
-        """Each rank's, in seconds."""
+        """Seconds since each rank's last heartbeat."""
         *beats, excuse = self._times.tolist()
         return [time.monotonic() - max(beat, excuse) for beat in beats]

@@ -1,5 +1,6 @@
 """The first steps of a start: the plugins' checks, the model's files, and the engine."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -7,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hookspecs import Backend, ConfigError
-from host.common.model_files import find_model
+from host.common.model_files import find_model, read_json
+from host.plugins.claims import claims_of, with_claimants
 from host.plugins.manager import Plugins
 from host.plugins.settings import Settings
 from host.runtime.ranks import RankProcesses
@@ -16,11 +18,15 @@ if TYPE_CHECKING:
     from host.runtime.client import Describe
     from host.runtime.handle import EngineHandle
 
+logger = logging.getLogger(__name__)
+
 LONGEST_TEMP_PATH = 60  # A Unix socket's whole path has about 100 bytes.
 API_HOOKS = {
     "host_check_config",
+    "host_command",
     "host_generate_backend",
     "host_llm_methods",
+    "host_middleware",
     "host_routes",
     "host_wrap_generate",
 }
@@ -37,6 +43,7 @@ class Launcher:
         self._backend = backend = self._find_backend()
         dummy = config.load_format == "dummy"
         self.model_dir = find_model(config.model, weights=not backend, dummy=dummy)
+        settings = self._add_claimants(settings)
 
         short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PATH
         self.runtime_dir = Path(tempfile.mkdtemp(prefix="hookhost-", dir=None if short else "/tmp"))
@@ -57,6 +64,26 @@ class Launcher:
             self.ranks.close()
         shutil.rmtree(self.runtime_dir, ignore_errors=True)
 
+    def _add_claimants(self, settings: Settings) -> Settings:
+        """Every rank gets the result. Those that need the built-in engine load only with it."""
+        matched = claims_of(read_json(self.model_dir / "config.json"))
+        settings = with_claimants(
+            settings, matched, lambda one: not self._backend or {*one.hooks} <= API_HOOKS
+        )
+        for name in self.plugins.extend(settings):
+            plugin, claim = self.plugins.classes[name], settings.claims[name]
+            if "host_generate_backend" in plugin.hooks:
+                raise ConfigError(
+                    f"plugin {name} claims {claim}, but only a named plugin may replace the "
+                    f"engine; add --plugins {name} or --no-auto-plugins"
+                )
+            if not plugin.bundled:
+                logger.info(
+                    "Loading plugin %s (%s), which claims %s", name, plugin.distribution, claim
+                )
+            self.plugins.call(name, "host_check_config", config=self.config)
+        return settings
+
     def _find_backend(self) -> tuple[str, Backend] | None:
         """The plugin that replaces the built-in engine, and its engine."""
         plugins = self.plugins
@@ -64,8 +91,8 @@ class Launcher:
             "an engine",
             lambda name: plugins.call(name, "host_generate_backend", config=self.config),
         )
-        for name, hooks in plugins.hooks.items():
-            if found and name != found[0] and (needed := sorted({*hooks} - API_HOOKS)):
+        for name, plugin in plugins.classes.items():
+            if found and name != found[0] and (needed := sorted({*plugin.hooks} - API_HOOKS)):
                 raise ConfigError(
                     f"plugin {name} needs the built-in engine, where {needed[0]} runs, "
                     f"and plugin {found[0]} replaces that engine"

@@ -15,7 +15,7 @@ from host.runtime.shutdown import Shutdown
 from host.worker.orders import Answer, Order, RankLost, Report, Tagged, Transfer
 
 LENGTH = struct.Struct("<I")
-# A machine that vanishes closes nothing. These find that out in about 20 seconds.
+# TCP keep-alive: a machine that vanishes closes nothing, and is noticed in about 20 seconds.
 KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 5, socket.TCP_USER_TIMEOUT: 20_000}
 
 
@@ -33,7 +33,7 @@ class Goodbye(Tagged, frozen=True):
 
 
 class Alive(Tagged, frozen=True):
-    """Without it, a rank that is stuck would show only once there is work for it."""
+    """A periodic message. Without it, a stuck rank would be noticed only once it had work."""
 
 
 Message = Hello | Welcome | Goodbye | Alive | Order | Answer | Transfer | Report
@@ -73,7 +73,7 @@ class Link:
         self.socket.close()
 
     def watch(self, peer: int, shutdown: Shutdown) -> None:
-        """Tie the two ranks' lives together. From here on, use `receive` in place of `read`."""
+        """From now on, either rank stops if the other does. Use `receive` in place of `read`."""
         self.peer = peer
         self.socket.settimeout(None)
         shutdown.farewells.append(lambda failure: self.send(Goodbye(failure)))

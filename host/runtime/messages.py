@@ -26,7 +26,7 @@ MALFORMED = ValueError, RecursionError
 
 
 class Launch(Struct, frozen=True):
-    """One line, in hex, on a rank's standard input, which then stays open while we live."""
+    """One line of hex on a rank's standard input, which stays open while its parent lives."""
 
     settings: Settings
     model_dir: str

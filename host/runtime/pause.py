@@ -7,7 +7,7 @@ from host.engine.core import Core
 
 
 class Pauser:
-    """While it is shut, new requests wait."""
+    """While it is closed, new requests wait."""
 
     def __init__(self, core: Core) -> None:
         self.mode: PauseMode | None = None

@@ -39,7 +39,7 @@ class PluginBackend(EngineHandle):
     ) -> AsyncGenerator[GenerateOutput]:
         if not request.sampling.structured_outputs:  # Else only an output shows that it is taken.
             accepted()
-        # Through an inbox, so that a failure or a shutdown ends a request that the engine sits on.
+        # Through a queue, so that a failure or a shutdown can end a request that is stuck.
         with self._inbox() as (_, inbox):
             pump = asyncio.create_task(self._pump(request, inbox))
             try:

@@ -16,8 +16,8 @@ from prometheus_client import disable_created_metrics
 
 from hookspecs import ConfigError, EngineError
 from hookspecs.metrics import Registry
+from hookspecs.validation import describe
 from host.common.logs import configure_logging
-from host.common.validation import describe
 from host.engine.core import Core
 from host.plugins.manager import Plugins, Services
 from host.runtime.executor import Executor
@@ -38,9 +38,10 @@ logger = logging.getLogger("host.engine")
 
 def serve(launch: Launch, shutdown: Shutdown) -> NoReturn:
     config, plugins = launch.settings.config, Plugins(launch.settings)
-    place, links = meet(launch, shutdown, plugins.deciding_options)
+    place, links = meet(launch, shutdown, plugins)
 
-    from host.worker.worker import Worker  # torch takes seconds to import: be stoppable first.
+    # Importing torch takes seconds, so set up the shutdown handling first.
+    from host.worker.worker import Worker
 
     metrics, folder = Registry(config.metrics_prefix), Path(launch.runtime_dir)
     services = Services(config, plugins, metrics, folder, shutdown.fail, shutdown.defer)
@@ -55,6 +56,7 @@ def serve(launch: Launch, shutdown: Shutdown) -> NoReturn:
     config = worker.config
     executor = Executor(worker, links, shutdown.shield, plugins.deciding_options)
     core = Core(config, worker.layout, executor, time.monotonic, metrics)
+    core.logits_processors = worker.logits_processors
     if worker.overlaps:
         core.enable_overlap()
     heartbeat = Heartbeat(folder, place.world_size)
@@ -67,6 +69,8 @@ def serve(launch: Launch, shutdown: Shutdown) -> NoReturn:
         f"ops {worker.backend}, {config.dtype}, {ranks}{config.threads} threads, "
         f"a context of {config.max_model_len}, KV for {config.kv_cache_tokens} tokens"
     )
+    if worker.family.plugin:
+        summary += f", the family from plugin {worker.family.plugin}"
     service.run(Ready(config, worker.vocab_size, worker.backend, summary))
 
 

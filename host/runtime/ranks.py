@@ -20,7 +20,7 @@ from host.runtime.messages import DRAINING, FAILURE_FILE, HURRY, STOP, TEARDOWN_
 
 KILL_SECONDS = TEARDOWN_SECONDS + 5
 DEAF_SECONDS = 2.0
-"""How long a hurried rank has to begin its clean-up. One that holds the GIL for good cannot."""
+"""How long a rank has to start its clean-up after a second signal. Then it is killed."""
 NOTICE_SECONDS = 1.0
 """How late a failure is noticed, if the rank is slow to exit."""
 GLANCE_SECONDS = 0.02
@@ -82,7 +82,7 @@ class RankProcesses:
         Thread(target=self._watch_for_failure, daemon=True).start()
 
     def announce_drain(self) -> None:
-        """The ranks may have had the same signal, and must go on."""
+        """Tell the ranks to keep running during a drain, since they may have had the signal too."""
         for rank in self._ranks.values():
             rank.send(DRAINING)
 

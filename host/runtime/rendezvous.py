@@ -5,11 +5,11 @@ import socket
 import time
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from hookspecs import ConfigError
 from hookspecs.config import EngineConfig
 from host.common.options import flag
+from host.plugins.manager import Plugins
 from host.runtime.links import Goodbye, Hello, Link, Welcome
 from host.runtime.messages import RANKS_SOCKET, Launch
 from host.runtime.shutdown import Shutdown
@@ -22,10 +22,10 @@ OF_EACH_MACHINE = {"model", "threads", "node_rank", "master_addr", "master_port"
 HELLO_SECONDS, HELLO_BYTES = 5, 1 << 20
 
 
-def meet(launch: Launch, shutdown: Shutdown, deciding: dict[str, Any]) -> tuple[Place, list[Link]]:
+def meet(launch: Launch, shutdown: Shutdown, plugins: Plugins) -> tuple[Place, list[Link]]:
     """Rank 0 gets a link to each other rank, in order, and they get one to it.
 
-    `deciding` are the plugins' options that change results, which the machines must share.
+    The machines must share their plugins, and the options of those that change results.
     """
     config = launch.settings.config
     if config.tensor_parallel_size == 1:
@@ -33,10 +33,10 @@ def meet(launch: Launch, shutdown: Shutdown, deciding: dict[str, Any]) -> tuple[
     names = [name for name in EngineConfig.__struct_fields__ if name not in OF_EACH_MACHINE]
     settings = {flag(name): repr(getattr(config, name)) for name in names}
     settings |= {
-        "--plugins": ",".join(launch.settings.plugins) or "empty",
+        "--plugins": ",".join(plugins.shown) or "empty",
         "version": version("hookhost"),
     }
-    settings |= {flag(name): repr(value) for name, value in deciding.items()}
+    settings |= {flag(name): repr(value) for name, value in plugins.deciding_options.items()}
     meeting, links = (_join if launch.rank else _host)(launch, shutdown, settings)
     local_ranks = config.tensor_parallel_size // config.nnodes
     return Place(launch.rank, config.tensor_parallel_size, local_ranks, meeting), links

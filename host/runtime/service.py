@@ -10,11 +10,12 @@ from typing import NoReturn
 import msgspec
 import zmq
 
-from hookspecs import ConfigError, KVConnector, RequestError, SchedulingPolicy
+from hookspecs import KVConnector, RequestError, SchedulingPolicy, StepReport
 from host.engine.core import Core
 from host.engine.structured.compiler import Compiler
 from host.engine.structured.constraints import Grammars
 from host.engine.structured.vocabulary import Vocabulary
+from host.plugins.errors import require_methods, surviving
 from host.plugins.manager import PluginContext, Plugins, Services
 from host.runtime import messages
 from host.runtime.controls import Controls
@@ -39,6 +40,9 @@ class EngineContext(PluginContext):
     @property
     def kept_requests(self) -> int:
         return self._service.controls.pauser.kept_requests
+
+    def on_step(self, listener: Callable[[StepReport], object]) -> None:
+        self._service.core.step_listeners.append(surviving(self._name, "on_step", listener))
 
     def fingerprint(self) -> str:
         return self._service.executor.fingerprint
@@ -95,7 +99,7 @@ class Service:
             offer = {"layout": self.core.cache.layout, "handshakes": self.executor.handshakes(name)}
             connector = plugins.call(name, "host_kv_connector", engine=context, **offer)
             if connector is not None:
-                _require_methods(name, connector, KVConnector)
+                require_methods(name, connector, KVConnector)
                 self.core.transfers.connectors[name] = connector
 
     def _send(self, message: messages.FromEngine) -> None:
@@ -146,15 +150,9 @@ def start_policy(core: Core, plugins: Plugins, contexts: Mapping[str, object]) -
         lambda name: plugins.call(name, "host_scheduling_policy", engine=contexts[name]),
     ):
         name, policy = found
-        _require_methods(name, policy, SchedulingPolicy)
+        require_methods(name, policy, SchedulingPolicy)
         core.planner.use(policy, f"plugin {name}")
     return bool(found)
-
-
-def _require_methods(plugin: str, answer: object, protocol: type) -> None:
-    for method in vars(protocol):
-        if not method.startswith("_") and not callable(getattr(answer, method, None)):
-            raise ConfigError(f"plugin {plugin}: its {protocol.__name__} needs a method {method}")
 
 
 def _serve_metrics(services: Services) -> None:

@@ -32,7 +32,7 @@ class Stop(BaseException):
 
 
 def _leave_signals() -> None:
-    """Or the SIGTERM that a plugin sends to a forked child of its own would not end it."""
+    """Restore the default in a forked child, or a plugin's SIGTERM would not end that child."""
     for number in SIGNALS:
         signal.signal(number, signal.SIG_DFL)
 
@@ -64,7 +64,7 @@ class Shutdown:
         threading.Thread(target=self._stop, daemon=True).start()
 
     def fail(self, reason: str) -> None:
-        if not self.stopping:  # What a teardown breaks is no failure.
+        if not self.stopping:  # Errors that the teardown causes are not failures.
             self.record_failure(reason)
             self.stop()
 
@@ -76,7 +76,7 @@ class Shutdown:
 
     @contextmanager
     def shield(self) -> Iterator[None]:
-        """Put off a stop: a rank that left in mid-step would leave the others in a collective."""
+        """Delay a stop, since a rank that left mid-step would leave the others in a collective."""
         self.interruptible = False
         try:
             yield

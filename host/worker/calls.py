@@ -6,8 +6,9 @@ from collections.abc import Callable
 import msgspec
 
 from hookspecs import RequestError
+from hookspecs.validation import describe
 from host.common.deadline import Abandoned, within
-from host.common.validation import describe, require_shallow, sendable, simplify
+from host.common.validation import require_shallow, sendable, simplify
 from host.worker.orders import Invoke, Outcome
 from host.worker.weights import Update, Weights, require_tied
 

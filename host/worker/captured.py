@@ -1,4 +1,4 @@
-"""Decode steps that the back end has captured, at a few batch sizes, on fixed input buffers."""
+"""Captured decode steps (CUDA graphs, or tapes on the CPU) at a few batch sizes."""
 
 import bisect
 import math
@@ -8,9 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from host.models.model import Model
+from hookspecs.models import Network
+from hookspecs.ops import BLOCK_TOKENS, PagedBatch
 from host.ops.device import fill
-from host.ops.interface import BLOCK_TOKENS, Ops, PagedBatch
+from host.ops.interface import HostOps
 from host.worker.inputs import pages
 from host.worker.orders import Pass
 
@@ -32,7 +33,12 @@ class CapturedDecodes:
 
     @torch.inference_mode()
     def __init__(
-        self, ops: Ops, model: Model, caches: Sequence[Tensor], max_sequences: int, max_length: int
+        self,
+        ops: HostOps,
+        model: Network,
+        caches: Sequence[Tensor],
+        max_sequences: int,
+        max_length: int,
     ) -> None:
         self._model = model
         each = range(1, min(max_sequences, ops.captures_each_size_to) + 1)

@@ -13,8 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hookspecs import ConfigError
+from hookspecs.models import Fused
 from host.common.model_files import weight_files
-from host.models.model import FLOATS, Part, Stored, Weight, text_name
+from host.models.weight import FLOATS, Stored, Weight
 
 CHUNK_BYTES = 4 << 20
 DTYPES = {
@@ -39,7 +40,7 @@ def check_values(name: str, weight: Weight, values: Tensor, error: type[Exceptio
 class Checkpoint:
     """Its tensors go by the names that `naming` gives them. Those it gives none are left out."""
 
-    def __init__(self, folder: Path, naming: Callable[[str], str | None] = text_name) -> None:
+    def __init__(self, folder: Path, naming: Callable[[str], str | None]) -> None:
         self.stored: dict[str, Stored] = {}
         self._files: dict[str, Any] = {}
         self._paths: dict[str, Path] = {}
@@ -66,9 +67,7 @@ class Checkpoint:
         """By the names in the files."""
         return {self._keys[n]: t.shape for n, t in self.stored.items() if n not in without}
 
-    def dtype(
-        self, name: str = "model.embed_tokens.weight", allowed: Sequence[torch.dtype] = FLOATS
-    ) -> torch.dtype:
+    def dtype(self, name: str, allowed: Sequence[torch.dtype] = FLOATS) -> torch.dtype:
         found = self._slice(name).get_dtype()
         if DTYPES.get(found) not in allowed:
             raise ConfigError(f"the tensor {self._keys[name]} is {found}, not {spell(allowed)}")
@@ -119,9 +118,9 @@ class Checkpoint:
             check_values(self._keys[part.name], weight, own, ConfigError)
             yield name, own
 
-    def find(self, name: str, weight: Weight) -> Part:
+    def find(self, name: str, weight: Weight) -> Fused:
         """The tensor that holds a weight, whose type and shape must be right."""
-        part = Part(name, weight.shape, ())
+        part = Fused(name, weight.shape, ())
         if weight.fused and weight.fused.name in self:
             part = weight.fused
         self.dtype(part.name, weight.stored_types)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from host.common.model_files import read_json
-from host.models.model import FLOATS, Weight
+from host.models.weight import FLOATS, Weight
 
 PERIOD = 262_147
 """A larger tensor repeats its values, since drawing billions takes minutes. Being prime, this

@@ -8,11 +8,14 @@ import msgspec
 import torch
 
 from hookspecs import Config, ConfigError
-from host.models.model import Builder, Model, ModelConfig
+from hookspecs.models import ModelConfig, Network
+from host.models.builder import ModelBuilder
 from host.models.parallel import Ranks
-from host.ops.interface import Ops
+from host.ops.interface import HostOps
+from host.plugins.errors import BlamedNetwork, blame_network
 from host.worker import dummy, sizing
 from host.worker.checkpoint import Checkpoint
+from host.worker.family import Family
 from host.worker.offload import Ask, provide
 from host.worker.orders import Place
 from host.worker.weights import Weights
@@ -22,15 +25,15 @@ class Loaded(NamedTuple):
     config: ModelConfig
     """With `tie_word_embeddings` as the checkpoint has it."""
     dtype: torch.dtype
-    model: Model
+    model: Network
     weights: Weights
 
 
 def load_model(
     folder: Path,
-    model_config: ModelConfig,
+    family: Family,
     config: Config,
-    ops: Ops,
+    ops: HostOps,
     ranks: Ranks,
     place: Place,
     ask: Ask = lambda _: None,
@@ -41,6 +44,7 @@ def load_model(
         raise ConfigError(
             f"--quantization needs the CPU's native kernels, and these are {ops.name}"
         )
+    model_config = family.config
     embedding, head = model_config.embedding_names
     checkpoint = None
     if config.load_format != "dummy":
@@ -55,11 +59,15 @@ def load_model(
         dtype = checkpoint.dtype(embedding) if checkpoint else dummy.declared_dtype(folder)
 
     positions = config.max_model_len or model_config.max_position_embeddings
-    builder = Builder(ops, dtype, positions, ranks, quantized=bool(config.quantization))
+    builder = ModelBuilder(ops, dtype, positions, ranks, quantized=bool(config.quantization))
     if checkpoint:
         builder.stored = checkpoint.stored
         builder.provide = partial(provide, ask, checkpoint, config.max_num_batched_tokens)
-    model = model_config.build(builder)
+    if family.plugin and family.package:
+        with blame_network(family.plugin):
+            model: Network = BlamedNetwork(family.plugin, model_config.build(builder))
+    else:
+        model = model_config.build(builder)
     size = sum(weight.nbytes for weight in builder.weights.values() if not weight.provided)
     sizing.Memory(ops.device, place.local_ranks).require("the model", size // place.world_size)
 
@@ -71,6 +79,12 @@ def load_model(
         weights.note_provided(checkpoint, exact_digest)
     else:
         weights.load(dummy.dummy_weights(builder.weights))
-    for finish in builder.when_loaded:
+    for finish in builder.callbacks:
         finish()
+    kinds = [group.kind for group in model.state_groups]
+    if "attention" not in kinds or kinds.count("recurrent") > 1:
+        raise ConfigError(
+            f"plugin {family.plugin}: a network needs a state group of attention, "
+            "and may have only one that is recurrent"
+        )
     return Loaded(model_config, dtype, model, weights)

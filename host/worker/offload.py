@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hookspecs import ConfigError, EmbeddingProvider, TableSpec
-from host.models.model import Builder, Rows, RowsWanted
+from host.models.builder import ModelBuilder
+from host.models.weight import Rows, RowsWanted
 from host.ops.device import CPU, synchronize
 from host.worker.checkpoint import Checkpoint
 
@@ -36,7 +37,7 @@ class ProvidedRows:
 
 
 def provide(
-    ask: Ask, checkpoint: Checkpoint, max_tokens: int, build: Builder, wanted: RowsWanted
+    ask: Ask, checkpoint: Checkpoint, max_tokens: int, build: ModelBuilder, wanted: RowsWanted
 ) -> Rows | None:
     """A provider's rows. The checkpoint's tensors are checked first, as if to be loaded."""
     stored = {checkpoint.find(name, build.weights[name]).name: None for name in wanted.weights}

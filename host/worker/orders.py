@@ -1,4 +1,4 @@
-"""What every rank's worker is told, and what it answers. There are no tensors here."""
+"""The messages to and from each rank's worker. They hold no tensors."""
 
 import socket
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from msgspec import Struct
 from hookspecs import Lease
 
 PATIENCE_SECONDS = 600
-"""How long a rank waits for one that is alive, but silent."""
+"""How long a rank waits for another that is alive but unresponsive."""
 
 
 class RankLost(Exception):

@@ -1,12 +1,13 @@
-"""Runs a GPU's largest step before its cache is sized."""
+"""Profiles a GPU's memory with the largest step, before the KV cache is sized."""
 
 import math
 
 import torch
 
 from hookspecs import Config, SamplingParams
-from host.models.model import Model
-from host.ops.interface import BLOCK_TOKENS, Ops
+from hookspecs.models import Network
+from hookspecs.ops import BLOCK_TOKENS
+from host.ops.interface import HostOps
 from host.ops.memory import lazy_zeros
 from host.worker.runner import SCORED_ROWS, Runner
 from host.worker.step import Chunk
@@ -14,7 +15,7 @@ from host.worker.step import Chunk
 COSTLIEST = SamplingParams(top_p=0.5, logprobs=1, prompt_logprobs=1)
 
 
-def profile_step(ops: Ops, model: Model, config: Config, max_length: int) -> None:
+def profile_step(ops: HostOps, model: Network, config: Config, max_length: int) -> None:
     """torch keeps the memory that the step took, so what is free afterwards is for the cache.
 
     Every rank runs it. Its results mean nothing, so all positions share a single block.

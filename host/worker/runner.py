@@ -7,9 +7,10 @@ from itertools import accumulate, chain, islice
 import torch
 from torch import Tensor
 
-from host.models.model import Model
+from hookspecs.models import Network
+from hookspecs.ops import PagedBatch
 from host.ops.device import synchronize, upload
-from host.ops.interface import Ops, PagedBatch
+from host.ops.interface import HostOps
 from host.ops.memory import lazy_zeros
 from host.worker import sampler
 from host.worker.captured import CapturedDecodes
@@ -24,8 +25,8 @@ SCORED_ROWS = 48
 class Runner:
     def __init__(
         self,
-        ops: Ops,
-        model: Model,
+        ops: HostOps,
+        model: Network,
         caches: Sequence[Tensor],
         captured: CapturedDecodes | None = None,
     ) -> None:

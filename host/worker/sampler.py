@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hookspecs import TokenLogprobs
+from hookspecs import RequestError, TokenLogprobs
 from host.ops.device import download, upload
-from host.ops.interface import Ops, Sampling
+from host.ops.interface import HostOps, Sampling
 from host.worker.step import Chunk, ChunkResult, Pending
 
 GREEDY_BELOW = 1e-6
@@ -43,7 +43,7 @@ def _places(tokens: Mapping[int, Sequence[int]], vocab: int) -> NDArray[np.int64
 
 
 def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
-    """Apply biases, penalties and minimum lengths, each to all of the rows that have one."""
+    """Apply biases and penalties, each to all of the rows that have one."""
     asked, vocab = [chunk.sampling for chunk in chunks], logits.shape[1]
 
     def send(values: NDArray[Any]) -> Tensor:
@@ -71,12 +71,16 @@ def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
         places, counts = np.unique(_places(replies, vocab), return_counts=True)
         costs = counts * spread("frequency_penalty", places) + spread("presence_penalty", places)
         logits.view(-1).index_add_(0, send(places), send(-costs.astype(np.float32)))
+
+
+def _bar_early_stops(logits: Tensor, chunks: Sequence[Chunk]) -> None:
     if barred := {
         row: chunk.sampling.stop_token_ids
         for row, chunk in enumerate(chunks)
         if chunk.end - chunk.prompt_length < chunk.sampling.min_tokens
     }:
-        logits.view(-1).index_fill_(0, send(_places(barred, vocab)), -torch.inf)
+        places = torch.from_numpy(_places(barred, logits.shape[1]))
+        logits.view(-1).index_fill_(0, upload(places, logits.device), -torch.inf)
 
 
 def constrain(logits: Tensor, chunks: Sequence[Chunk]) -> None:
@@ -92,6 +96,26 @@ def constrain(logits: Tensor, chunks: Sequence[Chunk]) -> None:
         logits[row].masked_fill_(where, -torch.inf)
 
 
+def _restrict(logits: Tensor, chunks: Sequence[Chunk]) -> dict[int, RequestError]:
+    """Run plugins' processors, and then the rules that they cannot undo. Returns rows' errors."""
+    processed = {row: chunk.processors for row, chunk in enumerate(chunks) if chunk.processors}
+    errors: dict[int, RequestError] = {}
+    for row, processors in processed.items():
+        try:
+            processors.apply(chunks[row].tokens[: chunks[row].end], logits[row])
+        except RequestError as error:
+            errors[row] = error
+    _bar_early_stops(logits, chunks)
+    constrain(logits, chunks)
+    for row, processors in processed.items():
+        try:
+            processors.require_usable(logits[row])
+        except RequestError as error:
+            errors.setdefault(row, error)
+            logits[row] = 0  # The sampling kernel must not see it.
+    return errors
+
+
 def _settings(chunk: Chunk) -> Sampling:
     p = chunk.sampling
     if p.temperature < GREEDY_BELOW:
@@ -99,19 +123,19 @@ def _settings(chunk: Chunk) -> Sampling:
     return Sampling(p.temperature, p.min_p, p.top_k, p.top_p, draw(chunk.seed, chunk.end))
 
 
-def sample(ops: Ops, logits: Tensor, chunks: Sequence[Chunk]) -> tuple[Tensor, Pending]:
+def sample(ops: HostOps, logits: Tensor, chunks: Sequence[Chunk]) -> tuple[Tensor, Pending]:
     """Pick the token that follows each chunk, on the device. It overwrites `logits`."""
     wanted = any(chunk.sampling.logprobs is not None for chunk in chunks)
     logprobs = ops.log_softmax(logits) if wanted else None
     _adjust(logits, chunks)
-    constrain(logits, chunks)
+    errors = _restrict(logits, chunks)
     picked = ops.sample(logits, [_settings(chunk) for chunk in chunks])
     tokens = download(picked)
 
     def collect() -> list[ChunkResult]:
         results = []
         for index, token in enumerate(tokens()):
-            results.append(ChunkResult(token))
+            results.append(ChunkResult(token, error=errors.get(index)))
             if logprobs is not None and (count := chunks[index].sampling.logprobs) is not None:
                 results[-1].logprobs = token_logprobs(logprobs[index], token, count)
         return results

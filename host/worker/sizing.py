@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from hookspecs import Config, ConfigError
+from hookspecs.models import StateGroup
+from hookspecs.ops import BLOCK_TOKENS
 from host.common import machine
-from host.models.model import StateGroup
 from host.ops.device import CPU
-from host.ops.interface import BLOCK_TOKENS
 
 GIB = 2**30
 DEFAULT_CACHE_BYTES = 4 * GIB

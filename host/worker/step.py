@@ -1,10 +1,11 @@
-"""What the engine and a worker say to each other. There are no tensors here."""
+"""The inputs and results of a step, between the engine and a worker. They hold no tensors."""
 
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from hookspecs import SamplingParams, TokenLogprobs
+from hookspecs import RequestError, SamplingParams, TokenLogprobs
+from host.worker.logits import Processors
 
 
 class Mask(Struct, frozen=True):
@@ -17,7 +18,7 @@ class Mask(Struct, frozen=True):
 
 
 class Chunk(Struct, frozen=True):
-    """Compute `tokens[start:end]`. It says all there is to know: workers remember no request."""
+    """Compute `tokens[start:end]`. It is self-contained: workers keep no per-request state."""
 
     tokens: Sequence[int]
     start: int
@@ -32,6 +33,7 @@ class Chunk(Struct, frozen=True):
     sample: bool
     """Whether to pick the token after `end`."""
     mask: Mask | None = None
+    processors: Processors | None = None
     follows: int | None = None
     """If its one token is not in `tokens` yet: which of the previous step's picks it is.
 
@@ -43,6 +45,8 @@ class ChunkResult(Struct):
     token: int | None = None
     logprobs: TokenLogprobs | None = None
     prompt_logprobs: Sequence[TokenLogprobs] = ()
+    error: RequestError | None = None
+    """It ends the request, whose token then means nothing."""
 
 
 Pending = Callable[[], Sequence[ChunkResult]]

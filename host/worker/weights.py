@@ -16,8 +16,9 @@ import xxhash
 from torch import Tensor
 
 from hookspecs import ConfigError, RequestError
-from host.common.validation import suggest
-from host.models.model import Part, Weight
+from hookspecs.models import Fused
+from hookspecs.validation import suggest
+from host.models.weight import Weight
 from host.ops.memory import ALIGNMENT
 from host.worker.checkpoint import Checkpoint, check_values, spell
 
@@ -47,11 +48,11 @@ class Weights:
         self.digests: dict[str, bytes] = {}
         self._caller: Thread | None = None  # The thread of the latest hook or call.
         self._applied: list[Update] = []
-        self.parts: dict[str, dict[str, Part]] = {}
+        self.parts: dict[str, dict[str, Fused]] = {}
         """For each name that a tensor may have, the weights in it."""
         for name in [*places, *twins]:
             place = places[twins.get(name, name)]
-            for part in filter(None, [Part(name, place.shape, ()), place.fused]):
+            for part in filter(None, [Fused(name, place.shape, ()), place.fused]):
                 self.parts.setdefault(part.name, {})[name] = part
 
     def load(self, slices: Iterable[tuple[str, Tensor]]) -> None:
@@ -182,7 +183,7 @@ class Update:
             place.load(own)
             self.weights.digests[name] = digest
 
-    def _parts(self, name: str) -> Mapping[str, Part]:
+    def _parts(self, name: str) -> Mapping[str, Fused]:
         if (known := self.weights.naming(name)) is None:
             return {}
         if known not in self.weights.parts:

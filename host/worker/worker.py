@@ -11,20 +11,28 @@ import msgspec
 import torch
 from torch import distributed
 
-from hookspecs import CacheGroup, CacheLayout, Config, ConfigError, EmbeddingProvider, TableSpec
+from hookspecs import (
+    CacheGroup,
+    CacheLayout,
+    Config,
+    ConfigError,
+    EmbeddingProvider,
+    LogitsProcessor,
+    TableSpec,
+)
+from hookspecs.models import ModelConfig
+from hookspecs.ops import BLOCK_TOKENS
 from host.common import machine
 from host.common.model_files import read_json
-from host.models import parse_config
-from host.models.model import ModelConfig
 from host.ops import select_device, select_ops
 from host.ops.device import CPU, synchronize
-from host.ops.interface import BLOCK_TOKENS
 from host.ops.memory import lazy_zeros
-from host.plugins.errors import BlamedProvider, blame
+from host.plugins.errors import BlamedProvider, blame, require_methods
 from host.plugins.manager import PluginContext, Services
 from host.worker import orders, sizing
 from host.worker.calls import Calls
 from host.worker.captured import CapturedDecodes
+from host.worker.family import find_family
 from host.worker.group import join_group
 from host.worker.loading import load_model
 from host.worker.profiling import profile_step
@@ -54,12 +62,14 @@ class Worker:
     @sizing.refusing_what_overflows()
     def __init__(self, services: Services, folder: Path, place: orders.Place) -> None:
         config, self._plugins, self._calls = services.config, services.plugins, Calls()
-        model_config = parse_config(read_json(folder / "config.json"))
-        _require_fit(config, model_config)
-        self._require_checkpoint(config)
         self._contexts = {
             name: WorkerContext(name, services, place, self._calls) for name in self._plugins.names
         }
+        raw = read_json(folder / "config.json")
+        ask = partial(self._call, hook="host_model_family", raw_config=raw)
+        self.family = family = find_family(raw, self._plugins, ask)
+        _require_fit(config, family.config)
+        self._require_checkpoint(config)
 
         for name in self._contexts:
             self._call(name, "host_worker_prepare")
@@ -73,13 +83,15 @@ class Worker:
             self._call(name, "host_worker_init")
             context.defer(destroy)
 
-        compared = any("host_kv_connector" in hooks for hooks in self._plugins.hooks.values())
+        compared = bool(self._plugins.having("host_kv_connector"))
         model_config, dtype, model, self._weights = load_model(
-            folder, model_config, config, ops, ranks, place, self._find_provider, compared
+            folder, family, config, ops, ranks, place, self._find_provider, compared
         )
         self._kind = f"{model_config} {dtype} {config.quantization}"
+        self._kind += f" {family.package}" if family.package else ""
         self._require_one_model()
         self._announce_model()
+        self.logits_processors = {} if place.rank else self._find_processors()
 
         length = config.max_model_len or model_config.max_position_embeddings
         if device != CPU:
@@ -149,9 +161,16 @@ class Worker:
         found = self._plugins.ask_one(f"the table {table.name}", ask)
         return BlamedProvider(*found) if found else None
 
+    def _find_processors(self) -> dict[str, LogitsProcessor]:
+        answers = {name: self._call(name, "host_logits_processor") for name in self._contexts}
+        processors = {name: one for name, one in answers.items() if one is not None}
+        for name, processor in processors.items():
+            require_methods(name, processor, LogitsProcessor)
+        return processors
+
     def _require_checkpoint(self, config: Config) -> None:
-        for name, hooks in self._plugins.hooks.items():
-            if config.load_format == "dummy" and "host_embedding_provider" in hooks:
+        for name in self._plugins.having("host_embedding_provider"):
+            if config.load_format == "dummy":
                 raise ConfigError(f"plugin {name} reads weight files; drop --load-format dummy")
 
     def _require_one_model(self) -> None:

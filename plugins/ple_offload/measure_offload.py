@@ -23,8 +23,8 @@ from safetensors.torch import load_file, save_file
 
 from hookhost_ple_offload.sources import find_tables
 from hookhost_ple_offload.storage import DiskTable, RowCache
+from hookhost_qwen_hybrids.ngrams import primes_from
 from hookspecs.testing import Server
-from host.models.ngrams import primes_from
 from host.perf.bench.rounds import measure
 
 FAMILIES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/families.py"))

@@ -7,7 +7,7 @@ import pytest
 
 from hookspecs import ConfigError
 from host.cli import chat, main
-from host.cli.parser import choose_workloads
+from host.cli.values import choose_workloads
 
 
 @pytest.fixture

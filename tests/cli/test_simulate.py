@@ -8,7 +8,6 @@ import pytest
 
 from hookspecs import Config, ConfigError
 from host.cli.simulate import run
-from host.ops.interface import BLOCK_TOKENS
 from host.perf.simulate import engine
 from host.perf.simulate.costs import EXAMPLE, Costs
 from host.perf.simulate.fit import Sample, fit, take_samples
@@ -41,10 +40,6 @@ def simulate(capsys, tmp_path):
 
 def line(arrival, prompt_tokens, output_tokens, **more):
     return dict(arrival=arrival, prompt_tokens=prompt_tokens, output_tokens=output_tokens, **more)
-
-
-def test_blocks_have_the_kernels_size():
-    assert engine.BLOCK_TOKENS == BLOCK_TOKENS
 
 
 def test_a_step_pays_for_each_term():

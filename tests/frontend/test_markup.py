@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hookspecs import RequestError, StructuredOutputs
-from host.common.validation import convert
+from hookspecs.validation import convert
 from host.engine.structured.constraints import Grammars
 from host.engine.structured.grammar import to_lark
 from host.frontend.conversation import Chat

@@ -11,9 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hookspecs.ops import AttentionLayer, Norm, PagedBatch
 from host.ops.device import CPU
 from host.ops.gpu import TritonOps
-from host.ops.interface import AttentionLayer, Norm, PagedBatch
 
 # Rows and chunks. Triton would specialise on a number that is 1, or a multiple of 16.
 BATCHES = [(1, 1), (16, 16), (3, 3), (256, 256), (2, 1), (48, 16), (1001, 7)]

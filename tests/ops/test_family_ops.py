@@ -8,9 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from host.models.rope import RopeParameters, rope_table
-from host.ops import native
-from host.ops.interface import (
+from hookspecs.models import RopeParameters
+from hookspecs.ops import (
     BLOCK_TOKENS,
     AttentionLayer,
     Convolution,
@@ -20,6 +19,8 @@ from host.ops.interface import (
     PagedBatch,
     Routes,
 )
+from host.models.rope import rope_table
+from host.ops import native
 from host.ops.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()

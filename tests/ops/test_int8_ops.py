@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hookspecs import ConfigError
+from hookspecs.ops import Norm, Routes
 from host.ops import native
-from host.ops.interface import Norm, Routes
 from host.ops.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()

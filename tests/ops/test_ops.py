@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hookspecs import ConfigError
-from host.models.rope import RopeParameters, rope_table
+from hookspecs.models import RopeParameters
+from hookspecs.ops import BLOCK_TOKENS, AttentionLayer, Norm, PagedBatch
+from host.models.rope import rope_table
 from host.ops import native, select_ops
-from host.ops.interface import BLOCK_TOKENS, AttentionLayer, Norm, PagedBatch, Sampling
+from host.ops.interface import Sampling
 from host.ops.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()

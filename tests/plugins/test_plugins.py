@@ -78,6 +78,8 @@ def test_host_plugins_lists_the_working_and_explains_the_broken():
     assert listed["all_types"]["summary"] == "Has an option of each type."
     assert listed["all_types"]["options"][0]["changes_results"] is True
     assert "no_such_module" in listed["unimportable"]["error"]
+    assert listed["scaffold"]["bundled"] and not listed["copycat"]["bundled"]
+    assert listed["rival"]["claims"] == ["quant_method.rival"]
     text = run_host("plugins").stdout
     assert "--chunk (default 16): Most tokens of a prompt in a step." in text
     assert "cannot load: plugin misspelt" in text

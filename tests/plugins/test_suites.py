@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import shutil
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -9,7 +10,20 @@ import pytest
 
 from hookspecs import EngineError, StepPlan
 from hookspecs.testing import FakeEngine, FakeScheduler, Server, load_plugin, random_prompt
-from hookspecs.testing.suites import ConnectorSuite, GenerateSuite, PolicySuite, WorkerSuite
+from hookspecs.testing.suites import (
+    CommandSuite,
+    ConnectorSuite,
+    GenerateSuite,
+    LogitsSuite,
+    MiddlewareSuite,
+    ModelSuite,
+    PolicySuite,
+    RouteSuite,
+    WorkerSuite,
+)
+from hookspecs.testing.suites.base import SMALL
+from hookspecs.testing.suites.invariance import _one_by_one
+from support import oracle
 from support.rig import Rig
 
 pytestmark = pytest.mark.usefixtures("samples")
@@ -142,6 +156,108 @@ class TestGenerate(Faults, GenerateSuite):
     def test_a_fault_is_caught(self, catches, test, given, reason):
         self.patience_seconds = 1 if "runs on" in reason else self.patience_seconds
         catches(test, reason, **given)
+
+
+class TestRoute(ServerFaults, RouteSuite):
+    plugin, path = "faulty_http", "/continue"
+
+    @pytest.fixture
+    def body(self):
+        return {"text": "a"}
+
+    @pytest.mark.parametrize(
+        ("fault", "test", "reason"),
+        [
+            ("trusts its body", "a_bad_body_is_the_client_s_fault", "causes .*TypeError"),
+            ("stays", "a_client_that_disconnects_aborts_its_request", "runs on after"),
+        ],
+    )
+    def test_a_fault_is_caught(self, catches, test, reason):
+        self.patience_seconds = 0.5
+        catches(test, reason)
+
+
+class TestMiddleware(ServerFaults, MiddlewareSuite):
+    plugin = "faulty_http"
+
+    @pytest.mark.parametrize(
+        ("fault", "test", "reason"),
+        [
+            ("buffers", "a_stream_is_not_held_back", "buffers streams"),
+            ("deaf", "a_client_that_disconnects_aborts_its_request", "runs on after"),
+        ],
+    )
+    def test_a_fault_is_caught(self, catches, test, reason):
+        self.patience_seconds = 0.5
+        catches(test, reason)
+
+
+class TestLogits(LogitsSuite):
+    plugin = "bender"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def fields(cls):
+        return {"bend": "count"}
+
+    def test_a_processor_with_a_memory_is_caught(self, server):
+        fields = {"bend": "remember"}
+        with pytest.raises(AssertionError, match="depends on the batch"):
+            self.test_a_batch_changes_no_bit(server, fields, _one_by_one(server, fields))
+
+    def test_a_processor_that_does_nothing_is_caught(self, server, expected):
+        with pytest.raises(AssertionError, match="changed no reply"):
+            self.test_it_changes_a_reply(server, {"bend": "not at all"}, expected)
+
+
+class TestModel(ModelSuite):
+    plugin = "copycat"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def model(cls, tiny_checkpoint, tmp_path_factory):
+        return copycat(tiny_checkpoint(), tmp_path_factory.mktemp("sound"))
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def reference(cls, tiny_checkpoint):
+        return oracle.reference(tiny_checkpoint())
+
+    def test_a_sum_across_rows_is_caught(self, tiny_checkpoint, tmp_path, reference):
+        with Server(copycat(tiny_checkpoint(), tmp_path, fault="mixes rows"), *SMALL) as server:
+            with pytest.raises(AssertionError, match="differs from transformers"):
+                self.test_its_logprobs_match_transformers(server, reference, 40)
+            with pytest.raises(AssertionError, match="depends on the batch"):
+                self.test_a_batch_changes_no_bit(server, {}, _one_by_one(server, {}))
+
+    def test_a_model_that_other_code_runs_is_caught(self):
+        with pytest.raises(AssertionError, match="other code ran the model"):
+            log = "the family from plugin transformers_fallback, plugins copycat"
+            self.test_the_plugin_runs_the_model(SimpleNamespace(log=log))
+
+
+def copycat(llama, folder, **changes):
+    shutil.copytree(llama, folder, dirs_exist_ok=True)
+    oracle.edit_config(folder, model_type="copycat", **changes)
+    return folder
+
+
+class TestCommand(CommandSuite):
+    plugin, command = "greeter", "greet"
+
+    @pytest.mark.parametrize(
+        ("command", "test", "reason"),
+        [
+            ("careless", "it_has_a_help_text", "gives no help"),
+            ("careless", "it_refuses_an_unknown_flag", "ignores an unknown flag"),
+            ("unimportable", "host_lists_it", "lacks a claim or a docstring"),
+            ("unclaimed", "host_lists_it", "lacks a claim or a docstring"),
+        ],
+    )
+    def test_a_fault_is_caught(self, command, test, reason):
+        self.command = command
+        with pytest.raises(AssertionError, match=reason):
+            getattr(self, f"test_{test}")()
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -7,11 +7,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hookspecs import Config
+from hookspecs.ops import PagedBatch
+from hookspecs.testing import FakeWorker
 from host.common.model_files import read_json
-from host.models import parse_config
 from host.models.parallel import Ranks
 from host.ops import select_ops
-from host.ops.interface import PagedBatch
+from host.plugins.claims import claims_of, with_claimants
+from host.plugins.manager import Plugins
+from host.plugins.settings import Settings
+from host.worker.family import find_family
 from host.worker.loading import load_model
 from host.worker.orders import Place
 from support import request
@@ -46,10 +50,11 @@ def edit_config(folder, **changes):
 
 
 def load(folder, ranks=None, ops="native", **options):
-    config = parse_config(read_json(folder / "config.json"))
-    return load_model(
-        folder, config, Config(**options), select_ops(ops, 1), ranks or Ranks(), Place()
-    )
+    raw, config = read_json(folder / "config.json"), Config(**options)
+    plugins = Plugins(with_claimants(Settings(config, {}), claims_of(raw)))
+    offer = {"worker": FakeWorker(**options), "raw_config": raw}
+    family = find_family(raw, plugins, lambda n: plugins.call(n, "host_model_family", **offer))
+    return load_model(folder, family, config, select_ops(ops, 1), ranks or Ranks(), Place())
 
 
 def new_caches(model, fill=0.0, blocks=BLOCKS):

@@ -12,7 +12,7 @@ from unittest import mock
 import msgspec
 
 from hookspecs import Config, Options
-from host.cli import COMMANDS
+from host.cli import COMMANDS, claimed
 from host.common.options import flag, options_of
 from surface.source import (
     ROOT,
@@ -20,6 +20,7 @@ from surface.source import (
     callables,
     exports,
     nodes,
+    own_sources,
     plugin_api,
     projects,
 )
@@ -40,13 +41,18 @@ def plugin_options(pattern: str = "plugins/*") -> dict[Path, type[Options]]:
 
 def render() -> str:
     plugins = projects("plugins/*")
-    sources = {"host": ROOT / "host"} | {folder.name: folder / "src" for folder in plugins}
+    # To users, what a bundled plugin serves is the host's.
+    sources = [("host", at) for at in own_sources()] + [(f.name, f / "src") for f in plugins]
     options = {"host serve": Config}
     options |= {f"host serve --plugins {f.name}": kind for f, kind in plugin_options().items()}
     commands = {
-        f"host {name}": partial(import_module(f"host.cli.{name.replace('-', '_')}").run, ["--help"])
+        f"host {name}": partial(import_module(f"host.cli.{name}").run, ["--help"])
         for name in COMMANDS
     }
+    for claim in projects(".")[ROOT]["entry-points"]["host.claims"]:
+        if claim.startswith("command."):
+            name = claim.removeprefix("command.")
+            commands[f"host {name}"] = partial(claimed.run, name, ["--help"])
     for project in plugins.values():
         commands |= {name: resolve_name(main) for name, main in project.get("scripts", {}).items()}
     python = [(module, found) for module, _, found in plugin_api()]
@@ -57,8 +63,8 @@ def render() -> str:
         "Python": [line for at, found in python for one in found for line in python_lines(at, one)],
         "Commands": [line for name, main in commands.items() for line in _command(name, main)],
         "Options": [line for name, kind in options.items() for line in _options(name, kind)],
-        "Routes": [f"{name}: {line}" for name, at in sources.items() for line in _routes(at)],
-        "Metrics": [f"{name}: {line}" for name, at in sources.items() for line in _metrics(at)],
+        "Routes": [f"{name}: {line}" for name, at in sources for line in routes(at)],
+        "Metrics": [f"{name}: {line}" for name, at in sources for line in _metrics(at)],
     }
     return "# Written by `make surface`.\n" + "".join(
         "\n".join(["", f"# {title}", *sorted(set(lines)), ""]) for title, lines in sections.items()
@@ -66,6 +72,10 @@ def render() -> str:
 
 
 def python_lines(scope: str, definition: Definition) -> Iterator[str]:
+    if definition.name == "API_VERSION":  # A higher minor version keeps the lower ones' promises.
+        major, minor = ast.literal_eval(definition.node.value)
+        yield from (f"{scope}: API_VERSION = {major, earlier}" for earlier in range(minor + 1))
+        return
     signature = definition.signature
     members = definition.members
     fields = [one for one in members if isinstance(one.node, ast.AnnAssign)]
@@ -82,7 +92,7 @@ def python_lines(scope: str, definition: Definition) -> Iterator[str]:
 
 
 def _command(name: str, main: Callable[[], None]) -> Iterator[str]:
-    class Found(Exception):
+    class Found(BaseException):
         pass
 
     def stop(parser):
@@ -126,7 +136,7 @@ def _calls(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, ast.Call
             yield name, node
 
 
-def _routes(folder: Path) -> Iterator[str]:
+def routes(folder: Path) -> Iterator[str]:
     for name, call in _calls(folder, HTTP_METHODS):
         if name.startswith("router."):
             yield f"{name.removeprefix('router.').upper()} {ast.literal_eval(call.args[0])}"

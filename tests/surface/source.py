@@ -67,13 +67,21 @@ def callables(module: str) -> list[Definition]:
     return [one for one in found if not isinstance(one.node, ast.Assign | ast.AnnAssign)]
 
 
-def exports(package: str) -> dict[str, list[Definition]]:
-    """What its `__all__` names, by the module that defines it."""
-    tree, names = parse(package), []
-    for node in tree.body:
+def _all(module: str) -> list[str]:
+    for node in parse(module).body:
         match node:
             case ast.Assign([ast.Name("__all__")], value):
-                names = ast.literal_eval(value)
+                return ast.literal_eval(value)
+    return []
+
+
+def _listed(module: str) -> list[Definition]:
+    return [one for one in definitions(parse(module)) if one.name in _all(module)]
+
+
+def exports(package: str) -> dict[str, list[Definition]]:
+    """What its `__all__` names, by the module that defines it."""
+    tree, names = parse(package), _all(package)
     found: dict[str, list[Definition]] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
@@ -93,7 +101,8 @@ def _public(module: str) -> dict[str, list[Definition]]:
 def plugin_api() -> Iterator[tuple[str, str, list[Definition]]]:
     """The module to import from, the one that defines, and the definitions.
 
-    Of a module from which its package exports nothing, all functions and classes are public.
+    Of a module from which its package exports nothing, all functions and classes are public,
+    or else what its own `__all__` lists.
     """
     for init in sorted((ROOT / "hookspecs").rglob("__init__.py"), key=lambda p: len(p.parts)):
         package = ".".join(init.parent.relative_to(ROOT).parts)
@@ -103,10 +112,17 @@ def plugin_api() -> Iterator[tuple[str, str, list[Definition]]]:
             if home in exported:
                 yield package, home, exported[home]
             else:
-                yield home, home, callables(home)
+                yield home, home, _listed(home) or callables(home)
 
 
 def projects(pattern: str) -> dict[Path, dict]:
     """The `[project]` table of each folder that matches."""
-    files = sorted(ROOT.glob(f"{pattern}/pyproject.toml"))
+    files = sorted(ROOT.glob(str(Path(pattern, "pyproject.toml"))))
     return {file.parent: tomllib.loads(file.read_text("utf-8"))["project"] for file in files}
+
+
+def own_sources() -> list[Path]:
+    """The host's, and those of the plugins that are bundled with it."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    roots = settings["tool"]["setuptools"]["packages"]["find"]["where"]
+    return [ROOT / "host", *(ROOT / root for root in roots if root != ".")]

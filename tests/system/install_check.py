@@ -28,7 +28,16 @@ PLUGINS = {
     "ple_offload": ["gemma4"],
     "engine_compat": ["llama", "--engine=fake_engines:Vllm032", '--engine-args={"journal": "j"}'],
     "kv_nixl": ["llama"],
+    "fair_share": ["llama"],
+    "kv_disk": ["llama", "--kv-disk-path=kv"],
+    "watermark": ["llama", "--watermark-key=secret"],
 }
+FOLDERS = {
+    file.parent.name: file.parent.relative_to(ROOT)
+    for place in ("plugins", "examples/plugins")
+    for file in (ROOT / place).glob("*/pyproject.toml")
+}
+KINDS = "scheduler kv-connector worker generate model logits route middleware command"
 SERVE = """
 import sys, tempfile
 from pathlib import Path
@@ -41,6 +50,8 @@ with tempfile.TemporaryDirectory() as folder:
     with Server(build_tiny(sys.argv[1], Path(folder)), *sys.argv[2:]) as server:
         reply = server.complete("Hello", max_tokens=4, ignore_eos=True)
         assert reply["usage"]["completion_tokens"] == 4
+        asked = {"input": "Hello", "max_output_tokens": 4}
+        assert server.http.post("/v1/responses", json=asked).json()["object"] == "response"
         print(server.log)
 """
 
@@ -68,9 +79,9 @@ class Environment:
         self.run("pip", "install", "--no-compile", *CONSTRAINTS, *what)
 
     def plugins(self):
-        return {
-            one["name"]: one["error"] for one in json.loads(self.run("host", "plugins", "--json"))
-        }
+        """Each one's error, leaving out the bundled ones that load."""
+        listed = json.loads(self.run("host", "plugins", "--json"))
+        return {one["name"]: one["error"] for one in listed if one["error"] or not one["bundled"]}
 
     def test(self, folder):
         print(self.run("python", "-m", "pytest", "-q", "-rs", cwd=folder))
@@ -94,7 +105,7 @@ def shared(clone):
 def dist(clone, shared, tmp_path_factory):
     """Each wheel is built from its sdist."""
     folder = tmp_path_factory.mktemp("dist")
-    for source in clone, *(clone / "plugins").iterdir():
+    for source in clone, *(clone / place for place in FOLDERS.values()):
         shared.run("python", "-m", "build", "--outdir", folder, source)
     return folder
 
@@ -108,7 +119,7 @@ def source(request, clone, dist):
         return found
 
     def git(plugin=None):
-        return f"git+{clone.as_uri()}" + (f"#subdirectory=plugins/{plugin}" if plugin else "")
+        return f"git+{clone.as_uri()}" + (f"#subdirectory={FOLDERS[plugin]}" if plugin else "")
 
     return {"wheel": wheel, "git": git}[request.param]
 
@@ -140,17 +151,33 @@ def test_the_archives_are_complete(clone, dist):
 
     [wheel], [sdist] = dist.glob("hookhost-*.whl"), dist.glob("hookhost-*.tar.gz")
     with zipfile.ZipFile(wheel) as built, tarfile.open(sdist) as sources:
-        assert (
-            set() < tracked("host/templates/*/*.py") | tracked("*/py.typed") < {*built.namelist()}
-        )
+        bundled = [
+            path.partition("/src/")[2]
+            for path in tracked("plugins/*/src/**/*.py") | tracked("plugins/*/src/*/py.typed")
+            if path.split("/")[1] not in PLUGINS
+        ]
+        assert set() < {*bundled} < {*bundled, *tracked("*/py.typed")} < {*built.namelist()}
         names = {name.partition("/")[2] for name in sources.getnames()}
         assert set() < tracked("host/ops/csrc/*.[ch]") < names
-    assert tracked("plugins/*") == {f"plugins/{name}" for name in PLUGINS}
+    assert FOLDERS.keys() == PLUGINS.keys()
 
 
 def test_the_host_serves_on_its_kernels(environment):
     assert environment.plugins() == {}
     assert "with ops native" in environment.run("python", "-c", SERVE, "llama")
+
+
+@pytest.mark.parametrize(
+    ("family", "plugin"),
+    [
+        ("gemma4", "gemma4"),
+        ("qwen3_5", "qwen_hybrids"),
+        ("qwen4_exp", "qwen_hybrids"),
+        ("phi3", "transformers_fallback"),
+    ],
+)
+def test_the_host_alone_serves_the_bundled_families(environment, family, plugin):
+    assert f"the family from plugin {plugin}" in environment.run("python", "-c", SERVE, family)
 
 
 @pytest.mark.parametrize("plugin", PLUGINS)
@@ -168,12 +195,12 @@ def test_a_plugin_serves(environment, source, clone, plugin):
 def test_a_plugin_passes_its_own_tests_alone(environment, source, clone, plugin, tmp_path):
     environment.install(source(plugin))
     assert environment.plugins() == {plugin: None}
-    shutil.copytree(clone / "plugins" / plugin / "tests", tmp_path / "tests")
+    shutil.copytree(clone / FOLDERS[plugin] / "tests", tmp_path / "tests")
     environment.test(tmp_path)
 
 
 @pytest.mark.parametrize("source", ["wheel"], indirect=True)
-@pytest.mark.parametrize("kind", ["scheduler", "kv-connector", "worker", "generate"])
+@pytest.mark.parametrize("kind", KINDS.split())
 def test_a_new_plugin_passes_its_own_tests_alone(environment, kind, tmp_path):
     environment.run("host", "new-plugin", tmp_path / "novel", "--kind", kind)
     environment.install(tmp_path / "novel")

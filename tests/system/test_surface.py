@@ -7,7 +7,7 @@ import pytest
 from hookspecs import Config
 from host.common.options import flag, options_of
 from surface import snapshot
-from surface.source import ROOT, definitions, nodes
+from surface.source import ROOT, definitions, nodes, own_sources, projects
 
 OWNERS = {ROOT: Config} | snapshot.plugin_options() | snapshot.plugin_options("examples/plugins/*")
 each_owner = pytest.mark.parametrize(
@@ -43,6 +43,28 @@ def test_a_change_is_told_from_an_addition(old, new, verdict):
     assert verdict in problem if verdict else problem is None
 
 
+@pytest.mark.parametrize(
+    ("new", "verdict"), [("(1, 2)", "grown"), ("(1, 0)", "BREAKING"), ("(2, 1)", "BREAKING")]
+)
+def test_only_a_higher_minor_version_is_no_break(new, verdict):
+    def surface(version):
+        [one] = definitions(ast.parse(f"API_VERSION = {version}"))
+        return "\n".join(snapshot.python_lines("module", one))
+
+    assert verdict in snapshot.judge(surface("(1, 1)"), surface(new))
+
+
+def test_the_host_names_nothing_of_a_bundled_plugin():
+    entries = projects(".")[ROOT]["entry-points"]
+    claimed = [name.partition(".")[2] for name in entries["host.claims"]]
+    routes = [line.split()[1] for at in own_sources()[1:] for line in snapshot.routes(at)]
+    words = [*entries["host.plugins"], *claimed, *routes, "gemma"]
+    assert {"/v1/responses", "qwen3_5", "new-plugin"} < set(words)
+    pattern = re.compile("|".join(re.escape(word).replace("_", ".?") for word in words), re.I)
+    files = [file for file in (ROOT / "host").rglob("*") if file.suffix in (".py", ".c", ".h")]
+    assert [file for file in files if pattern.search(file.read_text("utf-8"))] == []
+
+
 def test_a_server_has_the_routes_and_metrics_that_were_read_from_the_source(serve):
     http = serve("--admin", "--plugins", "scheduler_compute_share,worker_ext").http
     owners = r"^(?:host|scheduler_compute_share|worker_ext): "
@@ -61,7 +83,9 @@ def test_a_server_has_the_routes_and_metrics_that_were_read_from_the_source(serv
 @each_owner
 def test_every_option_is_read(folder):
     kind = OWNERS[folder]
-    everything = list(nodes(folder / ("host" if folder == ROOT else "src")))
+    everything = [
+        n for at in (own_sources() if folder == ROOT else [folder / "src"]) for n in nodes(at)
+    ]
     own = [n for n in everything if isinstance(n, ast.ClassDef) and n.name == kind.__name__]
     checks = {n for c in own for f in c.body if _named(f, "__post_init__") for n in ast.walk(f)}
     methods = {n for c in own for n in ast.walk(c)}

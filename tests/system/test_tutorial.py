@@ -5,7 +5,6 @@ import re
 import shlex
 import signal
 import subprocess
-import sys
 import sysconfig
 import venv
 from contextlib import suppress
@@ -39,7 +38,8 @@ def borrowing_environment(folder):
     """It imports what this one has, and installs into itself. Returns its commands' folder."""
     venv.create(folder)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    (site / "borrowed.pth").write_text("\n".join([str(ROOT), *sys.path]))
+    borrowed = sysconfig.get_path("purelib")  # With its own .pth files, for editable installs.
+    (site / "borrowed.pth").write_text(f"import site; site.addsitedir({borrowed!r})")
     for module in "host", "pip", "pytest":
         (command := folder / "bin" / module).write_text(f'#!/bin/sh\nexec python -m {module} "$@"')
         command.chmod(0o755)

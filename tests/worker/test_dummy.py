@@ -2,16 +2,18 @@
 
 import math
 import shutil
+import sys
 from importlib import metadata
 
 import pytest
 import torch
 
+from gpu_check import checkout
 from gpu_check.engine import Engine as DummyEngine
 from gpu_check.models import config_of
 from hookspecs import ConfigError
 from hookspecs.testing.tiny import FAMILIES
-from host.models.model import Weight
+from host.models.weight import Weight
 from host.ops import select_device, select_ops
 from host.worker.dummy import PERIOD, dummy_weights
 from support import Engine
@@ -30,9 +32,12 @@ def test_every_family_runs_from_its_config_alike_each_time(family):
     assert engine.worker.config.dtype == "bfloat16"
 
 
-def test_gpu_checks_engine_runs_where_the_package_is_not_installed(monkeypatch):
-    monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(()))
-    engine = DummyEngine(config_of("llama"), ops="reference", kv_cache_tokens=32, threads=1)
+def test_gpu_checks_engine_runs_where_the_package_is_not_installed(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    checkout.register(str(tmp_path))
+    registered = [*metadata.distributions(path=[str(tmp_path)])]
+    monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(registered))
+    engine = DummyEngine(config_of("gemma4"), ops="reference", kv_cache_tokens=32, threads=1)
     [[output]] = engine.finish([engine.add([1], max_tokens=1)])
     assert output.finish_reason == "length"
 

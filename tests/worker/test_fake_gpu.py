@@ -33,7 +33,7 @@ LIMITS = {"threads": 1, "max_num_seqs": 1, "max_num_batched_tokens": 8}
 
 @pytest.fixture
 def gpu(monkeypatch):
-    import host.models.fallback  # noqa: F401  (transformers looks for a GPU on import.)
+    import hookhost_transformers_fallback.config  # noqa: F401  (transformers looks for a GPU on import.)
 
     with fake_gpu.FakeGpu(monkeypatch) as gpu:
         yield gpu

@@ -4,9 +4,23 @@ class TestConformance(PolicySuite):
     plugin = "shortest_first"
 """
 
+from hookspecs.testing.suites.command import CommandSuite
 from hookspecs.testing.suites.connector import ConnectorSuite
 from hookspecs.testing.suites.generate import GenerateSuite
+from hookspecs.testing.suites.http import MiddlewareSuite, RouteSuite
+from hookspecs.testing.suites.logits import LogitsSuite
+from hookspecs.testing.suites.model import ModelSuite
 from hookspecs.testing.suites.policy import PolicySuite
 from hookspecs.testing.suites.worker import WorkerSuite
 
-__all__ = ["ConnectorSuite", "GenerateSuite", "PolicySuite", "WorkerSuite"]
+__all__ = [
+    "CommandSuite",
+    "ConnectorSuite",
+    "GenerateSuite",
+    "LogitsSuite",
+    "MiddlewareSuite",
+    "ModelSuite",
+    "PolicySuite",
+    "RouteSuite",
+    "WorkerSuite",
+]

@@ -1,4 +1,4 @@
-"""What every wrapper round `generate` must do."""
+"""What every generate wrapper must do."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
@@ -27,7 +27,7 @@ class GenerateSuite(Suite):
 
     @pytest.fixture
     def wrap(self, options: Mapping[str, object]) -> Iterator[Wrap]:
-        """Puts a new instance's wrapper round a stand-in for the engine."""
+        """Wraps a fake engine with a new instance's wrapper."""
         with FakeApi(max_model_len=4096) as api:
 
             def wrap(generate: Generate) -> Generate:

@@ -25,10 +25,12 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/health" or self._has_key(scope):
             return await self._app(scope, receive, send)
-        message = "send the API key as 'Authorization: Bearer KEY'"
-        refusal = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
+        message = "send the API key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'"
+        refusal = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}), scope)
         return await refusal(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(_digest(key), self._digest)
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        keys = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
+        return any(hmac.compare_digest(_digest(key), self._digest) for key in keys)

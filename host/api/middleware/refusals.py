@@ -5,13 +5,11 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from host.api.middleware.trace import trace_of
 from host.frontend.context import Listener
 from host.plugins.errors import FAULTS
 
 logger = logging.getLogger(__name__)
-
-BODY = "hookhost.body"
-"""Where in a request's scope its parsed body is left."""
 
 
 class ReportRefusals:
@@ -21,12 +19,12 @@ class ReportRefusals:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch(message: Message) -> None:
-            if message.get("status", 0) >= 400 and BODY in scope:
+            if message.get("status", 0) >= 400 and (body := trace_of(scope).body) is not None:
                 for plugin, listener in self._listeners:
                     try:
-                        listener(scope[BODY])
+                        listener(body)
                     except FAULTS:
                         logger.exception("Plugin %s failed in on_refusal", plugin)
             await send(message)
 
-        await self._app(scope, receive, watch)
+        await self._app(scope, receive, watch if self._listeners else send)

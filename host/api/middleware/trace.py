@@ -1,17 +1,18 @@
-"""Gives each request an id, which stands in its reply and in its line of the log."""
+"""Gives each request an id, which appears in its response and in its log line."""
 
 import logging
 import re
 import time
 import uuid
-from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 logger = logging.getLogger(__name__)
 
+SCOPE_KEY = "hookhost.trace"
 HEADER = b"x-request-id"
 USABLE_ID = re.compile(rb"[!-~]{1,200}")
 POLLED = {"/health", "/metrics"}
@@ -23,10 +24,14 @@ class Trace:
     status: int = 0
     finished: bool = False
     notes: list[str] = field(default_factory=list)
-    """For the log, so never a client's text."""
+    """It is logged, so it must never hold a client's text."""
+    body: dict[str, Any] | None = None
+    """Its JSON, once a route has read it."""
 
 
-current_trace: ContextVar[Trace] = ContextVar("current_trace")
+def trace_of(scope: Scope) -> Trace:
+    trace: Trace = scope[SCOPE_KEY]
+    return trace
 
 
 class TraceRequests:
@@ -34,11 +39,14 @@ class TraceRequests:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         sent = dict(scope["headers"]).get(HEADER, b"")
         trace = Trace(sent.decode() if USABLE_ID.fullmatch(sent) else f"req-{uuid.uuid4().hex}")
-        current_trace.set(trace)
+        scope[SCOPE_KEY] = trace
+
+        if scope["type"] == "websocket":
+            return await self._app(scope, receive, send)
 
         async def stamp(message: Message) -> None:
             if message["type"] == "http.response.start":

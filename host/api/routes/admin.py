@@ -4,8 +4,8 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from hookspecs import PauseMode
+from hookspecs.validation import convert
 from host.api.errors import json_response
-from host.common.validation import convert
 from host.frontend.frontend import Frontend
 
 
@@ -44,7 +44,7 @@ def admin_routes(frontend: Frontend) -> APIRouter:
     async def server_info() -> Response:
         config = msgspec.structs.asdict(frontend.config)
         del config["api_key"]
-        plugins = frontend.plugins.names
+        plugins = frontend.plugins.shown
         return json_response({"config": config, "backend": frontend.backend, "plugins": plugins})
 
     return router

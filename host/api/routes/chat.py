@@ -6,25 +6,18 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from hookspecs import RequestError
-from hookspecs.generate import NumLogprobs
-from host.api.choices import ChoicesReply
-from host.api.fields import BodyReader, Fields
-from host.api.openapi import takes
-from host.frontend.bodies import GenerationBody, new_id
+from hookspecs.validation import openapi_body
+from host.api.body import read_body
+from host.api.choices import Choices
+from host.frontend.bodies import new_id
+from host.frontend.chat import ChatBody, prepare_chat
 from host.frontend.conversation import Chat
+from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
 from host.frontend.generation import Delta
 
 
-class ChatBody(GenerationBody, frozen=True, kw_only=True):
-    """It comes with the fields of `Chat`."""
-
-    logprobs: bool = False
-    top_logprobs: NumLogprobs = 0
-
-
-class ChatReply(ChoicesReply):
+class ChatChoices(Choices):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     prompt_field = "messages"
@@ -50,7 +43,7 @@ class ChatReply(ChoicesReply):
         return fields
 
     def _calls(self, delta: Delta) -> list[dict[str, Any]]:
-        """In a stream, the first may go on with the arguments of an earlier chunk's call."""
+        """In a stream, the first may continue the arguments of a call from an earlier chunk."""
         calls: dict[int, dict[str, Any]] = {}
         for kind, text in delta.parts:
             if kind == "call":
@@ -71,28 +64,15 @@ class ChatReply(ChoicesReply):
         return list(calls.values())
 
 
-def chat_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
+def chat_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
 
-    def prepare(fields: Fields) -> ChatReply:
-        chat, body = fields.take(Chat), fields.take(ChatBody, frontend.defaults.sampling)
-        extensions = fields.rest()
-        if body.top_logprobs and not body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        with body.naming_fields("messages"):
-            prompt = chat.prompt(frontend, body.constraint())
-        request = body.to_request(
-            frontend,
-            new_id("chatcmpl-"),
-            prompt.token_ids,
-            extensions,
-            logprobs=body.top_logprobs if body.logprobs else None,
-            structured_outputs=prompt.constraint,
-        )
-        return ChatReply(frontend, body, [request], [prompt.markup])
+    def prepare(fields: Fields) -> Response:
+        body, request, markup = prepare_chat(frontend, "chatcmpl-", fields)
+        return ChatChoices(frontend, body, [request], [markup]).reply()
 
-    @router.post("/v1/chat/completions", openapi_extra=takes(Chat, ChatBody))
+    @router.post("/v1/chat/completions", openapi_extra=openapi_body(Chat, ChatBody))
     async def chat_completions(request: Request) -> Response:
-        return await bodies.read(request, prepare)
+        return await read_body(frontend, request, prepare)
 
     return router

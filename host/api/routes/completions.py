@@ -7,11 +7,12 @@ from fastapi import APIRouter, Request, Response
 
 from hookspecs import GenerateRequest, RequestError, TokenLogprobs
 from hookspecs.generate import TokenId
-from host.api.choices import ChoicesReply
-from host.api.fields import BodyReader, Fields
-from host.api.openapi import takes
+from hookspecs.validation import openapi_body
+from host.api.body import read_body
+from host.api.choices import Choices
 from host.frontend.bodies import GenerationBody, new_id
 from host.frontend.detokenizer import Detokenizer
+from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
 from host.frontend.generation import Delta
 
@@ -40,7 +41,7 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
     return prompts or [tokens]
 
 
-class CompletionReply(ChoicesReply):
+class CompletionChoices(Choices):
     whole_object = chunk_object = "text_completion"
 
     def __init__(
@@ -91,10 +92,10 @@ class CompletionReply(ChoicesReply):
         return [max(start - added, 0) for start in starts]
 
 
-def completion_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
+def completion_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
 
-    def prepare(fields: Fields) -> CompletionReply:
+    def prepare(fields: Fields) -> Response:
         body = fields.take(CompletionBody, frontend.defaults.sampling)
         request_id, extensions, prompts = new_id("cmpl-"), fields.rest(), _prompts(body)
         changes: dict[str, Any] = {"structured_outputs": body.constraint()}
@@ -108,10 +109,10 @@ def completion_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
             requests.append(
                 body.to_request(frontend, request_id, prompt, extensions, usual_limit, **changes)
             )
-        return CompletionReply(frontend, body, prompts, requests)
+        return CompletionChoices(frontend, body, prompts, requests).reply()
 
-    @router.post("/v1/completions", openapi_extra=takes(CompletionBody))
+    @router.post("/v1/completions", openapi_extra=openapi_body(CompletionBody))
     async def completions(request: Request) -> Response:
-        return await bodies.read(request, prepare)
+        return await read_body(frontend, request, prepare)
 
     return router

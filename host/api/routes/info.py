@@ -5,8 +5,8 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Response
 
+from host.api.body import require_model
 from host.api.errors import json_response
-from host.api.fields import require_model
 from host.frontend.frontend import Frontend
 
 

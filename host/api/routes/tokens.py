@@ -5,10 +5,11 @@ from msgspec import Struct
 
 from hookspecs import RequestError
 from hookspecs.generate import TokenId
+from hookspecs.validation import openapi_body
+from host.api.body import read_body
 from host.api.errors import json_response
-from host.api.fields import BodyReader, Fields
-from host.api.openapi import takes
 from host.frontend.conversation import Chat
+from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
 
 MAX_CHARACTERS = 2**22
@@ -30,7 +31,7 @@ class Options(Struct, frozen=True):
     return_token_strs: bool = False
 
 
-def token_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
+def token_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
     tokenizer = frontend.tokenizer
 
@@ -59,12 +60,12 @@ def token_routes(frontend: Frontend, bodies: BodyReader) -> APIRouter:
         frontend.validator.require_tokens("tokens", tokens)
         return json_response({"prompt": tokenizer.decode(tokens)})
 
-    @router.post("/tokenize", openapi_extra=takes(TokenizeBody, Options))
+    @router.post("/tokenize", openapi_extra=openapi_body(TokenizeBody, Options))
     async def tokenize(request: Request) -> Response:
-        return await bodies.read(request, encode)
+        return await read_body(frontend, request, encode)
 
-    @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
+    @router.post("/detokenize", openapi_extra=openapi_body(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        return await bodies.read(request, decode)
+        return await read_body(frontend, request, decode)
 
     return router

@@ -1,7 +1,7 @@
-"""Compiles a grammar in a process that may die of it.
+"""Compiles a grammar in a disposable process first, in case compiling it is fatal.
 
 llguidance's own limits miss a few grammars: a long chain of rules overflows the stack, and rules
-that each double the next take all memory. Either would stop the engine.
+that each double the next exhaust memory. Either would stop the engine.
 """
 
 import resource
@@ -11,7 +11,7 @@ import sys
 from llguidance import LLMatcher, LLParserLimits
 
 LEAST_SECONDS, MOST_SECONDS, BYTES_A_SECOND = 2, 10, 2**14
-"""Of processor time. A small grammar gets less, since others wait for its thread."""
+"""Seconds of CPU time. A small grammar gets less, since others wait for its thread."""
 MEMORY_BYTES = 2**30
 STACK_BYTES = 2**23
 
@@ -20,12 +20,12 @@ LIMITS = LLParserLimits(
     initial_lexer_fuel=10**7,
     max_items_in_row=10_000,
     step_max_items=200_000,
-    verbose_errors=False,  # They would quote the reply.
+    verbose_errors=False,  # Verbose errors would quote the reply.
 )
 
 
 def survives(grammar: str) -> bool:
-    """It may still be a wrong grammar."""
+    """Raise if compiling is fatal or too slow. A grammar that passes may still be invalid."""
     command = [sys.executable, "-P", __file__]
     return not subprocess.run(command, input=grammar.encode(), capture_output=True).returncode
 

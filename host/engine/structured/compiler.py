@@ -1,4 +1,4 @@
-"""Keeps a request from the core while a thread compiles its constraint."""
+"""Holds a request back from the core while a thread compiles its constraint."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from copy import copy
 from functools import partial
 
 from hookspecs import GenerateRequest, RequestError
+from hookspecs.validation import describe
 from host.common.thread_pools import SizedPools
-from host.common.validation import describe
 from host.engine.core import Core
 from host.engine.structured import compile_check
 from host.engine.structured.constraints import Cursor, Grammars
@@ -22,7 +22,8 @@ CACHED_GRAMMARS = 32
 class Compiler:
     def __init__(self, core: Core, answer: Callable[[int, RequestError | None], None]) -> None:
         """`answer` gets a ticket once its grammar has compiled, with the error if it has not."""
-        self.grammars = Grammars(Vocabulary("{}", 0, 0, []))  # Until the real one comes.
+        # A placeholder, until the API process sends the vocabulary.
+        self.grammars = Grammars(Vocabulary("{}", 0, 0, []))
         self._core = core
         self._answer = answer
         self._pools = SizedPools(LARGE_GRAMMAR, stack_bytes=2 * compile_check.STACK_BYTES)

@@ -1,4 +1,4 @@
-"""Follows a reply through its grammar, and says which tokens may come next."""
+"""Matches a reply against its grammar, and gives the mask of allowed next tokens."""
 
 from functools import cached_property
 
@@ -22,7 +22,7 @@ def _next_mask(matcher: LLMatcher, end_token: int) -> Mask:
 
 
 class Cursor:
-    """A `Constraint`, which a preemption does not touch. One that has not moved can be copied."""
+    """Implements `Constraint`. It survives preemption, and can be copied until it advances."""
 
     def __init__(self, start: LLMatcher, mask: Mask, end_token: int) -> None:
         self.mask = mask
@@ -31,12 +31,12 @@ class Cursor:
 
     @cached_property
     def _matcher(self) -> LLMatcher:
-        return self._start.deep_copy()  # Only now, so that a waiting request takes no memory.
+        return self._start.deep_copy()  # Lazily, so that a waiting request takes no memory.
 
     def take(self, token: int, is_stop: bool) -> bool:
         if is_stop and self.mask.complete:
             return True
-        if is_stop or not self._matcher.validate_tokens([token]):  # The mask had left nothing.
+        if is_stop or not self._matcher.validate_tokens([token]):  # The mask allowed no token.
             problem = "the constraint needs a token that is a stop token, or not in the vocabulary"
             raise RequestError(problem, FIELD)
         self._matcher.consume_token(token)

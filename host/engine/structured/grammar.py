@@ -1,4 +1,4 @@
-"""Writes constraints in llguidance's Lark, the one form that the engine takes."""
+"""Converts constraints to llguidance's Lark dialect, the only form that the engine takes."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from hookspecs import RequestError, StructuredOutputs
-from host.common.validation import describe
+from hookspecs.validation import describe
 from host.engine.structured.schemas import adapt
 
 FIELD = "structured_outputs"
@@ -41,7 +41,7 @@ def to_lark(constraint: StructuredOutputs) -> str:
 
 
 def refusal(reason: str, lark: str = "") -> RequestError:
-    """llguidance follows its reason with details, such as the whole grammar."""
+    """The reason alone. llguidance appends details, such as the whole grammar."""
     reason = " ".join(DETAILS.split(reason)[0].split())
     if place := PLACE.match(reason):  # A comment above a rule says whose it is.
         above = "".join(lark.split("\n")[: int(place[1]) - 1][-1:])

@@ -1,4 +1,4 @@
-"""Suits a JSON Schema to llguidance and small models. What fits the result fits the original."""
+"""Adapts a JSON Schema to llguidance and small models. The result is never more permissive."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +30,7 @@ def adapt(node: Any) -> Any:
 
 
 def _asks_nothing(schema: Mapping[str, Any], keyword: str) -> bool:
-    """llguidance would refuse these, and generators of schemas write them."""
+    """Rewrite forms that schema generators produce and llguidance rejects."""
     match keyword, schema[keyword]:
         case "uniqueItems", False:
             return schema.get("type") == "array"
@@ -42,7 +42,7 @@ def _asks_nothing(schema: Mapping[str, Any], keyword: str) -> bool:
 
 
 def _bounded(integer: dict[str, Any]) -> dict[str, Any]:
-    """Small models can write digits for ever, so an open side ends at about 64 bits."""
+    """Bound an unbounded number at about 64 bits, since small models can write digits for ever."""
     bounds = [integer[key] for key in integer.keys() & (LOWER | UPPER)]
     modest = all(isinstance(one, int | float) and abs(one) < LARGEST_INTEGER for one in bounds)
     if not (modest and integer.keys() <= NOTES | LOWER | UPPER):

@@ -11,19 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hookspecs.ops import BLOCK_TOKENS, Activation, AttentionLayer, Block, Gate, Norm, PagedBatch
 from host.ops.device import CPU
 from host.ops.gpu import attention, linear, rope, rows, sampling
-from host.ops.interface import (
-    BLOCK_TOKENS,
-    Activation,
-    AttentionLayer,
-    Block,
-    Gate,
-    Linear,
-    Norm,
-    PagedBatch,
-    Sampling,
-)
+from host.ops.interface import LoadableLinear, Sampling
 from host.ops.reference import ReferenceOps
 
 PROGRAMS_PER_PROCESSOR = 2
@@ -76,7 +67,7 @@ class TritonOps(ReferenceOps):
 
     def linear(
         self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
-    ) -> Linear:
+    ) -> LoadableLinear:
         return linear.DeviceLinear(self.device, inputs, parts, dtype, gate, lambda: self._rounds)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:

@@ -15,15 +15,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hookspecs.ops import BLOCK_TOKENS, AttentionLayer, PagedBatch
 from host.ops.gpu.rope import SCAN
-from host.ops.interface import BLOCK_TOKENS, AttentionLayer, PagedBatch
 
 MOST_SPLITS = 32
 SMALLEST_DOT = 16
 NO_WINDOW = 2**30
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FLOOR = tl.constexpr(-1e30)
-"""Stands for the top score before any key is seen, since -inf less -inf is NaN."""
+"""The running maximum before any key is seen. With -inf, the subtraction would give NaN."""
 
 
 @triton.jit

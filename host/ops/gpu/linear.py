@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from hookspecs.ops import Gate, Norm
 from host.ops.gpu import rows
-from host.ops.interface import Gate, Norm
 
 
 class DeviceLinear:

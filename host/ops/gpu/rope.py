@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from host.ops.interface import BLOCK_TOKENS, AttentionLayer, PagedBatch
+from hookspecs.ops import BLOCK_TOKENS, AttentionLayer, PagedBatch
 
 TILE = 2048
 """Elements that one program takes: a run of heads, which may go on into the next row."""

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from host.ops.interface import Activation, Norm
+from hookspecs.ops import Activation, Norm
 
 NORM_TILE, ACTIVATION_TILE = 4096, 2048
 """Elements that one program takes. Narrow rows share a program."""

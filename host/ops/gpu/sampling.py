@@ -1,4 +1,4 @@
-"""Picks a batch's tokens on the device. Only the settings decide what runs, so nothing waits."""
+"""Samples a batch on the device. No branch reads a tensor's values, so the host never waits."""
 
 from collections.abc import Sequence
 

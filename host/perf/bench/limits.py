@@ -1,4 +1,4 @@
-"""The least time in which this machine's processor could do a dense model's work."""
+"""The roofline: the least time in which this CPU could do a dense model's work."""
 
 import subprocess
 import sys
@@ -16,7 +16,7 @@ WEIGHT_BYTES = {None: 2, "int8": 34 / 32}
 
 
 class Machine(msgspec.Struct, frozen=True):
-    """Rates are by the second, and a multiply-add is two operations."""
+    """Rates are per second, and a multiply-add is two operations."""
 
     threads: int
     bytes_per_second: float

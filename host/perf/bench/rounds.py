@@ -1,4 +1,4 @@
-"""Runs workloads on several servers in turn, so that the machine's moods fall on all alike."""
+"""Runs workloads on several servers in turn, so that timing noise affects each equally."""
 
 import sys
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The standard loads, and the figures that each gives."""
+"""The standard workloads, and the metrics of each."""
 
 import statistics
 from collections.abc import Awaitable, Callable
@@ -34,7 +34,7 @@ class Workload:
     summary: str
     run: Callable[[Load], Awaitable[dict[Figure, float]]]
     best: Callable[[Limits], dict[Figure, float]] = lambda _: {}
-    """The figures that the hardware bounds."""
+    """The metrics that have a roofline limit."""
 
 
 async def warm_up(load: Load) -> None:
@@ -64,7 +64,8 @@ async def interference(load: Load) -> dict[Figure, float]:
     running = [load.start(SHORT, LONG) for _ in range(4)]
     await load.advance(running, 8)
     prompts = await _two_long_prompts(load)
-    await load.advance(running, 2)  # The gap that the prompts opened must close to be counted.
+    # Wait for the next tokens, so that the stall that the prompts caused is measured.
+    await load.advance(running, 2)
     began, seconds = prompts[0].sent, max(stream.first_token_seconds for stream in prompts)
     gaps = [b - a for stream in running for a, b in pairwise(stream.arrivals) if b > began]
     meanwhile = sum(began < at <= began + seconds for stream in running for at in stream.arrivals)

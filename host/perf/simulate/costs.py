@@ -19,7 +19,7 @@ Terms = tuple[float, float, float, float, float]
 
 
 def terms(spans: Iterable[Span]) -> Terms:
-    """What a step has of each thing that `Costs` prices, in the order of its fields."""
+    """A step's count of each term that `Costs` prices, in the order of its fields."""
     sequences = context = tokens = pairs = 0
     for start, end in spans:
         sequences += 1

@@ -1,4 +1,4 @@
-"""The real core and a plugin's policy, with a worker that only lets time pass."""
+"""The real core and a plugin's policy, with a fake worker that only advances the clock."""
 
 import math
 import random
@@ -20,20 +20,21 @@ from hookspecs import (
     GenerateRequest,
     RequestError,
     SamplingParams,
+    StepReport,
 )
 from hookspecs.metrics import Registry
+from hookspecs.ops import BLOCK_TOKENS
 from host.engine.core import Core
 from host.perf.bench.load import Stream
 from host.perf.simulate.costs import Costs
 from host.perf.simulate.trace import require_fit
+from host.plugins.errors import surviving
 from host.plugins.manager import PluginContext, Plugins, Services
 from host.plugins.settings import Settings
 from host.runtime.service import start_policy
 from host.worker.orders import Copy, Transfer
 from host.worker.step import Chunk, ChunkResult, Pending
 
-BLOCK_TOKENS = 32
-"""The kernels' own, whose module needs torch."""
 CACHE_TOKENS = 2**17
 
 
@@ -56,7 +57,7 @@ class Simulation:
         self.core = Core(config, layout, self, lambda: self.now, self.metrics)
 
     def send(self, sent: float, prompt: list[int], max_tokens: int, **fields: Any) -> Stream:
-        """`sent` may lie within the last step: a server too reads requests only between steps."""
+        """`sent` may lie within the last step, since a server reads requests only between steps."""
         require_fit(len(prompt) + max_tokens, self._most_tokens)
         ticket = len(self.streams)
         self.streams.append(stream := Stream(len(prompt), sent))
@@ -101,9 +102,13 @@ class VirtualContext(PluginContext):
 
     kept_requests = 0
 
-    def __init__(self, name: str, services: Services, clock: Callable[[], float]) -> None:
+    def __init__(self, name: str, services: Services, core: Core) -> None:
         super().__init__(name, services)
-        self.clock = clock
+        self.clock = core.clock
+        self._core = core
+
+    def on_step(self, listener: Callable[[StepReport], object]) -> None:
+        self._core.step_listeners.append(surviving(self._name, "on_step", listener))
 
     def fingerprint(self) -> str:
         return "simulation"
@@ -124,7 +129,7 @@ def simulation(settings: Settings, costs: Costs, seed: int) -> Iterator[Simulati
         services = Services(
             config, plugins, made.metrics, folder, _fail, lambda _, cleanup: stack.callback(cleanup)
         )
-        contexts = {name: VirtualContext(name, services, made.core.clock) for name in plugins.names}
+        contexts = {name: VirtualContext(name, services, made.core) for name in plugins.names}
         if not start_policy(made.core, plugins, contexts) and contexts:
             raise ConfigError(f"plugin {plugins.names[0]} gives no scheduling policy")
         yield made

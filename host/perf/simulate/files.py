@@ -7,8 +7,8 @@ from typing import TypeVar
 from msgspec import Struct
 
 from hookspecs import ConfigError
+from hookspecs.validation import convert, suggest
 from host.common.keys import normalize_keys
-from host.common.validation import convert, suggest
 
 T = TypeVar("T", bound=Struct)
 

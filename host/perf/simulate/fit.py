@@ -15,12 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookspecs import ConfigError
+from hookspecs.ops import BLOCK_TOKENS
 from host.common.http_client import Remote
 from host.perf.bench.load import Load, Stream
 from host.perf.bench.rounds import SILENCE_SECONDS
 from host.perf.bench.workloads import LONG, warm_up
 from host.perf.simulate.costs import Costs, Span, terms
-from host.perf.simulate.engine import BLOCK_TOKENS
 
 WITNESSES = 4
 SMALL_CHUNKS, LARGE_CHUNK = (4, 8, 16, 32), 256
@@ -69,7 +69,7 @@ async def _time_prefills(load: Load, prompts: list[list[int]], depth: int) -> li
         if probe.cached_tokens < depth:
             raise ConfigError("--fit needs a server with a prefix cache of 4,096 tokens or more")
         await load.advance(witnesses, 1)
-        # The step that gave the probe its token gave each witness one too.
+        # The step that gave the probe its token also gave one to each running stream.
         arrivals, moment = witnesses[0].arrivals, probe.arrivals[0]
         step = min(range(1, len(arrivals)), key=lambda n: abs(arrivals[n] - moment))
         spans = [(probe.cached_tokens, len(prompt)), *(_decode(w, step) for w in witnesses)]
@@ -96,11 +96,12 @@ def fit(samples: Sequence[Sample], model: str) -> Costs:
     measured = np.array([statistics.fmean(sample.seconds) for sample in samples])
     trust = np.array([len(sample.seconds) ** 0.25 for sample in samples])
     expected = np.maximum(measured, np.median(measured) / 10)  # Tokens can arrive together.
-    for _ in range(4):  # Relative to the measurements, the error would favour the lucky steps.
+    # An error relative to the measurements would favour the steps that happened to be fast.
+    for _ in range(4):
         scale = trust / expected
         prices = _least_squares(counts * scale[:, None], measured * scale)
         expected = counts @ prices
-    # Round the formula, and not round each sample's mean: a machine's speed drifts between samples.
+    # Measured around the formula, not each sample's mean, since a machine's speed drifts.
     jitter = statistics.fmean(
         (seconds - mean) ** 2 / mean
         for sample, mean in zip(samples, expected, strict=True)
@@ -113,7 +114,7 @@ def fit(samples: Sequence[Sample], model: str) -> Costs:
 
 
 def _least_squares(rows: NDArray[np.float64], goal: NDArray[np.float64]) -> NDArray[np.float64]:
-    """With no negative price. There are few terms, so every choice of them is tried."""
+    """Non-negative least squares. There are few terms, so every subset of them is tried."""
     width, candidates = rows.shape[1], []
     for size in range(1, width + 1):
         for chosen in map(list, combinations(range(width), size)):

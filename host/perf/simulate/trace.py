@@ -49,7 +49,8 @@ def require_fit(tokens: int, most_tokens: int) -> None:
 def mixed_trace(requests: int, rate: float, seed: int) -> list[Arrival]:
     """Poisson arrivals: 70% turns of conversations, 25% short prompts and 5% long ones."""
     chance = random.Random(seed)
-    conversations: dict[int, tuple[int, int]] = {}  # By seat: the session, and its tokens so far.
+    # For each conversation: its session, and its tokens so far.
+    conversations: dict[int, tuple[int, int]] = {}
     trace, now = [], 0.0
     for number in range(requests):
         now += chance.expovariate(rate)

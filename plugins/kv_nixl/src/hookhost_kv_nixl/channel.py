@@ -100,7 +100,7 @@ class Conversation:
 
 
 class Notifier:
-    """Sends what needs no answer, and never waits. What is lost, a lease's expiry makes good."""
+    """Sends one-way messages without waiting. If one is lost, the lease expires instead."""
 
     def __init__(self) -> None:
         self._sockets: dict[Address, zmq.Socket[bytes]] = {}

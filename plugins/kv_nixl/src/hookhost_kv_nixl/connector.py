@@ -21,7 +21,7 @@ HEARTBEAT_SECONDS = 0.2
 
 
 def prompt_digest(view: RequestView) -> bytes:
-    """Of all that the KV depends on beside the fingerprint, and of whose it is."""
+    """A digest of the prompt, and of the salt that says whose it is."""
     request = view.request
     content = [request.cache_salt or "", request.prompt_token_ids[:-1]]
     return hashlib.sha256(msgpack.encode(content)).digest()

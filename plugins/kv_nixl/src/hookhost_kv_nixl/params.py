@@ -1,4 +1,4 @@
-"""`kv_transfer_params`, which anyone can send. They only say whom to ask, and for which lease."""
+"""`kv_transfer_params`. Any client can send them, so they only name a peer and a lease."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple

@@ -16,10 +16,10 @@ from hookspecs import StepReport
 
 TERMS = 5
 MEMORY = 0.99
-"""What is kept of the past at each step of the same sort."""
+"""The decay of past observations, at each step of the same kind."""
 SWEEPS = 3
 SLOWER_WEIGHT, FASTER_WEIGHT = 0.3, 0.1
-"""The pace follows a slowdown sooner than a recovery, since only overshooting breaks a promise."""
+"""The pace follows a slowdown faster than a recovery, since only a slow step misses the target."""
 FIRST_CHUNK = 4
 TRUST_DECAY = 0.98
 

@@ -1,4 +1,4 @@
-"""Which prompts get a step's prefill tokens."""
+"""Chooses which prompts get a step's prefill tokens. A lane is one concurrent prefill."""
 
 import heapq
 import math

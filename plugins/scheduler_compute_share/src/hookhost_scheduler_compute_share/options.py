@@ -23,15 +23,15 @@ class ShareOptions(Options, frozen=True):
         option("How fast auto moves: smooth (2 s, the default), responsive (0.5 s), or seconds."),
     ] = None
     max_parallel_prefills: Annotated[
-        Count | Literal["auto"], option("Lanes: prompts that share a step. auto is 4.")
+        Count | Literal["auto"], option("Prompts that are prefilled concurrently. auto is 4.")
     ] = 1
     prefill_policy: Annotated[
         Literal["round-robin", "decode-aware"],
-        option("decode-aware gives a lane to the prompt nearest its end while few streams run."),
+        option("decode-aware favours the prompt nearest its end while few requests decode."),
     ] = "round-robin"
     decode_refill_target: Annotated[
         Count | Literal["auto"],
-        option("The number of streams that decode-aware aims for. auto is the number of lanes."),
+        option("The decodes that decode-aware aims for. auto is --max-parallel-prefills."),
     ] = "auto"
     max_decode_gap_ms: Annotated[
         Positive | None, option("Size prefill chunks so that streams wait no longer than this.")
@@ -50,7 +50,7 @@ class ShareOptions(Options, frozen=True):
             raise ConfigError("--prefill-compute-half-life needs --prefill-compute-share auto")
         if self.prefill_policy == "decode-aware" and self.lanes(max_num_seqs) == 1:
             raise ConfigError(
-                "--prefill-policy decode-aware needs 2 or more lanes; "
+                "--prefill-policy decode-aware needs 2 or more parallel prefills; "
                 "raise --max-parallel-prefills, and --max-num-seqs if it is 1"
             )
         if self.decode_refill_target != "auto" and self.prefill_policy != "decode-aware":

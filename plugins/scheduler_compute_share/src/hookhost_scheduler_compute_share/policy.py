@@ -1,4 +1,4 @@
-"""Plans each step from the share, the lanes and the gap target, and bills it afterwards."""
+"""Plans each step from the share and the ITL target, and charges its time afterwards."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -123,7 +123,7 @@ class SharePolicy:
             return 0, seconds
         if not (self._gap and report.decode_tokens):
             return seconds, 0
-        # Beside a chunk this small, the decodes that ride along are a large part of the step.
+        # With a chunk this small, the decodes in the same step take a large part of its time.
         decode = seconds * self._costs.decode_part(report)
         return seconds - decode, decode
 
@@ -185,7 +185,7 @@ def _load(decoding: Sequence[RequestView]) -> tuple[int, int]:
 
 
 def _tapered(budget: int, prefills: Sequence[RequestView]) -> int:
-    """At most half of the backlog. Its last chunk is never paid for, so that must be small."""
+    """At most half of the backlog. The last chunk is never compensated, so it must be small."""
     backlog = 0
     for backlog in accumulate(map(REMAINING, prefills)):
         if backlog >= 2 * budget:

@@ -1,4 +1,4 @@
-"""Whose turn it is, and the controller that moves the share under `auto`."""
+"""Decides between prefill and decode, and adapts the share under `auto`."""
 
 import math
 from collections.abc import Iterable

@@ -58,7 +58,7 @@ class Channel:
         packed: bool,
         gpu: torch.device | None = None,
     ) -> None:
-        """It listens on `address`, and is as patient as the store. With a `gpu`, it uses NCCL."""
+        """It listens on `address`, and has the store's timeout. With a `gpu`, it uses NCCL."""
         self._store: distributed.Store = store
         self._packed = packed
         self._workers = size - 1

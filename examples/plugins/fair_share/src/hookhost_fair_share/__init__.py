@@ -41,8 +41,8 @@ class FairPolicy:
         live = chain(view.prefills, view.decoding)  # A decode may be preempted, and prefill.
         self._sessions = {r.request.request_id: session_of(r) for r in live}
         self._decoding = [session_of(r) for r in view.decoding]
-        # A newcomer starts level, or a stream of new sessions would starve the old ones.
-        # Credit and debt are capped: time that nobody else wanted is neither saved up nor owed.
+        # A new session starts at the fair share, or a stream of new ones would starve the old.
+        # Credit and debt are capped, so that compute that nobody else wanted is not counted later.
         level, cap = self._even_share, view.token_budget
         accounts = self._accounts = {
             session: min(max(self._accounts.get(session, level), level - cap), level + cap)

@@ -1,0 +1,274 @@
+"""Model families: a config that builds a network from the host's layers.
+
+A family reads config.json into a `ModelConfig`, whose `build` declares each layer to a `Builder`
+under its name in the checkpoint. The host then loads the weights, and refuses a checkpoint that
+has a tensor too many or too few. Quantization, tensor parallelism, weight updates and the prefix
+cache need no further code.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self
+
+from msgspec import Meta, Struct
+
+from hookspecs.errors import ConfigError, RequestError
+from hookspecs.ops import Block, Experts, Gate, Linear, Norm, Ops, PagedBatch
+from hookspecs.options import Count
+from hookspecs.validation import convert
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+__all__ = [
+    "Builder",
+    "FeedForward",
+    "Fused",
+    "ModelConfig",
+    "Network",
+    "Positive",
+    "RopeParameters",
+    "Share",
+    "StateGroup",
+    "Table",
+]
+
+Positive = Annotated[float, Meta(gt=0)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+_Scaling = Literal["default", "linear", "llama3", "proportional"]
+_OTHER_TOWERS = re.compile(
+    r"(model\.)?(mtp|visual|vision_tower|audio_tower|embed_vision|embed_audio)\."
+)
+
+
+class ModelConfig(Struct, frozen=True, kw_only=True):
+    """The fields of config.json that a family reads. A subclass adds its own, with their defaults.
+
+    Its `repr` is part of the KV fingerprint, so it must hold all that decides the results. To
+    refuse a combination of values, raise `ValueError` in `__post_init__`.
+    """
+
+    vocab_size: Count
+    max_position_embeddings: Count = 2048
+    tie_word_embeddings: bool = False
+
+    quant_methods: ClassVar[tuple[str, ...]] = ()
+    """The values of `quantization_config.quant_method` that it accepts. Others are refused."""
+
+    @classmethod
+    def parse(cls, raw_config: Mapping[str, Any]) -> Self:
+        """Read a config.json, or the `text_config` of a multimodal one, or raise `ConfigError`."""
+        if isinstance(text := raw_config.get("text_config"), Mapping):
+            tied = raw_config.get("tie_word_embeddings")
+            raw_config = {**text, "tie_word_embeddings": tied} if tied else text
+        try:
+            return convert(raw_config, cls)
+        except RequestError as error:
+            raise ConfigError(f"config.json: {error}") from None
+
+    def build(self, builder: Builder) -> Network:
+        """Called once on each rank. The weights have no values yet."""
+        raise NotImplementedError
+
+    @property
+    def most_ranks(self) -> int:
+        """`--tensor-parallel-size` may be any divisor of this. It must divide all that is split."""
+        return 1
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a decode step can be a CUDA graph: its Python reads no tensor's values."""
+        return False
+
+    @property
+    def embedding_names(self) -> tuple[str, str]:
+        """The names of the token embedding's weight, and of the head that may be tied to it."""
+        return "model.embed_tokens.weight", "lm_head.weight"
+
+    def weight_name(self, stored: str) -> str | None:
+        """What the model calls a checkpoint's tensor, or None to skip that tensor.
+
+        By default, vision and audio towers are skipped, and `language_model.` is left out.
+        """
+        # Old checkpoints store inv_freq, though the config determines it.
+        if _OTHER_TOWERS.match(stored) or stored.endswith("rotary_emb.inv_freq"):
+            return None
+        return stored.replace("model.language_model.", "model.", 1)
+
+
+class RopeParameters(Struct, frozen=True):
+    """A config.json's `rope_parameters`, or its older `rope_scaling`."""
+
+    rope_type: _Scaling | None = None
+    type: _Scaling | None = None  # The older name of rope_type.
+    rope_theta: Positive | None = None
+    partial_rotary_factor: Share | None = None
+    factor: Positive = 1.0
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    original_max_position_embeddings: Count = 8192
+
+
+@dataclass(frozen=True)
+class StateGroup:
+    """One kind of per-request state: paged blocks of KV, or one recurrent block for each request.
+
+    A network needs at least one group of attention, and may have one recurrent group.
+    """
+
+    name: str
+    kind: Literal["attention", "recurrent"]
+    block: Block
+
+
+class Network(Protocol):
+    """An exception in either method stops the engine."""
+
+    @property
+    def state_groups(self) -> Sequence[StateGroup]: ...
+
+    def forward(
+        self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
+    ) -> Tensor:
+        """[tokens, width]: the hidden state of each token of a batch of packed sequences.
+
+        `state` has an entry for each of `state_groups`. Keep nothing of a request anywhere else,
+        and expect a block to hold anything until it is written. Without `every_row`, only each
+        sequence's last row is read, so the others may be skipped.
+        """
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocab_size], for some of the rows that `forward` gave."""
+
+
+class FeedForward(Protocol):
+    def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor: ...
+
+    def add_to(self, hidden: Tensor, norm: Norm) -> None:
+        """`hidden += self(hidden, norm)`, in fewer kernels."""
+
+
+class Table(Protocol):
+    """A per-layer embedding table, which a plugin may keep outside the worker."""
+
+    def prefetch(self, ids: Tensor) -> None:
+        """Call it once in each forward pass, as early as the ids are known."""
+
+    def rows(self) -> Tensor:
+        """float32 [ids, width]."""
+
+
+class Fused(NamedTuple):
+    """Where a weight lies in the checkpoints that store it within a larger tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    at: tuple[int | slice, ...]
+
+
+class Builder(Protocol):
+    """Makes layers, and records which of the checkpoint's tensors fill them.
+
+    A layer's `name` is its module's, to which `.weight` and `.bias` are added. Sizes are those of
+    the whole model, whatever the number of ranks. MLPs, experts and the vocabulary are split across
+    the ranks, and give whole results.
+    """
+
+    @property
+    def ops(self) -> Ops: ...
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The weights' type, for `ops.kv_block`."""
+
+    @property
+    def world_size(self) -> int:
+        """The number of tensor-parallel ranks."""
+
+    def linear(
+        self,
+        inputs: int,
+        parts: Mapping[str, int],
+        *,
+        bias: bool = False,
+        split: Literal["inputs", "outputs"] | None = None,
+        exact: bool = False,
+    ) -> Linear:
+        """`parts` gives the name and the number of outputs of each matrix that is fused into it.
+
+        If its outputs are `split`, each rank computes its share of every part. If its inputs are,
+        each rank passes its share, and gets the whole sum. An `exact` matrix is never quantized:
+        use it for a router, whose choices a small error would flip.
+        """
+
+    def embedding_and_head(self, config: ModelConfig, width: int) -> tuple[Linear, Linear]:
+        """Under the config's `embedding_names`. They are one layer if it ties them."""
+
+    def norm(self, name: str, width: int, eps: float, *, plus: int = 0, streams: int = 1) -> Norm:
+        """`plus` is added to the stored weight, for the families that store it less one."""
+
+    def mlp(
+        self, name: str, width: int, inner: int, gate: Gate = "silu", *, bias: bool = False
+    ) -> FeedForward:
+        """A gated MLP, of `gate_proj`, `up_proj` and `down_proj`."""
+
+    def experts(
+        self, name: str, count: int, width: int, inner: int, gate: Gate = "silu"
+    ) -> Experts:
+        """The checkpoint may hold them one by one, or fused as `gate_up_proj` and `down_proj`."""
+
+    def mixture(
+        self,
+        name: str,
+        width: int,
+        inner: int,
+        *,
+        count: int,
+        top_k: int,
+        renormalize: bool,
+        shared_inner: int = 0,
+    ) -> FeedForward:
+        """A softmax router `gate` and its `experts`; with `shared_inner`, a `shared_expert` too."""
+
+    def rope(self, parameters: RopeParameters, theta: float, width: int) -> Tensor:
+        """The table for an `AttentionLayer`. `theta` applies unless the parameters have one."""
+
+    def table(self, name: str, rows: int, width: int, rows_per_token: int = 1) -> Table:
+        """The checkpoint may hold it whole or in shards, and in FP8 with scales."""
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A small weight that is used as it is, in float32 by default. `name` is its whole name."""
+
+    def weight(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        load: Callable[[Tensor], object],
+        *,
+        dtype: torch.dtype | None = None,
+        fused: Fused | None = None,
+        fixed: Tensor | None = None,
+    ) -> None:
+        """A weight that the family stores itself. `load` gets its values, and again at an update.
+
+        If the config determines the values, give them as `fixed`, and others are refused.
+        """
+
+    def unpack(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        into: Sequence[str],
+        split: Callable[[Tensor], Sequence[Tensor]],
+    ) -> None:
+        """Fill the declared weights `into` from one stored tensor, which has another layout."""
+
+    def has_tensor(self, name: str) -> bool:
+        """Whether the checkpoint has it, for the few layers whose form the config does not tell."""
+
+    def when_loaded(self, callback: Callable[[], object]) -> None:
+        """Call it once the weights are in, before `state_groups` is read."""

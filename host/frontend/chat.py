@@ -1,0 +1,36 @@
+"""Turns a chat's fields into a request, for the chat route and for plugins."""
+
+from hookspecs import GenerateRequest, RequestError
+from hookspecs.generate import NumLogprobs
+from host.frontend.bodies import GenerationBody, new_id
+from host.frontend.conversation import Chat
+from host.frontend.fields import Fields
+from host.frontend.frontend import Frontend
+from host.frontend.reply_parser import Markup
+
+
+class ChatBody(GenerationBody, frozen=True, kw_only=True):
+    """It comes with the fields of `Chat`."""
+
+    logprobs: bool = False
+    top_logprobs: NumLogprobs = 0
+
+
+def prepare_chat(
+    frontend: Frontend, id_prefix: str, fields: Fields
+) -> tuple[ChatBody, GenerateRequest, Markup]:
+    chat, body = fields.take(Chat), fields.take(ChatBody, frontend.defaults.sampling)
+    extensions = fields.rest()
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    with body.naming_fields("messages"):
+        prompt = chat.prompt(frontend, body.constraint())
+    request = body.to_request(
+        frontend,
+        new_id(id_prefix),
+        prompt.token_ids,
+        extensions,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        structured_outputs=prompt.constraint,
+    )
+    return body, request, prompt.markup

@@ -1,0 +1,64 @@
+"""Plugins' logits processors. The engine asks them about a request, and the sampler runs them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from hookspecs import GenerateRequest, LogitsProcessor, RequestError
+from hookspecs.validation import describe
+from host.common.validation import sendable
+from host.plugins.errors import FAULTS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Processors:
+    """Those that want one request, by plugin. Every failure is a `RequestError`."""
+
+    request: GenerateRequest
+    wanting: Mapping[str, LogitsProcessor]
+
+    @classmethod
+    def of(
+        cls, request: GenerateRequest, offered: Mapping[str, LogitsProcessor]
+    ) -> Processors | None:
+        wanting = {}
+        for name, processor in offered.items():
+            with _blame(name):
+                if processor.wants(request):
+                    wanting[name] = processor
+        return cls(request, wanting) if wanting else None
+
+    def apply(self, tokens: Sequence[int], row: Tensor) -> None:
+        for name, processor in self.wanting.items():
+            with _blame(name):
+                result = processor.apply(self.request, tokens, row)  # type: ignore[func-returns-value]
+                if result is not None and result is not row:
+                    raise TypeError("apply must change the row in place, and return None")
+
+    def require_usable(self, row: Tensor) -> None:
+        """Once the constraint has ruled tokens out too."""
+        if not (best := row.max()).isfinite():
+            problem = "no token to sample" if best < 0 else f"a logit of {float(best)}"
+            plugins = " and ".join(self.wanting)
+            raise RequestError(f"the logits processor of {plugins} left {problem}", status=500)
+
+
+@contextmanager
+def _blame(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(sendable(str(error)), error.field, error.status) from None
+    except FAULTS as error:
+        logger.exception("Plugin %s failed in its logits processor", name)
+        problem = f"plugin {name} failed in its logits processor: {describe(error)}"
+        raise RequestError(sendable(problem), status=500) from None

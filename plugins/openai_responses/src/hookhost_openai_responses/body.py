@@ -1,0 +1,149 @@
+"""The body of `POST /v1/responses`, and the chat request that it amounts to."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from msgspec import Struct, to_builtins
+
+from hookhost_openai_responses.items import Item, Message, MessageItem, to_messages
+from hookspecs import RequestError
+from hookspecs.generate import Length
+from hookspecs.validation import convert
+
+PLAIN = {"type": "text"}
+CHAT_ONLY: Mapping[str, Sequence[object]] = {
+    # The chat route's fields that this one lacks, each with the values that have no effect.
+    "add_generation_prompt": [True],
+    "add_special_tokens": [False],
+    "continue_final_message": [False],
+    "logprobs": [],
+    "reasoning_effort": [],
+}
+
+
+class FunctionTool(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    input_schema: None = None
+    """Another API's name for `parameters`."""
+    type: Literal["function"]
+
+
+class FunctionChoice(Struct, frozen=True):
+    type: Literal["function"]
+    name: str
+
+
+class AnyText(Struct, frozen=True, tag="text", forbid_unknown_fields=True):
+    pass
+
+
+class AnyObject(
+    Struct, frozen=True, tag="json_object", omit_defaults=True, forbid_unknown_fields=True
+):
+    schema: dict[str, Any] | None = None
+
+
+class BySchema(Struct, frozen=True, tag="json_schema", omit_defaults=True):
+    schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    format: AnyText | AnyObject | BySchema | None = AnyText()
+    verbosity: Literal["medium"] | None = None
+
+    def response_format(self) -> dict[str, Any] | None:
+        match self.format:
+            case AnyObject(schema):
+                return {"type": "json_object", "schema": schema}
+            case BySchema(schema):
+                return {"type": "json_schema", "json_schema": {"schema": schema}}
+        return None
+
+
+class Reasoning(Struct, frozen=True, forbid_unknown_fields=True):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    summary: Literal["auto"] | None = None
+
+
+class Input(Struct):
+    """A message may leave its type out, so a body's items are read in a second step."""
+
+    input: str | list[Item]
+
+
+class ResponseBody(Struct, frozen=True, kw_only=True):
+    """The fields that the chat route lacks or spells differently. The others pass unchanged."""
+
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    stream: bool = False
+    store: bool = True
+    metadata: dict[str, str] = {}
+    max_output_tokens: Length | None = None
+    text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
+    tools: list[FunctionTool] = []
+    tool_choice: Literal["auto", "required", "none"] | FunctionChoice = "auto"
+    parallel_tool_calls: bool = True
+    prompt: None = None
+
+    def items(self) -> list[Item]:
+        given = self.input
+        typed = given if isinstance(given, str) else [{"type": "message"} | item for item in given]
+        items = convert({"input": typed}, Input).input
+        return [MessageItem("user", items)] if isinstance(items, str) else items
+
+    def messages(self, items: list[Item]) -> list[Message]:
+        if not (messages := to_messages(items)):
+            raise RequestError("input is empty", "input")
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return [*system, *messages]
+
+    def chat_tools(self) -> list[dict[str, Any]]:
+        return [{"type": tool.pop("type"), "function": tool} for tool in to_builtins(self.tools)]
+
+    def chat_fields(self, rest: Mapping[str, Any]) -> dict[str, Any]:
+        if self.text.response_format() and rest.get("response_format", PLAIN) != PLAIN:
+            raise RequestError("text and response_format cannot be combined", "text")
+        choice: object = self.tool_choice
+        if isinstance(choice, FunctionChoice):
+            choice = {"type": "function", "function": {"name": choice.name}}
+        own = {"tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
+        return {**rest, **own} | {name: value for name, (_, value) in self._renamed().items()}
+
+    @contextmanager
+    def naming_fields(self) -> Iterator[None]:
+        """Makes a refusal name the field that the client sent, and not the chat route's."""
+        try:
+            yield
+        except RequestError as error:
+            if error.field == "messages":
+                error.field = "input"
+            elif error.field in (renamed := self._renamed()):
+                error.field = renamed[error.field][0]
+            raise
+
+    def _renamed(self) -> dict[str, tuple[str, object]]:
+        """By the chat route's name: this route's name, and the value, of those that are set."""
+        fields: dict[str, tuple[str, object]] = {
+            "max_completion_tokens": ("max_output_tokens", self.max_output_tokens),
+            "reasoning_effort": ("reasoning", self.reasoning.effort),
+            "response_format": ("text", self.text.response_format()),
+        }
+        return {name: field for name, field in fields.items() if field[1] is not None}
+
+
+def split_body(given: Mapping[str, Any]) -> tuple[ResponseBody, dict[str, Any]]:
+    rest = {name: one for name, one in given.items() if name not in ResponseBody.__struct_fields__}
+    for name in CHAT_ONLY:
+        if name in rest and rest[name] not in CHAT_ONLY[name]:
+            raise RequestError(f"{name} is not supported on this route", name)
+    return convert(given, ResponseBody), rest

@@ -1,0 +1,50 @@
+"""The routes that create, read and delete a response."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from hookhost_openai_responses.body import Input, ResponseBody, split_body
+from hookhost_openai_responses.reply import ResponseWriter
+from hookhost_openai_responses.store import Store
+from hookspecs import ApiContext, RequestError, SamplingParams
+from hookspecs.validation import openapi_body
+
+
+def response_routes(api: ApiContext) -> APIRouter:
+    router = APIRouter()
+    store = Store(api.config.response_store_mb)
+    model = api.config.served_model_name or api.config.model
+
+    def prepare(given: dict[str, Any]) -> Response:
+        body, rest = split_body(given)
+        earlier = body.previous_response_id
+        items = [*(store.items(earlier) if earlier else ()), *body.items()]
+        outputs = api.chat(
+            body.messages(items),
+            body.chat_tools(),
+            fields=body.chat_fields(rest),
+            id_prefix="resp_",
+        )
+        writer = ResponseWriter(body, model, items, store)
+        chunks = writer.events(outputs) if body.stream else writer.whole(outputs)
+        return api.reply(chunks, stream=body.stream, summary=writer.summary)
+
+    @router.post("/v1/responses", openapi_extra=openapi_body(SamplingParams, ResponseBody, Input))
+    async def create_response(request: Request) -> Response:
+        return await asyncio.to_thread(prepare, await api.read_body(request))
+
+    @router.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str, stream: bool = False) -> Response:
+        if stream:
+            raise RequestError("a stored response cannot be streamed again", "stream")
+        return Response(store.response(response_id), media_type="application/json")
+
+    @router.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        store.delete(response_id)
+        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+
+    return router

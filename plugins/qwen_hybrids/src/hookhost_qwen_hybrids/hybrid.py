@@ -1,0 +1,185 @@
+"""What Qwen's recurrent hybrids share: the gated delta net, gated attention, and their state.
+
+Their norms store each weight less one, except the delta net's own.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from hookspecs import Count
+from hookspecs.models import Builder, ModelConfig, Positive, RopeParameters, Share, StateGroup
+from hookspecs.ops import (
+    Activation,
+    AttentionLayer,
+    Block,
+    Convolution,
+    DeltaLayer,
+    Norm,
+    PagedBatch,
+)
+
+Kind = Literal["linear_attention", "full_attention", "indexed_attention"]
+KV, RECURRENT = 0, 1
+"""Places among the state groups."""
+
+
+class HybridConfig(ModelConfig, frozen=True, kw_only=True):
+    max_position_embeddings: Count = 32_768
+    hidden_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count = 256
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    layer_types: list[Kind] | None = None
+    full_attention_interval: Count = 4
+    linear_conv_kernel_dim: Count = 4
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    rope_theta: Positive = 10_000.0
+    partial_rotary_factor: Share = 1.0
+    rope_parameters: RopeParameters | None = None
+    rope_scaling: RopeParameters | None = None  # The older name of rope_parameters.
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
+        if len(self.attends) != self.num_hidden_layers:
+            raise ValueError("layer_types does not have num_hidden_layers entries")
+        if len(set(self.attends)) < 2:
+            raise ValueError("layer_types must have both linear_attention and another type")
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            raise ValueError("partial_rotary_factor does not leave whole pairs of head_dim")
+        if "proportional" in (self.rope.rope_type, self.rope.type):
+            raise ValueError("rope_type proportional is not supported in this family")
+
+    @property
+    def attends(self) -> list[bool]:
+        """For each layer, whether it has attention and not a delta net."""
+        if self.layer_types is not None:
+            return [kind != "linear_attention" for kind in self.layer_types]
+        return [(i + 1) % self.full_attention_interval == 0 for i in range(self.num_hidden_layers)]
+
+    @property
+    def rope(self) -> RopeParameters:
+        return self.rope_scaling or self.rope_parameters or RopeParameters()
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * (self.rope.partial_rotary_factor or self.partial_rotary_factor))
+
+
+class Layout:
+    """Gives each layer its place in the state, while a model is built."""
+
+    def __init__(self, config: HybridConfig, build: Builder) -> None:
+        self._config, self._build = config, build
+        self._floats = 0
+        self.attention_layers = 0
+        # Multimodal RoPE has three positions for a token. In text they are equal: this is plain.
+        self.rope = build.rope(config.rope, config.rope_theta, config.rotary_dim)
+
+    def take_layer(self) -> int:
+        self.attention_layers += 1
+        return self.attention_layers - 1
+
+    def take_floats(self, count: int) -> int:
+        """An offset in the recurrent block. Each is on a cache line of its own."""
+        offset = self._floats
+        self._floats += count + -count % 16
+        return offset
+
+    def convolution(self, name: str, channels: int, taps: int, dilation: int = 1) -> Convolution:
+        weight = torch.empty(taps, channels, device=self._build.ops.device)
+        self._build.weight(f"{name}.weight", (channels, 1, taps), weight.T[:, None].copy_)
+        return Convolution(self.take_floats((taps - 1) * dilation * channels), weight, dilation)
+
+    def state_groups(self) -> list[StateGroup]:
+        config, build = self._config, self._build
+        shape = self.attention_layers, config.num_key_value_heads, config.head_dim
+        return [
+            StateGroup("attention", "attention", build.ops.kv_block(*shape, build.dtype)),
+            StateGroup("recurrent", "recurrent", Block((self._floats,), torch.float32)),
+        ]
+
+
+class DeltaNet:
+    def __init__(
+        self, config: HybridConfig, build: Builder, layout: Layout, name: str, gate: Activation
+    ) -> None:
+        key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
+        heads, value_dim = config.linear_num_value_heads, config.linear_value_head_dim
+        channels = 2 * key_heads * key_dim + heads * value_dim
+        widths = {"qkv": channels, "z": heads * value_dim, "b": heads, "a": heads}
+
+        self.ops = build.ops
+        self.widths = channels, sum(widths.values()) - channels
+        self.input = build.linear(
+            config.hidden_size, {f"{name}.in_proj_{part}": n for part, n in widths.items()}
+        )
+        taps = config.linear_conv_kernel_dim
+        self.convolution = layout.convolution(f"{name}.conv1d", channels, taps)
+        self.rule = DeltaLayer(
+            layout.take_floats(heads * build.ops.matrix_floats(key_dim, value_dim)),
+            key_heads,
+            key_dim,
+            build.tensor(f"{name}.A_log", heads),
+            build.tensor(f"{name}.dt_bias", heads),
+            build.norm(f"{name}.norm", value_dim, config.rms_norm_eps),
+            gate,
+        )
+        self.output = build.linear(heads * value_dim, {f"{name}.out_proj": config.hidden_size})
+
+    def mix(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor:
+        """The input of `output`."""
+        qkv, gates = self.input(x, norm).split_with_sizes(self.widths, 1)
+        qkv = self.ops.convolve(qkv, self.convolution, state[RECURRENT])
+        return self.ops.delta_rule(qkv, gates, self.rule, state[RECURRENT])
+
+
+class GatedAttention:
+    """Attention whose output passes through a sigmoid gate."""
+
+    def __init__(self, config: HybridConfig, build: Builder, layout: Layout, name: str) -> None:
+        heads, dim, eps = config.num_attention_heads, config.head_dim, config.rms_norm_eps
+        q_norm, k_norm = (build.norm(f"{name}.{p}_norm", dim, eps, plus=1) for p in "qk")
+        kv_width, bias = config.num_key_value_heads * dim, config.attention_bias
+        widths = {"gate": heads * dim, "q": heads * dim, "k": kv_width, "v": kv_width}
+
+        self.ops = build.ops
+        self.widths = heads * dim, heads * dim + 2 * kv_width
+        self.input = build.linear(
+            config.hidden_size, {f"{name}.{p}_proj": n for p, n in widths.items()}, bias=bias
+        )
+        shapes = {"weight": (2 * heads * dim, config.hidden_size), "bias": (2 * heads * dim,)}
+        for kind in shapes if bias else ["weight"]:
+            stored, gate = f"{name}.q_proj.{kind}", f"{name}.gate_proj.{kind}"
+            build.unpack(stored, shapes[kind], [stored, gate], partial(_deinterleave, heads))
+        self.layer = AttentionLayer(
+            layout.take_layer(), heads, dim, layout.rope, qk_norms=(q_norm, k_norm)
+        )
+        self.output = build.linear(heads * dim, {f"{name}.o_proj": config.hidden_size}, bias=bias)
+
+    def visible(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor | None:
+        return None
+
+    def mix(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor:
+        """The input of `output`."""
+        gates, qkv = self.input(x, norm).split_with_sizes(self.widths, 1)
+        mixed = self.ops.attention(qkv, self.layer, state[KV], self.visible(x, norm, state))
+        return self.ops.activate(gates, "sigmoid", times=mixed)
+
+
+def _deinterleave(heads: int, values: Tensor) -> list[Tensor]:
+    """The checkpoint's q_proj holds each head's query and then its gate."""
+    return [half.flatten(0, 1) for half in values.unflatten(0, (heads, 2, -1)).unbind(1)]

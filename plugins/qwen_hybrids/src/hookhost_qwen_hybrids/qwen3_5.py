@@ -1,0 +1,55 @@
+"""Qwen3.5: gated delta nets, with gated attention in every few layers."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from hookhost_qwen_hybrids.hybrid import DeltaNet, GatedAttention, HybridConfig, Layout
+from hookspecs import Count
+from hookspecs.models import Builder, Network, Share
+from hookspecs.ops import PagedBatch
+
+
+class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
+    intermediate_size: Count
+    partial_rotary_factor: Share = 0.25
+
+    def build(self, builder: Builder) -> Network:
+        return Decoder(self, builder)
+
+
+class Layer:
+    def __init__(self, config: Qwen35Config, build: Builder, layout: Layout, index: int) -> None:
+        name, hidden, eps = f"model.layers.{index}", config.hidden_size, config.rms_norm_eps
+        self.mixer_norm = build.norm(f"{name}.input_layernorm", hidden, eps, plus=1)
+        self.mixer = (
+            GatedAttention(config, build, layout, f"{name}.self_attn")
+            if config.attends[index]
+            else DeltaNet(config, build, layout, f"{name}.linear_attn", "silu")
+        )
+        self.mlp_norm = build.norm(f"{name}.post_attention_layernorm", hidden, eps, plus=1)
+        self.mlp = build.mlp(f"{name}.mlp", hidden, config.intermediate_size)
+
+    def add_to(self, hidden: Tensor, state: Sequence[PagedBatch]) -> None:
+        self.mixer.output.add_to(hidden, self.mixer.mix(hidden, self.mixer_norm, state))
+        self.mlp.add_to(hidden, self.mlp_norm)
+
+
+class Decoder:
+    def __init__(self, config: Qwen35Config, build: Builder) -> None:
+        layout = Layout(config, build)
+        self.embedding, self.head = build.embedding_and_head(config, config.hidden_size)
+        self.layers = [Layer(config, build, layout, i) for i in range(config.num_hidden_layers)]
+        self.norm = build.norm("model.norm", config.hidden_size, config.rms_norm_eps, plus=1)
+        self.state_groups = layout.state_groups()
+
+    def forward(
+        self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
+    ) -> Tensor:
+        hidden = self.embedding.rows(token_ids)
+        for layer in self.layers:
+            layer.add_to(hidden, state)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden, self.norm)
