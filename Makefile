@@ -1,17 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+PIP := $(BIN)/python -m pip install -c constraints.txt
+# A file in this folder says that a part has been installed.
+DONE := .venv/installed
+PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml examples/plugins/*/pyproject.toml))
+HOST_SOURCES := setup.py constraints.txt pyproject.toml $(wildcard host/ops/csrc/*)
+# Idle compute threads sleep, or two test processes' would spin on each other's cores.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install serve test soak lint surface install-check gpu-check sanitize check-arm check-avx512
+.PHONY: install serve test test-slow soak lint surface install-check gpu-check sanitize check-arm \
+	check-avx512
 
-install: $(INSTALLED)
+install: $(DONE)/all
 
-serve: install
+# It installs only what the arguments and the machine need.
+serve: $(DONE)/host
+	@for part in $$($(BIN)/python scripts/needs.py $(ARGS)); do \
+		$(MAKE) --silent $(DONE)/$$part || exit; done
 	$(BIN)/host serve $(ARGS)
 
-# Idle compute threads sleep, or two test processes' would spin on each other's cores.
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: install
+	$(PYTEST) -m slow $(ARGS)
 
 soak: install
 	OMP_WAIT_POLICY=passive PYTHONPATH=tests:benchmarks $(BIN)/python -m support.soak $(ARGS)
@@ -24,6 +36,7 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy scripts
 	$(BIN)/lint-imports --no-logo
 
 # It runs from the checkout, on the packages that PYTHON has: by default those of .venv, if any.
@@ -40,7 +53,21 @@ surface: install
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-$(INSTALLED): setup.py requirements.txt constraints.txt pyproject.toml \
-		$(wildcard plugins/*/pyproject.toml examples/plugins/*/pyproject.toml host/ops/csrc/*) | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -r requirements.txt
-	touch $@
+# Compiling all of torch and transformers takes a minute, so Python compiles what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+$(DONE)/host: $(HOST_SOURCES) | $(BIN)/python
+	$(PIP) --no-compile -e .
+	@mkdir -p $(@D) && touch $@
+
+$(DONE)/triton: | $(DONE)/host
+	$(PIP) "triton>=3.6"
+	@touch $@
+
+$(DONE)/%: %/pyproject.toml | $(DONE)/host
+	$(PIP) -e $*
+	@mkdir -p $(@D) && touch $@
+
+$(DONE)/all: $(HOST_SOURCES) requirements.txt $(PLUGINS:=pyproject.toml) | $(BIN)/python
+	$(PIP) -r requirements.txt
+	@mkdir -p $(DONE)/plugins $(DONE)/examples/plugins
+	@touch $@ $(DONE)/host $(DONE)/triton $(PLUGINS:%/=$(DONE)/%)
