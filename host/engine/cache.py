@@ -35,9 +35,13 @@ class KVCache:
         """The waiting sequences whose whole prompt is cached, so that they only need sampling."""
         return iter(())
 
-    def fits(self, sequence: Sequence) -> bool:
-        needs = self._needs(sequence, self.cached_tokens(sequence))
-        return all(pool.can_take(*need) for pool, need in zip(self.pools, needs, strict=True))
+    def fits(self, *sequences: Sequence) -> bool:
+        """Whether all of these could be admitted together."""
+        each = (self._needs(sequence, self.cached_tokens(sequence)) for sequence in sequences)
+        return all(
+            pool.can_take(sum(new for new, _ in needs), [id for _, hit in needs for id in hit])
+            for pool, *needs in zip(self.pools, *each, strict=True)
+        )
 
     def admit(self, sequence: Sequence) -> None:
         """Reserve blocks for all of its tokens, so that a prefill never runs out half-way."""

@@ -84,8 +84,8 @@ class Scheduler:
     def reserve(self, sequence: Sequence, end: int) -> bool:
         """Give a slot and blocks to a sequence that will `join` once it is loaded up to `end`."""
         first = next((other for other in self.prefills if not other.block_ids), None)
-        if first and first.rank < sequence.rank and not self._has_room(first):
-            return False
+        if first and first.rank < sequence.rank and not self._has_room(first, sequence):
+            return False  # A flow of loads would otherwise take all the room that is freed.
         if not self._make_room(sequence, Batch()):
             return False
         self._cache.admit_for_load(sequence, end)
@@ -177,8 +177,8 @@ class Scheduler:
             if block := self._cache.next_block(sequence):
                 under_way.add(block)
 
-    def _has_room(self, sequence: Sequence) -> bool:
-        return self.free_slots > 0 and self._cache.fits(sequence)
+    def _has_room(self, *sequences: Sequence) -> bool:
+        return self.free_slots >= len(sequences) and self._cache.fits(*sequences)
 
     def _barred(self, sequence: Sequence) -> bool:
         return self.barrier is not None and self.barrier < sequence.rank

@@ -197,6 +197,17 @@ def test_small_requests_do_not_pass_a_load_that_waits_for_room():
     assert rig.outputs[2] == []
 
 
+@pytest.mark.parametrize("room", [{"max_num_seqs": 1}, {"blocks": 4}])
+def test_a_load_does_not_take_the_room_that_an_earlier_request_waits_for(room):
+    rig = Rig(**room)
+    store = Store(rig, "a", lambda length: 11 if length == 12 else 0)
+    for first, length in (0, 10), (20, 10), (40, 12):
+        rig.add(range(first, first + length), max_tokens=2)
+    while not store.loads:
+        rig.step()
+    assert rig.outputs[1][-1].finish_reason == "length"
+
+
 @pytest.mark.parametrize("method", ["match", "load", "forget", "wants_export", "export"])
 @pytest.mark.parametrize(
     "fault",

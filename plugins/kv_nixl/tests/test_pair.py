@@ -5,7 +5,8 @@ import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -179,9 +180,12 @@ def test_a_lease_outlives_an_abort_just_after_the_prefill(prefill, decode, alone
 def test_heartbeats_keep_one_lease_while_the_rest_expire(prefill, strict, alone):
     """vllm#58222."""
     prompt, expired = fresh(), prefill.metric(EXPIRED)
-    hog = {"prompt": [5], "max_tokens": 4000, "n": 128, "ignore_eos": True, "stream": True}
+    # It does not stream, since a stream that falls behind is parked, and would make room.
+    hog = {"prompt": [5], "max_tokens": 4000, "n": 128, "ignore_eos": True}
     with ThreadPoolExecutor() as pool:
-        with strict.http.stream("POST", "/v1/completions", json=hog):
+        with closing(HTTPConnection("127.0.0.1", strict.http.base_url.port)) as hogging:
+            hogging.request("POST", "/v1/completions", json.dumps(hog))
+            wait_until(lambda: strict.metric("num_requests_waiting") > 100)
             queued = pool.submit(strict.answer, prompt, prefill.prefill(prompt))
             for _ in range(3):
                 prefill.prefill(fresh())
