@@ -33,6 +33,7 @@ def test_a_check_fails_on_one_nan():
         kernels.compare([(one, one), (one * torch.nan, one)])
 
 
+@pytest.mark.slow
 def test_kernels_compile_once_for_all_batches_and_fit_shared_memory():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     command = [sys.executable, TESTS / "compile_kernels.py"]
@@ -58,6 +59,7 @@ def test_a_server_runs_a_bare_config_through_them(tmp_path):
     assert f"<{max(choice['token_ids'])}>" in choice["text"]
 
 
+@pytest.mark.slow
 def test_gpu_check_runs_from_the_checkout():
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", "ARGS=--tiny sampling speed"]
     printed = subprocess.check_output(command, cwd=TESTS.parents[1], text=True)

@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import httpx
+import pytest
 
 from hookspecs.testing import Server, free_port, random_prompt, wait_until
 from support import REAL_MODEL, events
@@ -19,6 +20,7 @@ def choices(http, path, body, stream):
     return [reply["choices"] for reply in replies]
 
 
+@pytest.mark.slow
 def test_through_the_real_router_the_real_model_answers_as_one_server_does():
     port = free_port(run=3)
     with runpy.run_path(EXAMPLE)["disaggregated"](REAL_MODEL, port) as (_, prefill, decode):

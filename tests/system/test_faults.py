@@ -149,6 +149,7 @@ def test_a_rank_that_alone_gets_sigterm_stops_the_server(start):
         assert scene.leaves_nothing() and scene.noted("clean 0")
 
 
+@pytest.mark.slow
 def test_a_second_signal_stops_a_stuck_and_suspended_engine_at_once(start):
     with start() as scene, scene.braking("slow"):
         clients = scene.open_clients()
@@ -162,6 +163,7 @@ def test_a_second_signal_stops_a_stuck_and_suspended_engine_at_once(start):
         assert scene.leaves_nothing() and scene.noted("clean 0")
 
 
+@pytest.mark.slow
 def test_the_deadline_ends_requests_and_a_second_signal_a_deadlocked_engine(start):
     with start("--shutdown-timeout=0.5") as scene, scene.braking("slow"):
         server, clients = scene.server, scene.open_clients()

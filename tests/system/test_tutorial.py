@@ -10,6 +10,8 @@ import venv
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from hookspecs.testing import free_port
 from support import REAL_MODEL
 
@@ -46,6 +48,7 @@ def borrowing_environment(folder):
     return folder / "bin"
 
 
+@pytest.mark.slow
 def test_the_tutorial_s_commands_work(tmp_path, tiny_checkpoint):
     page = (ROOT / "docs/tutorial.md").read_text()
     page = page.replace(REAL_MODEL, str(tiny_checkpoint())).replace("8000", str(free_port()))

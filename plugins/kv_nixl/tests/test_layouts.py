@@ -17,6 +17,7 @@ def two_ranks(node, tiny_checkpoint):
         yield prefill, decode, channel
 
 
+@pytest.mark.slow
 def test_equal_sizes_work_and_unequal_ones_are_refused(two_ranks, node, tiny_checkpoint):
     prefill, decode, channel = two_ranks
     prompt = random_prompt(100)

@@ -33,6 +33,7 @@ def nothing_is_left(monkeypatch):
         wait_until(lambda: not list(Path(temp).glob("hookhost-*")), 30)
 
 
+@pytest.mark.slow
 def test_two_ranks_share_one_table_and_a_fault_names_its_rank(tiny_checkpoint):
     folder, ranks = tiny_checkpoint("qwen4_exp"), ("--tensor-parallel-size", "2")
     with Server(folder, "--threads=1", *ranks) as plain:

@@ -58,6 +58,7 @@ def scene(request, tmp_path, monkeypatch):
     assert psutil.Process().children() == before
 
 
+@pytest.mark.slow
 def test_engines_in_one_process_see_only_their_own_extensions(scene, tiny_checkpoint):
     def start(name):
         return LLM(
@@ -86,6 +87,7 @@ def test_engines_in_one_process_see_only_their_own_extensions(scene, tiny_checkp
     assert scene.journals() == [expected] * scene.ranks
 
 
+@pytest.mark.slow
 def test_repeated_signals_and_faulty_destroys_skip_no_destroy(scene, tiny_checkpoint):
     server = scene.serve(tiny_checkpoint(), "A", "DestroyRaises", "DestroyHangs", "B")
     assert "Serving" in server.stderr.readline()
@@ -125,6 +127,7 @@ def test_weights_that_fail_to_load_undo_every_init(scene, tiny_checkpoint, tmp_p
     assert scene.journals() == [life] * scene.ranks
 
 
+@pytest.mark.slow
 def test_sigterm_during_an_init_that_is_stuck_undoes_the_earlier_ones(scene, tiny_checkpoint):
     server = scene.serve(tiny_checkpoint(), "A", "InitSticks")
     wait_until(lambda: scene.all_noted("InitSticks stuck"))

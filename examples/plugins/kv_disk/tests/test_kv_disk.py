@@ -157,6 +157,7 @@ def test_what_cannot_work_is_refused_at_the_start(tmp_path):
         Halves(tmp_path, layout=CacheLayout(BLOCK, [CacheGroup("state", "recurrent", 2)]))
 
 
+@pytest.mark.slow
 def test_two_ranks_answer_alike_from_the_disk_and_from_a_spoilt_one(tiny_checkpoint, tmp_path):
     flags = ["--plugins", "kv_disk", "--kv-disk-path", str(tmp_path), "--admin"]
     flags += ["--tensor-parallel-size", "2", "--threads", "1"]
