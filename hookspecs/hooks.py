@@ -116,8 +116,9 @@ def host_model_family(worker: WorkerContext, raw_config: Mapping[str, Any]) -> M
 
     None declines, and `ConfigError` refuses the model. Named plugins are asked first, then the
     host's and the bundled families, then those that claim `model_type.TYPE`, and last the
-    transformers fallback. Two answers of one rank are an error. The name and version of the
-    package that answers become part of the KV fingerprint, unless it is bundled.
+    transformers fallback. Two answers at one level are an error, and an answer that lacks the
+    checkpoint's method in its `quant_methods` is passed over. The name and version of the package
+    that answers become part of the KV fingerprint, unless it is bundled.
     """
 
 

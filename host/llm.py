@@ -32,7 +32,7 @@ from host.frontend.frontend import Frontend, open_frontend
 from host.frontend.generation import Delta, Generation
 from host.frontend.logprobs import Logprob, LogprobWriter
 from host.frontend.reply_parser import Markup
-from host.plugins.discovery import load_plugins
+from host.plugins.discovery import host_options, load_plugins
 from host.plugins.settings import build_settings
 from host.runtime.launcher import Launcher
 
@@ -80,10 +80,10 @@ class LLM:
         plugins: Sequence[str] = (),
         **options: object,
     ) -> None:
-        for name in options.keys() & SERVER_ONLY:
+        classes = load_plugins(plugins.split(",") if isinstance(plugins, str) else plugins)
+        for name in options.keys() & SERVER_ONLY & host_options(classes).keys():
             raise ConfigError(f"{name} is an option of the server, and LLM has none")
-        names = plugins.split(",") if isinstance(plugins, str) else plugins
-        settings = build_settings({"model": os.fspath(model), **options}, load_plugins(names))
+        settings = build_settings({"model": os.fspath(model), **options}, classes)
 
         teardown, connection = ExitStack(), AsyncExitStack()
         self._finalizer = weakref.finalize(self, teardown.close)

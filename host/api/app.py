@@ -68,9 +68,8 @@ def _add_middleware(app: App, frontend: Frontend, contexts: Mapping[str, ServerC
         app.add_middleware(RequireKey, key=frontend.config.api_key)
     listeners: list[tuple[str, Listener]] = []
     app.add_middleware(ReportRefusals, listeners=listeners)
-    app.middleware_stack = (
-        app.build_middleware_stack()
-    )  # Build it now, so that an error in a hook stops the start-up.
+    # Build it now, so that an error in a hook stops the start-up.
+    app.middleware_stack = app.build_middleware_stack()
     listeners += [(name, one) for name, api in contexts.items() for one in api.refusal_listeners]
 
 
@@ -80,8 +79,9 @@ def _add_routes(app: App, frontend: Frontend, contexts: Mapping[str, ServerConte
     if frontend.config.admin:
         own.append(admin_routes(frontend))
     routers = [("the host", router) for router in own]
-    for name, api in contexts.items():
-        router = frontend.plugins.call(name, "host_routes", api=api)
+    # The bundled plugins' routes come first, so that no other plugin's wildcard hides them.
+    for name in sorted(contexts, key=lambda name: not frontend.plugins.classes[name].bundled):
+        router = frontend.plugins.call(name, "host_routes", api=contexts[name])
         if isinstance(router, APIRouter):
             routers.append((f"plugin {name}", _blamed(name, router)))
         elif router is not None:

@@ -10,10 +10,7 @@ from starlette.types import Receive, Scope, Send
 from host.api.errors import error_response, report
 from host.api.middleware.trace import trace_of
 
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
+STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
 class Reply(Response):
@@ -22,7 +19,8 @@ class Reply(Response):
     def __init__(
         self, chunks: AsyncGenerator[bytes], stream: bool, summary: Callable[[], str] = str
     ) -> None:
-        super().__init__()
+        self.status_code, self.background = 200, None
+        self.init_headers(STREAM_HEADERS if stream else {"content-type": "application/json"})
         self._chunks = chunks
         self._stream = stream
         self._summary = summary
@@ -42,6 +40,8 @@ class Reply(Response):
             trace_of(scope).notes.append(summary)
         for task in done:
             task.result()
+        if self.background:
+            await self.background()
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -49,13 +49,15 @@ class Reply(Response):
                 if self._stream:
                     return await self._send_events(await anext(chunks, b""), scope, send)
                 body = b"".join([chunk async for chunk in chunks])
-            response = Response(body, media_type="application/json")
+            response = Response(body, self.status_code)
+            response.raw_headers += self.raw_headers
         except Exception as error:
             response = error_response(error, scope)
         return await response(scope, receive, send)
 
     async def _send_events(self, data: bytes | None, scope: Scope, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        head = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **head})
         try:
             while data is not None:
                 await send({"type": "http.response.body", "body": data, "more_body": True})

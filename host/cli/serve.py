@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from hookspecs import Config, ConfigError, EngineError
+from hookspecs import ConfigError, EngineError
 from hookspecs.command import Parser
 from host.api.listener import bind
 from host.cli.config_file import ConfigFile, read_config_file
 from host.cli.flags import add_flag, parse_flag
-from host.common.options import options_of, split_list
-from host.plugins.discovery import load_plugins
+from host.common.options import Option, options_of, split_list
+from host.plugins.discovery import host_options, load_plugins
 from host.plugins.settings import Settings, build_settings
 from host.runtime.launcher import Launcher
 
@@ -38,13 +38,18 @@ def parse_settings(argv: list[str], more_flags: Iterable[str] = ()) -> Settings:
     description = "Serve a model over OpenAI's API. With --plugins, --help shows their flags too."
     parser = Parser("host serve", description, parents=[first], usage="%(prog)s [MODEL] [FLAGS]")
     parser.add_argument("named", nargs="?", metavar="MODEL", help="The same as --model.")
-    groups: list[tuple[argparse._ActionsContainer, type]] = [(parser, Config)]
-    groups += [(parser.add_argument_group(f"plugin {p.name}"), p.cls.Options) for p in plugins]
-    options = {}
-    for group, kind in groups:
-        for option in options_of(kind).values():
+    groups: list[tuple[argparse._ActionsContainer, dict[str, Option]]] = [
+        (parser, host_options(plugins)),
+        *(
+            (parser.add_argument_group(f"plugin {p.name}"), options_of(p.cls.Options))
+            for p in plugins
+        ),
+    ]
+    options: dict[str, Option] = {}
+    for group, own in groups:
+        options |= own
+        for option in own.values():
             add_flag(group, option)
-            options[option.name] = option
 
     arguments, unknown = parser.parse_known_args(argv)
     parser.refuse(unknown, more_flags, "a plugin flag needs its --plugins")

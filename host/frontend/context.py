@@ -14,7 +14,7 @@ from hookspecs import (
     RequestError,
     SamplingParams,
 )
-from host.common.validation import simplify, to_plain
+from host.common.validation import check, simplify, to_plain
 from host.frontend.bodies import new_id
 from host.frontend.chat import ChatBody, prepare_chat
 from host.frontend.fields import Fields
@@ -48,7 +48,7 @@ class ApiContext(PluginContext):
         self._frontend = frontend
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
-        if request.sampling.n != 1:
+        if check(request.sampling).n != 1:
             raise RequestError("n must be 1; make a request for each choice", "n")
         request = replace(request, request_id=new_id(f"{request.request_id}-"))
         async with Generation(self._frontend, [request], streamed=True) as generation:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from hookspecs import ConfigError
-from host.common.keys import normalize
 from host.common.model_files import quant_method
 from host.plugins.discovery import (
     CLAIMS,
     GROUP,
     PluginClass,
     distribution,
+    installed_plugins,
     is_bundled,
     load_plugins,
     scan,
@@ -32,13 +32,13 @@ class Claim(NamedTuple):
 
 def installed_claims(matching: Callable[[str], bool] = bool) -> list[Claim]:
     """A claim is of the plugin whose entry point, in the same package, names the same class."""
-    entries, claims = scan()[0], set()
-    plugins = {(e.dist, e.value): normalize(e.name) for e in entries if e.group == GROUP}
-    for entry in entries:
+    installed, claims = installed_plugins().items(), set()
+    plugins = {(distribution(e), e.value): name for name, entries in installed for e in entries}
+    for entry in scan()[0]:
         name = ALWAYS if entry.name.partition(".")[0] == ALWAYS else entry.name
         if entry.group != CLAIMS or not matching(name):
             continue
-        if not (plugin := plugins.get((entry.dist, entry.value))):
+        if not (plugin := plugins.get((distribution(entry), entry.value))):
             problem = f"lists {entry.value} in {CLAIMS}, but not in {GROUP}"
             logger.warning("Ignoring the claim %s: %s %s", entry.name, distribution(entry), problem)
         elif name == ALWAYS and not is_bundled(entry):

@@ -14,13 +14,15 @@ import pluggy
 from hookspecs import API_VERSION, Config, ConfigError, Plugin, hooks
 from hookspecs.validation import describe, suggest
 from host.common.keys import normalize
-from host.common.options import flag, options_of
+from host.common.options import Option, flag, options_of
 from host.plugins.errors import FAULTS
 
 GROUP, CLAIMS = "host.plugins", "host.claims"
 OWN_DISTRIBUTION = "hookhost"
 HOOKS = {name: spec for name, spec in vars(hooks).items() if name.startswith("host_")}
 RESERVED_OPTIONS = ("help", "config", "plugins")
+ADDED_OPTIONS = dict.fromkeys(["auto_plugins"], (1, 1))
+"""The host's options that are newer than API 1.0, each with the version that added it."""
 ORDERING_MARKS = ("wrapper", "hookwrapper", "tryfirst", "trylast")
 NO_SCANS = {"PYDANTIC_DISABLE_PLUGINS": "__all__", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 """Their own search for entry points would fail on a malformed file, and stop the server."""
@@ -49,12 +51,30 @@ def distribution(entry: EntryPoint) -> str:
 
 
 def installed_plugins() -> dict[str, list[EntryPoint]]:
-    """Every plugin's entry points, by name. It imports none of them."""
+    """Every plugin's entry points, by name. It imports none of them.
+
+    Another package may have had a bundled plugin's name first, so the bundled one gives way.
+    """
+    entries = sorted((e for e in scan()[0] if e.group == GROUP), key=lambda entry: entry.name)
+    taken = {normalize(entry.name) for entry in entries if not is_bundled(entry)}
     found: dict[str, list[EntryPoint]] = {}
-    for entry in sorted(scan()[0], key=lambda entry: entry.name):
-        if entry.group == GROUP:
-            found.setdefault(normalize(entry.name), []).append(entry)
+    for entry in entries:
+        name = normalize(entry.name)
+        if name in taken and is_bundled(entry):
+            name = f"{OWN_DISTRIBUTION}_{name}"
+        found.setdefault(name, []).append(entry)
     return found
+
+
+def host_options(plugins: Iterable[PluginClass]) -> dict[str, Option]:
+    """The host's options, less the newer ones whose names these plugins had first."""
+    theirs = {
+        name
+        for plugin in plugins
+        for name in options_of(plugin.cls.Options)
+        if plugin.cls.requires_api < ADDED_OPTIONS.get(name, (0, 0))
+    }
+    return {name: option for name, option in options_of(Config).items() if name not in theirs}
 
 
 def scan() -> tuple[list[EntryPoint], dict[str, str]]:
@@ -93,7 +113,7 @@ def load_plugins(names: Iterable[str]) -> list[PluginClass]:
     if scan()[1]:
         os.environ.update(NO_SCANS)
     installed = installed_plugins()
-    owners = dict.fromkeys([*options_of(Config), *RESERVED_OPTIONS], "the host")
+    owners: dict[str, str] = {}
     plugins: list[PluginClass] = []
     for name in map(normalize, names):
         require_installed(name, installed)
@@ -101,9 +121,11 @@ def load_plugins(names: Iterable[str]) -> list[PluginClass]:
             raise ConfigError(f"plugin {name} is named twice")
         try:
             plugin = _load(name, installed[name])
+            taken = owners | dict.fromkeys([*host_options([plugin]), *RESERVED_OPTIONS], "the host")
             for option in options_of(plugin.cls.Options):
-                if owners.setdefault(option, f"plugin {name}") != f"plugin {name}":
-                    raise ConfigError(f"its flag {flag(option)} is taken by {owners[option]}")
+                if option in taken:
+                    raise ConfigError(f"its flag {flag(option)} is taken by {taken[option]}")
+                owners[option] = f"plugin {name}"
         except ConfigError as error:
             raise ConfigError(f"plugin {name}: {error}") from None
         except FAULTS as error:

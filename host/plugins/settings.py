@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from hookspecs import Config, ConfigError, Options, RequestError
+from hookspecs import Config, ConfigError, RequestError
 from hookspecs.validation import suggest
 from host.common.options import build_options, options_of
 from host.common.validation import to_plain
-from host.plugins.discovery import PluginClass
+from host.plugins.discovery import PluginClass, host_options
 from host.plugins.errors import blame
 
 
@@ -23,11 +23,11 @@ class Settings(msgspec.Struct, frozen=True):
 
 def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass]) -> Settings:
     """Hand each value to the host or the plugin that declares it."""
-    kinds: list[type[Options]] = [Config, *(plugin.cls.Options for plugin in plugins)]
-    known = [name for kind in kinds for name in options_of(kind)]
+    groups = [host_options(plugins), *(options_of(plugin.cls.Options) for plugin in plugins)]
+    known = [name for group in groups for name in group]
     for name in values.keys() - known:
         raise ConfigError(f"unknown option {name!r}{suggest(name, known)}")
-    own, *theirs = ({n: values[n] for n in options_of(kind) if n in values} for kind in kinds)
+    own, *theirs = ({n: values[n] for n in group if n in values} for group in groups)
 
     chosen = {}
     for plugin, options in zip(plugins, theirs, strict=True):

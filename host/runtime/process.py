@@ -65,8 +65,9 @@ def serve(launch: Launch, shutdown: Shutdown) -> NoReturn:
         link.on_alive()
     service = Service(core, executor, replace(services, config=config), heartbeat)
     ranks = f"{place.world_size} ranks of " if links else ""
+    dtype = f"{config.dtype} as {config.quantization}" if config.quantization else config.dtype
     summary = (
-        f"ops {worker.backend}, {config.dtype}, {ranks}{config.threads} threads, "
+        f"ops {worker.backend}, {dtype}, {ranks}{config.threads} threads, "
         f"a context of {config.max_model_len}, KV for {config.kv_cache_tokens} tokens"
     )
     if worker.family.plugin:

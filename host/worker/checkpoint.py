@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hookspecs import ConfigError
 from hookspecs.models import Fused
+from hookspecs.validation import suggest
 from host.common.model_files import weight_files
 from host.models.weight import FLOATS, Stored, Weight
 
@@ -99,6 +100,11 @@ class Checkpoint:
 
         Beside them, it may hold only the tensors in `unread`.
         """
+        wanted = {*weights, *(weight.fused.name for weight in weights.values() if weight.fused)}
+        for name, weight in weights.items():
+            if name not in self and not (weight.fused and weight.fused.name in self):
+                hint = suggest(name, self.stored.keys() - wanted - set(unread))
+                raise ConfigError(f"the checkpoint lacks the tensor {name}{hint}")
         parts = {name: self.find(name, weight) for name, weight in weights.items()}
         if extra := self.stored.keys() - {part.name for part in parts.values()} - set(unread):
             key = self._keys[min(extra)]

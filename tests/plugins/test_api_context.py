@@ -69,7 +69,8 @@ def test_chat_enforces_and_parses_a_call(server):
         ("/v1/responses", {"input": "a secret", "stream": True}, 403, "input"),
         ("/generate", {"prompt": "a", "n": 2}, 400, "n"),
         ("/generate", {"prompt": "a", "max_tokens": 9999}, 400, "max_tokens"),
-        ("/generate", {"prompt": "a", "temperature": -1}, 400, "sampling"),
+        ("/generate", {"prompt": "a", "temperature": -1}, 400, "temperature"),
+        ("/generate", {"prompt": "a", "seed": "x"}, 400, "seed"),
         ("/chat", {"messages": HELLO, "logprobs": True}, 400, "logprobs"),
         ("/chat", {"messages": HELLO, "sampling": {"logprobs": 0}}, 400, "logprobs"),
         ("/chat", {"messages": HELLO, "sampling": {"n": 2}}, 400, "n"),
@@ -114,6 +115,34 @@ def test_a_bug_in_a_reply_names_its_plugin_before_and_after_the_status(server):
     late = server.http.get("/text?late=true", headers={"x-request-id": "late"})
     assert (late.status_code, late.text) == (200, "bytes")
     wait_until(lambda: "Request late failed" in server.log and "ended by error 500" in server.log)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_reply_s_status_headers_and_background_tasks_apply(server, stream):
+    response = server.http.get(f"/created?stream={stream}")
+    assert (response.status_code, response.headers["location"], response.text) == (201, "/a", "{}")
+    wait_until(lambda: f"afterwards {stream}" in server.log)
+
+
+@pytest.mark.parametrize(
+    ("body", "beginning"),
+    [
+        ({"tools": [{"type": "function", "name": "a b"}]}, "tools[0].name: "),
+        ({"text": {"format": {"type": "json_object"}}, "guided_regex": "a"}, "text and guided_"),
+    ],
+)
+def test_a_response_s_error_names_the_client_s_own_field(server, body, beginning):
+    error = server.http.post("/v1/responses", json={"input": "a", **body}).json()["error"]
+    assert error["message"].startswith(beginning)
+
+
+def test_the_schema_of_responses_lists_the_fields_of_completions_too(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    ours, theirs = (
+        paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]["properties"]
+        for path in ("/v1/responses", "/v1/completions")
+    )
+    assert theirs.keys() - ours.keys() == {"echo", "add_special_tokens"}
 
 
 def test_middleware_nests_in_the_order_given_and_inside_the_key_check(server):

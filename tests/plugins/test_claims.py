@@ -67,12 +67,24 @@ def test_a_claimant_beats_the_fallback_unless_claims_are_off(llama_called, tiny_
     assert Engine(tiny_checkpoint("gemma4"), auto_plugins=False).worker.family.plugin == "gemma4"
 
 
+def test_a_family_that_declines_is_reported_when_the_fallback_takes_over(tiny_checkpoint, caplog):
+    Engine(tiny_checkpoint("gpt2"), plugins=["gemma4"])
+    assert "Plugin gemma4 declined gpt2, so transformers_fallback runs it" in caplog.text
+
+
 def test_two_claimants_that_answer_are_an_error_until_one_is_named(llama_called):
     folder = llama_called("contested", quantization_config=RIVAL)
     with pytest.raises(ConfigError, match=r"copycat and rival each give .* choose one with"):
         Engine(folder)
     with Engine(folder, plugins=["rival"]) as engine:
         assert engine.worker.family.plugin == "rival"
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_a_claimant_of_a_quant_method_beats_a_family_that_lacks_it(llama_called, model_type):
+    assert (
+        Engine(llama_called(model_type, quantization_config=RIVAL)).worker.family.plugin == "rival"
+    )
 
 
 def test_a_family_s_package_is_part_of_the_fingerprint(llama_called, monkeypatch):
@@ -160,3 +172,36 @@ def test_only_a_bundled_plugin_may_always_load(tmp_path, monkeypatch, tiny_check
     monkeypatch.syspath_prepend(tmp_path)
     Engine(tiny_checkpoint())
     assert "Ignoring plugin eager's claim always" in caplog.text
+
+
+OLDER = """
+from hookspecs import Options, Plugin, hookimpl
+
+class Older(Plugin):
+    requires_api = (1, 0)
+
+    class Options(Options):
+        auto_plugins: str = ""
+
+    @hookimpl
+    def host_routes(self):
+        from fastapi import APIRouter
+
+        router = APIRouter()
+        router.post("/v1/{rest:path}")(lambda: self.options.auto_plugins)
+        return router
+"""
+
+
+def test_an_older_plugin_keeps_its_name_and_flag_and_hides_no_route(
+    tmp_path, monkeypatch, tiny_checkpoint
+):
+    (info := tmp_path / "older-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: older\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[host.plugins]\nopenai_responses = older:Older\n")
+    (tmp_path / "older.py").write_text(OLDER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Server(tiny_checkpoint(), "--plugins=openai_responses", "--auto-plugins=mine") as server:
+        assert server.http.post("/v1/anything").json() == "mine"
+        reply = server.http.post("/v1/responses", json={"input": "a", "max_output_tokens": 1})
+        assert reply.json()["object"] == "response"

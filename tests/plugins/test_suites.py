@@ -232,8 +232,7 @@ class TestModel(ModelSuite):
 
     def test_a_model_that_other_code_runs_is_caught(self):
         with pytest.raises(AssertionError, match="other code ran the model"):
-            log = "the family from plugin transformers_fallback, plugins copycat"
-            self.test_the_plugin_runs_the_model(SimpleNamespace(log=log))
+            self._require_own("the family from plugin transformers_fallback, plugins copycat")
 
 
 def copycat(llama, folder, **changes):

@@ -1,12 +1,20 @@
 """What every model family must do."""
 
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import pytest
 
-from hookspecs.testing import Server, plugin_flags, random_prompt
+from hookspecs.testing import (
+    FakeWorker,
+    Server,
+    call_hook,
+    load_plugin,
+    plugin_flags,
+    random_prompt,
+)
 from hookspecs.testing.suites.base import SMALL
 from hookspecs.testing.suites.invariance import InvarianceSuite
 
@@ -23,10 +31,22 @@ class ModelSuite(InvarianceSuite):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, model: Path, options: Mapping[str, object]) -> Iterator[Server]:
-        """Only a plugin that is given options is named."""
-        named = plugin_flags(cls.plugin, **options) if options else []
-        with Server(model, *SMALL, *named) as server:
+        with cls._serve(model, options) as server:
+            cls._require_own(server.log)
             yield server
+
+    @classmethod
+    def _serve(cls, model: Path, options: Mapping[str, object], *flags: str) -> Server:
+        """Only a plugin that is given options is named."""
+        return Server(
+            model, *SMALL, *flags, *(plugin_flags(cls.plugin, **options) if options else [])
+        )
+
+    @classmethod
+    def _require_own(cls, log: str) -> None:
+        assert f"the family from plugin {cls.plugin}," in log, (
+            f"other code ran the model; check the claim in pyproject.toml, and reinstall:\n{log}"
+        )
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -37,11 +57,16 @@ class ModelSuite(InvarianceSuite):
 
         return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
-    def test_the_plugin_runs_the_model(self, server: Server) -> None:
-        assert f"the family from plugin {self.plugin}," in server.log, (
-            "other code ran the model; check the claim in pyproject.toml, and install again:\n"
-            + server.log
-        )
+    def test_two_ranks_match_transformers(
+        self, model: Path, options: Mapping[str, object], reference: Any
+    ) -> None:
+        raw = json.loads((model / "config.json").read_text("utf-8"))
+        plugin, worker = load_plugin(self.plugin, **options), FakeWorker()
+        family = call_hook(plugin, "host_model_family", worker=worker, raw_config=raw)
+        if not family or family.most_ranks % 2:
+            pytest.skip("it does not run this model on two ranks")
+        with self._serve(model, options, "--tensor-parallel-size=2") as server:
+            self.test_its_logprobs_match_transformers(server, reference, 40)
 
     @pytest.mark.parametrize("length", [1, 40, 150])
     def test_its_logprobs_match_transformers(

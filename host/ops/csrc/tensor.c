@@ -60,7 +60,7 @@ int to_tensor(PyObject *object, void *out) {
         if (view.shape[i] < 1 || view.shape[i] > INT32_MAX) return refuse("a tensor is empty or too large");
         const int64_t step = view.strides && view.shape[i] > 1 ? view.strides[i] : elements;
         if (i == 0 && tensor->types & SLICE ? step < elements : step != elements)
-            return refuse("a tensor is not contiguous");
+            return refuse("a tensor is not contiguous; call .contiguous() on it");
         tensor->step = step;
         elements *= tensor->shape[i] = view.shape[i];
     }

@@ -165,7 +165,7 @@ class Gateway(Plugin):
 
     @hookimpl
     def host_routes(self, api):
-        from fastapi import APIRouter, Request
+        from fastapi import APIRouter, BackgroundTasks, Request
 
         router = APIRouter()
 
@@ -190,6 +190,16 @@ class Gateway(Plugin):
         @router.get("/callers")
         def callers(request: Request):
             return request.scope["callers"]
+
+        @router.get("/created")
+        def created(stream: bool, tasks: BackgroundTasks):
+            async def chunks():
+                yield b"{}"
+
+            response = api.reply(chunks(), stream=stream)
+            response.status_code, response.headers["location"] = 201, "/a"
+            tasks.add_task(print, "afterwards", stream, flush=True)
+            return response
 
         @router.get("/text")
         def text(late: bool = False):

@@ -1,5 +1,6 @@
 """The body of `POST /v1/responses`, and the chat request that it amounts to."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -7,8 +8,8 @@ from typing import Any, Literal
 from msgspec import Struct, to_builtins
 
 from hookhost_openai_responses.items import Item, Message, MessageItem, to_messages
-from hookspecs import RequestError
-from hookspecs.generate import Length
+from hookspecs import RequestError, SamplingParams
+from hookspecs.generate import Integer, Length, SessionId
 from hookspecs.validation import convert
 
 PLAIN = {"type": "text"}
@@ -78,6 +79,26 @@ class Input(Struct):
     input: str | list[Item]
 
 
+class PassedOn(SamplingParams, frozen=True, kw_only=True):
+    """For the OpenAPI schema: the fields that `api.chat` takes unchanged."""
+
+    model: str | None = None
+    max_completion_tokens: Length | None = None
+    stream_options: dict[str, bool | None] | None = None
+    response_format: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    priority: Integer = 0
+    cache_salt: str | None = None
+    session_id: SessionId | None = None
+    session_final: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
 class ResponseBody(Struct, frozen=True, kw_only=True):
     """The fields that the chat route lacks or spells differently. The others pass unchanged."""
 
@@ -125,10 +146,13 @@ class ResponseBody(Struct, frozen=True, kw_only=True):
         try:
             yield
         except RequestError as error:
+            message = re.sub(r"^(tools\[\d+\])\.function\b", r"\1", str(error))
             if error.field == "messages":
                 error.field = "input"
             elif error.field in (renamed := self._renamed()):
-                error.field = renamed[error.field][0]
+                theirs, error.field = error.field, renamed[error.field][0]
+                message = re.sub(rf"^{theirs}\b", error.field, message)
+            error.args = (message,)
             raise
 
     def _renamed(self) -> dict[str, tuple[str, object]]:

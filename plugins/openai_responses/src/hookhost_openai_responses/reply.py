@@ -1,7 +1,7 @@
 """A response, whole or as events."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
 from itertools import count
 from typing import Any
@@ -30,8 +30,16 @@ CUT_BY = {"length": {"reason": "max_output_tokens"}, "abort": {"reason": None}}
 
 
 class ResponseWriter:
-    def __init__(self, body: ResponseBody, model: str, inputs: list[Item], store: Store) -> None:
+    def __init__(
+        self,
+        body: ResponseBody,
+        rest: Mapping[str, Any],
+        model: str,
+        inputs: list[Item],
+        store: Store,
+    ) -> None:
         self._body = body
+        self._rest = rest
         self._model = model
         self._inputs = inputs
         self._store = store
@@ -74,6 +82,7 @@ class ResponseWriter:
                         yield event
 
     def _begin(self, accepted: ChatOutput) -> Iterator[Event]:
+        sampling = accepted.request.sampling
         self._response = {
             "id": accepted.request.call_id,
             "object": "response",
@@ -85,8 +94,8 @@ class ResponseWriter:
             "incomplete_details": None,
             "usage": None,
             "truncation": "disabled",
-            "temperature": accepted.request.sampling.temperature,
-            "top_p": accepted.request.sampling.top_p,
+            "temperature": float(self._rest.get("temperature", sampling.temperature)),
+            "top_p": float(self._rest.get("top_p", sampling.top_p)),
         } | {name: getattr(self._body, name) for name in ECHOED}
         for name in "created", "in_progress":
             yield name, {"response": self._response}

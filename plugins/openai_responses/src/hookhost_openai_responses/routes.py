@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from hookhost_openai_responses.body import Input, ResponseBody, split_body
+from hookhost_openai_responses.body import Input, PassedOn, ResponseBody, split_body
 from hookhost_openai_responses.reply import ResponseWriter
 from hookhost_openai_responses.store import Store
-from hookspecs import ApiContext, RequestError, SamplingParams
+from hookspecs import ApiContext, RequestError
 from hookspecs.validation import openapi_body
 
 
@@ -28,11 +28,11 @@ def response_routes(api: ApiContext) -> APIRouter:
             fields=body.chat_fields(rest),
             id_prefix="resp_",
         )
-        writer = ResponseWriter(body, model, items, store)
+        writer = ResponseWriter(body, rest, model, items, store)
         chunks = writer.events(outputs) if body.stream else writer.whole(outputs)
         return api.reply(chunks, stream=body.stream, summary=writer.summary)
 
-    @router.post("/v1/responses", openapi_extra=openapi_body(SamplingParams, ResponseBody, Input))
+    @router.post("/v1/responses", openapi_extra=openapi_body(PassedOn, ResponseBody, Input))
     async def create_response(request: Request) -> Response:
         return await asyncio.to_thread(prepare, await api.read_body(request))
 

@@ -71,7 +71,7 @@ pytest
 {usage}
 ```
 
-`host plugins` lists its options.
+`host plugins` lists its hooks and its flags.
 """
 IGNORED = "__pycache__/\n*.egg-info/\n.pytest_cache/\nbuild/\ndist/\n"
 

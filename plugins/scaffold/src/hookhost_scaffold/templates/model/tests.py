@@ -15,6 +15,9 @@ class TestConformance(ModelSuite):
         """Random weights, from transformers. Set the fields whose defaults would hide a mistake."""
         return tiny_checkpoint(
             "granite",
+            rms_norm_eps=0.01,
+            rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+            # Granite's own:
             embedding_multiplier=2.0,
             attention_multiplier=0.2,
             residual_multiplier=0.7,
