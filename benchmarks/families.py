@@ -19,7 +19,7 @@ import transformers
 from hookspecs.testing import Server
 from hookspecs.testing.tiny import build_tiny
 from host.common.machine import usable_cores
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from host.perf.bench.load import TOKEN_IDS
 from host.perf.bench.report import Spread
 from host.perf.bench.rounds import measure

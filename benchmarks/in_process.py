@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hookspecs.metrics import Registry
-from host.common.model_files import read_json
+from hookspecs.model_files import read_json
 from host.engine.core import Core
 from host.plugins.claims import claims_of, with_claimants
 from host.plugins.manager import Plugins, Services

@@ -9,7 +9,7 @@ import time
 from copy import copy
 
 from hookspecs import GenerateRequest, SamplingParams, StructuredOutputs
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from host.engine.structured.constraints import Grammars
 from host.engine.structured.grammar import to_lark
 from host.frontend.reply_grammar import ReplyGrammar
@@ -58,8 +58,7 @@ def main() -> None:
     settings = build_settings(vars(parser.parse_args()), [])
     folder = find_model(settings.config.model)
     engine, tokenizer, rng = InProcess(settings, folder), Tokenizer(folder), random.Random(0)
-    core, grammars = engine.core, Grammars(tokenizer.vocabulary(engine.worker.vocab_size))
-    grammars.start('start: "a"')  # It reads the vocabulary, once in a server's life.
+    core, grammars = engine.core, Grammars(tokenizer.vocabulary(), engine.worker.vocab_size)
     constrain = sampler.constrain
 
     for name, constraint in constraints(tokenizer).items():

@@ -15,7 +15,7 @@ from typing import Any
 from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from host.cli.serve import parse_settings
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from host.engine.core import Core
 from host.plugins.manager import Plugins
 from host.plugins.settings import Settings

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from hookspecs import GenerateRequest, SamplingParams
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from host.engine.core import Core
 from host.ops import native
 from host.plugins.settings import build_settings

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from hookspecs.generate import LogprobsMode
 from hookspecs.options import Count, Options, option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -19,7 +20,10 @@ class EngineConfig(Options, frozen=True):
     ] = DEFAULT_MODEL
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
-        option("The weights' dtype; auto keeps the checkpoint's.", changes_results=True),
+        option(
+            "The weights' dtype; auto keeps the checkpoint's. half is float16.",
+            changes_results=True,
+        ),
     ] = "auto"
     quantization: Annotated[
         Literal["int8"] | None,
@@ -47,7 +51,9 @@ class EngineConfig(Options, frozen=True):
     ] = None
     max_model_len: Annotated[
         Count | None,
-        option("The context length. Default: the model's, or the KV cache's size if less."),
+        option(
+            "The context length, such as 32k. Default: the model's, or the KV cache's size if less."
+        ),
     ] = None
     max_num_seqs: Annotated[Count, option("The limit on running requests.")] = 128
     max_num_batched_tokens: Annotated[Count, option("The token budget of one step.")] = 512
@@ -100,7 +106,13 @@ class Config(EngineConfig, frozen=True):
     served_model_name: Annotated[
         Text | None, option("The model's name in the API. Default: as it was given.")
     ] = None
-    api_key: Annotated[Text | None, option("Require this key on every route but /health.")] = None
+    api_key: Annotated[
+        Text | None,
+        option(
+            "Require this key on every route but /health. "
+            "Default: HOOKHOST_API_KEY or VLLM_API_KEY."
+        ),
+    ] = None
     admin: Annotated[bool, option("Serve the routes that inspect or change the server.")] = False
     allowed_origins: Annotated[
         tuple[Text, ...], option("Origins whose web pages may call the server, or * for all.")
@@ -128,3 +140,22 @@ class Config(EngineConfig, frozen=True):
     auto_plugins: Annotated[
         bool, option("Also load the installed plugins that claim the model, without --plugins.")
     ] = True
+    tokenizer: Annotated[
+        Text | None,
+        option("A Hugging Face id or a folder, in place of the model's own.", changes_results=True),
+    ] = None
+    chat_template: Annotated[
+        Text | None,
+        option("A Jinja file or template, in place of the model's own.", changes_results=True),
+    ] = None
+    logprobs_mode: Annotated[
+        LogprobsMode, option("The default of that request field.", changes_results=True)
+    ] = "raw_logprobs"
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        option("The most of each GPU's memory to use. Default: what is free, less a margin."),
+    ] = None
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"],
+        option("The lowest level that the host and its plugins log."),
+    ] = "info"

@@ -113,11 +113,15 @@ class ApiContext(Context, Protocol):
         The chunks are one JSON body, or with `stream`, server-sent events. An exception becomes an
         error response, unless a stream has yielded: then yield an error event first, and raise.
         `summary` is added to the request's log line at the end, so keep the client's text out.
+        In events, U+0085, U+2028 and U+2029 become JSON escapes, as some clients end lines at them.
         """
 
-    async def call_engine(self, name: str, /, **kwargs: object) -> Any:
+    async def call_engine(
+        self, name: str, arguments: Mapping[str, object] | None = None, /, **kwargs: object
+    ) -> Any:
         """Call what this plugin exposed in the engine. Values travel as MessagePack.
 
+        The function's arguments may be given as a mapping or as keywords, as in `call_workers`.
         A `RequestError` raised there is raised here; any other error becomes one with status 500.
         """
 
@@ -128,17 +132,21 @@ class ApiContext(Context, Protocol):
         *,
         timeout: float = 300,  # noqa: ASYNC109
         drain: bool = False,
+        **kwargs: object,
     ) -> list[Any]:
         """Call what this plugin exposed on every rank, and return each one's result.
 
         If it raises or outlasts `timeout` seconds, a `RequestError` names the rank. With `drain`,
         running requests finish first and new ones wait; it is refused while a pause keeps some.
+        Cancelling the call during that wait withdraws it.
         """
 
-    def on_refusal(self, listener: Callable[[Mapping[str, Any]], object]) -> None:
+    def on_refusal(self, listener: Callable[..., object]) -> None:
         """Call `listener` with the JSON body of each request that gets an error status.
 
-        Wrappers never see one whose fields are wrong. Call this in a hook, and keep it quick.
+        If it has a second required parameter, that gets a `RequestError` with the status, the field
+        and the message. Wrappers never see a request whose fields are wrong. Call this in a hook,
+        and keep the listener quick.
         """
 
 

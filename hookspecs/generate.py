@@ -14,6 +14,10 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 SessionId = Annotated[str, Meta(max_length=256)]
 StopString = Annotated[str, Meta(max_length=1024)]
+MAX_BAD_TOKENS = 64
+BadWord = Annotated[str, Meta(min_length=1, max_length=128)]
+BadIds = Annotated[Sequence[TokenId], Meta(min_length=1, max_length=MAX_BAD_TOKENS)]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 FinishReason = Literal["stop", "length", "abort"]
 
 
@@ -38,7 +42,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """How to continue a prompt.
 
     Bias, penalties and the constraint apply first, then temperature, min-p, top-k and top-p.
-    Logprobs are the model's own, from before all of these.
+    Logprobs are the model's own, from before all of these, unless `logprobs_mode` says otherwise.
     """
 
     n: Annotated[int, Meta(ge=1, le=128)] = 1
@@ -67,6 +71,15 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """The same for the prompt's tokens."""
     structured_outputs: StructuredOutputs | None = None
     """The reply ends once it is complete, and a stop token cannot end it before."""
+    logprobs_mode: LogprobsMode | None = None
+    """None follows the server's option. Processed ones are of the distribution sampled."""
+    allowed_token_ids: Annotated[Sequence[TokenId], Meta(min_length=1)] | None = None
+    """Only these are sampled."""
+    bad_words: Annotated[Sequence[BadWord], Meta(max_length=1024)] | None = None
+    """The host adds each one's tokens to `bad_words_ids`, with and without a leading space."""
+    bad_words_ids: Annotated[Sequence[BadIds], Meta(max_length=2**14)] | None = None
+    """Runs of tokens that the reply must not hold. The token that would complete one is banned."""
+    include_stop_str_in_output: bool = False
 
 
 class GenerateRequest(Struct, frozen=True, kw_only=True):

@@ -112,19 +112,22 @@ def host_kv_connector(
 
 @hookspec
 def host_model_family(worker: WorkerContext, raw_config: Mapping[str, Any]) -> ModelConfig | None:
-    """Each worker, before its other hooks. Return the family for this config.json. Since API 1.1.
+    """Each worker, after `host_worker_prepare`. Return the family for this config.json.
 
-    None declines, and `ConfigError` refuses the model. Named plugins are asked first, then the
-    host's and the bundled families, then those that claim `model_type.TYPE`, and last the
-    transformers fallback. Two answers at one level are an error, and an answer that lacks the
-    checkpoint's method in its `quant_methods` is passed over. The name and version of the package
-    that answers become part of the KV fingerprint, unless it is bundled.
+    Since API 1.1. None declines, and `ConfigError` refuses the model. Named plugins are asked
+    first, then the host's and the bundled families, then those that claim `model_type.TYPE`, and
+    last the transformers fallback. Two answers at one level are an error, and an answer that lacks
+    the checkpoint's method in its `quant_methods` is passed over. The name and version of the
+    package that answers become part of the KV fingerprint, unless it is bundled.
     """
 
 
 @hookspec
 def host_worker_prepare(worker: WorkerContext) -> None:
-    """Each worker, before its device and the process group are set up."""
+    """Each worker, first of all: before its family, its device and the process group are chosen.
+
+    Register a model with transformers here at the latest, for the fallback to find it.
+    """
 
 
 @hookspec

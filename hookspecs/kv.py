@@ -2,6 +2,10 @@
 
 A plugin has two halves. Its connector, in the engine, decides; its transports, one on each rank,
 move the bytes. The host pins the blocks with a lease until all of them have reported.
+
+A disk or a peer can hang, so one connector's leases may pin only half of the cache, or a single
+prompt if that is more. Beyond that its exports are skipped, and its loads wait for earlier ones or
+are computed instead.
 """
 
 from collections.abc import Mapping, Sequence
@@ -56,6 +60,11 @@ class Export(Struct, frozen=True, kw_only=True):
     """If given, the lease also lasts until this is done."""
     extensions: Mapping[str, Any] = {}
     """Fields for the reply."""
+    timeout_seconds: float | None = None
+    """A promise that the lease ends within this time, whatever a disk or a peer does.
+
+    Until then it does not count against the connector's half of the cache. Since API 1.1.
+    """
 
 
 class KVConnector(Protocol):

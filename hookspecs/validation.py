@@ -2,10 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from hookspecs.errors import RequestError
 
@@ -21,8 +22,31 @@ def convert(data: object, kind: type[T], strict: bool = True) -> T:
         path = where.partition("$")[2].strip(".`")
         if missing := re.match(r"Object missing required field `(.+)`", problem):
             path, problem = f"{path}.{missing[1]}".lstrip("."), "this field is required"
+        elif wrong := re.match("Invalid (?:enum )?value (.*)", problem):
+            steps = re.findall(r"[^.\[\]]+", path)
+            if allowed := dict.fromkeys(_choices(inspect.type_info(kind), steps)):
+                problem = f"{wrong[1]:.100} is not supported; use {' or '.join(map(repr, allowed))}"
         field = re.split(r"[.\[]", path)[0]
         raise RequestError(f"{path}: {problem}" if path else problem, field or None) from None
+
+
+def _choices(kind: inspect.Type, path: list[str]) -> Iterator[object]:
+    """The named values that the place at `path` takes."""
+    match kind:
+        case inspect.Metadata():
+            yield from _choices(kind.type, path)
+        case inspect.UnionType():
+            yield from (value for one in kind.types for value in _choices(one, path))
+        case inspect.CollectionType() if path and path[0].isdigit():
+            yield from _choices(kind.item_type, path[1:])
+        case inspect.StructType() if path == [kind.tag_field]:
+            yield kind.tag
+        case inspect.StructType() if path:
+            for field in kind.fields:
+                if field.encode_name == path[0]:
+                    yield from _choices(field.type, path[1:])
+        case inspect.LiteralType() if not path:
+            yield from kind.values
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -46,6 +70,31 @@ def openapi_body(*kinds: type[msgspec.Struct]) -> dict[str, Any]:
         "required": sorted({name for one in schemas for name in one["required"]}),
     }
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+class _Problem(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class _Error(msgspec.Struct):
+    error: _Problem
+
+
+def openapi_reply(
+    whole: type[msgspec.Struct], event: type[msgspec.Struct] | None = None
+) -> dict[str, Any]:
+    """More `openapi_extra`: a route's reply, each `event` of its stream, and the host's errors."""
+    content = {"application/json": {"schema": _schema(whole)}}
+    if event:
+        content["text/event-stream"] = {"schema": _schema(event)}
+    error = {
+        "description": "An error",
+        "content": {"application/json": {"schema": _schema(_Error)}},
+    }
+    return {"responses": {"200": {"content": content}, "default": error}}
 
 
 def _schema(kind: type[msgspec.Struct]) -> Any:

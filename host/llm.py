@@ -1,16 +1,18 @@
 """Offline inference."""
 
-import asyncio
+import dataclasses
 import os
-import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, nullcontext
+from dataclasses import dataclass, field
 from functools import partial, wraps
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
+from msgspec import Struct
 from msgspec.structs import replace
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from hookspecs import (
     Config,
@@ -23,27 +25,41 @@ from hookspecs import (
     SamplingParams,
 )
 from hookspecs.config import DEFAULT_MODEL, EngineConfig
-from hookspecs.validation import convert
+from hookspecs.validation import convert, suggest
+from host.common.logs import configure_logging
+from host.common.loop_thread import start_loop, wait_on
 from host.common.validation import to_plain
-from host.frontend.bodies import new_id
-from host.frontend.context import ApiContext, start_plugins
+from host.frontend.bodies import Truncation, new_id
+from host.frontend.choice import Delta
 from host.frontend.conversation import Chat
-from host.frontend.frontend import Frontend, open_frontend
-from host.frontend.generation import Delta, Generation
+from host.frontend.frontend import open_frontend
+from host.frontend.generation import Generation
 from host.frontend.logprobs import Logprob, LogprobWriter
+from host.frontend.plugin_methods import start_methods
+from host.frontend.prompts import naming_prompt
 from host.frontend.reply_parser import Markup
-from host.plugins.discovery import host_options, load_plugins
+from host.plugins.discovery import ADDED_OPTIONS, host_options, load_plugins
 from host.plugins.settings import build_settings
 from host.runtime.launcher import Launcher
 
-T = TypeVar("T")
-Prompt = str | Sequence[int]
-Prompts: Any = str | list[str | int | list[int]]
+
+class PromptDict(Struct, forbid_unknown_fields=True):
+    prompt: str | None = None
+    prompt_token_ids: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.prompt is None and self.prompt_token_ids is None:
+            raise ValueError("a prompt's dict needs prompt or prompt_token_ids")
+
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Prompts: Any = str | PromptDict | list[str | int | list[int] | PromptDict]
 Conversation = Sequence[Mapping[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 REQUEST_FIELDS = ("priority", "cache_salt", "session_id", "session_final", "extensions")
-SHARED_OPTIONS = {*EngineConfig.__struct_fields__, "auto_plugins"} - {"node_rank"}
+CHAT_FIELDS = {*Chat.__struct_fields__} - {"messages"}
+SHARED_OPTIONS = {*EngineConfig.__struct_fields__, *ADDED_OPTIONS} - {"node_rank"}
 SERVER_ONLY = set(Config.__struct_fields__) - SHARED_OPTIONS
 
 
@@ -57,6 +73,10 @@ class CompletionOutput:
     stop_reason: str | int | None
     reasoning: str = ""
     """In a chat, what the model thought before `text`."""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In a chat, its calls, in the shape that a message takes them."""
+    extensions: dict[str, Any] = field(default_factory=dict)
+    """The fields that plugins add to a reply."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +85,8 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None
     num_cached_tokens: int
     outputs: list[CompletionOutput]
+    prompt: str | None = None
+    """The text that `generate` was given."""
 
 
 class LLM:
@@ -84,38 +106,46 @@ class LLM:
         for name in options.keys() & SERVER_ONLY & host_options(classes).keys():
             raise ConfigError(f"{name} is an option of the server, and LLM has none")
         settings = build_settings({"model": os.fspath(model), **options}, classes)
+        if "log_level" in options:
+            configure_logging(settings.config.log_level)
 
         teardown, connection = ExitStack(), AsyncExitStack()
         self._finalizer = weakref.finalize(self, teardown.close)
         try:
             launcher = Launcher(settings)
             teardown.callback(launcher.close)
-            self._loop = loop = _start_loop(teardown)
-            teardown.callback(lambda: _wait(loop, connection.aclose()))
-            self._frontend = _wait(loop, connection.enter_async_context(open_frontend(launcher)))
-            contexts = _wait(loop, _start_plugins(self._frontend))
-            self._methods = _plugin_methods(self._frontend, contexts)
+            self._loop = loop = start_loop(teardown)
+            teardown.callback(lambda: wait_on(loop, connection.aclose()))
+            self._frontend = wait_on(loop, connection.enter_async_context(open_frontend(launcher)))
+            self._methods = wait_on(loop, start_methods(self._frontend, dir(LLM)))
         except BaseException:
             self.close()
             raise
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Sampling = None, **changes: Any
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Sampling = None,
+        *,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        **changes: Any,
     ) -> list[RequestOutput]:
-        """Continue texts or lists of token ids, all at once, with a result for each.
+        """Continue prompts, all at once, with a result for each.
 
+        A prompt is a text, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`.
         `sampling_params` is one for all, or one for each. Keywords replace its fields, or set the
-        requests' `priority`, `cache_salt`, `session_id`, `session_final` or `extensions`.
+        requests' `priority`, `cache_salt`, `session_id`, `session_final` or `extensions`, which
+        holds the fields that plugins read. With `use_tqdm`, a terminal shows a progress bar.
         """
-        many = convert(to_plain(prompts), Prompts)
-        if isinstance(many, str) or (many and isinstance(many[0], int)):
-            many = [many]
-        encode = self._frontend.encode_prompt
-        tokens = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in many]
-        each = self._sampling(len(tokens), sampling_params, changes)
+        many = _prompts(prompts)
+        each = self._sampling(len(many), sampling_params, changes)
+        tokens = self._frontend.prompts.encode(many, keep=self._keep(truncate_prompt_tokens, each))
         if sampling_params is None and "max_tokens" not in changes:
             each = self._limited(each, tokens, SamplingParams().max_tokens)
-        return self._run(tokens, each, changes)
+        results = self._run(tokens, each, changes, use_tqdm)
+        texts = [prompt if isinstance(prompt, str) else None for prompt in many]
+        return [dataclasses.replace(r, prompt=t) for r, t in zip(results, texts, strict=True)]
 
     def chat(
         self,
@@ -123,19 +153,26 @@ class LLM:
         sampling_params: Sampling = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
         **changes: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation or several. Without `sampling_params`, as a server would."""
+        """Answer one conversation or several. Without `sampling_params`, as a server would.
+
+        Keywords are those of `generate`, and the chat route's `tools`, `tool_choice`,
+        `parallel_tool_calls`, `reasoning_effort`, `add_generation_prompt`,
+        `continue_final_message` and `add_special_tokens`.
+        """
         many = [messages] if not messages or isinstance(messages[0], Mapping) else messages
-        variables = chat_template_kwargs or {}
-        chats = [
-            convert({"messages": one, "chat_template_kwargs": variables}, Chat) for one in many
-        ]
-        each = self._sampling(len(chats), sampling_params, changes)
-        prompts = [
-            chat.prompt(self._frontend, params.structured_outputs)
-            for chat, params in zip(chats, each, strict=True)
-        ]
+        changes["chat_template_kwargs"] = chat_template_kwargs
+        own = {name: changes.pop(name, None) for name in CHAT_FIELDS}
+        own = {name: value for name, value in own.items() if value is not None}
+        each = self._sampling(len(many), sampling_params, changes)
+        keep, prompts = self._keep(truncate_prompt_tokens, each), []
+        for index, (one, params) in enumerate(zip(many, each, strict=True)):
+            with naming_prompt(index, len(many)):
+                chat = convert({"messages": one, **own}, Chat)
+                prompts.append(chat.prompt(self._frontend, params.structured_outputs, keep))
         each = [
             replace(params, structured_outputs=prompt.constraint)
             for params, prompt in zip(each, prompts, strict=True)
@@ -143,7 +180,7 @@ class LLM:
         tokens = [prompt.token_ids for prompt in prompts]
         if sampling_params is None and "max_tokens" not in changes:
             each = self._limited(each, tokens, None)
-        return self._run(tokens, each, changes, [prompt.markup for prompt in prompts])
+        return self._run(tokens, each, changes, use_tqdm, [prompt.markup for prompt in prompts])
 
     def end_session(self, session_id: str) -> bool:
         """Stop protecting a session's KV from eviction. Returns whether the session existed."""
@@ -177,7 +214,7 @@ class LLM:
     def _await(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         if not self._finalizer.alive:
             raise EngineError("this LLM is closed")
-        return _wait(self._loop, function(*args, **kwargs))
+        return wait_on(self._loop, function(*args, **kwargs))
 
     def _sampling(
         self, count: int, given: Sampling, changes: dict[str, Any]
@@ -189,7 +226,17 @@ class LLM:
         if len(each) != count:
             raise RequestError(f"{len(each)} sampling_params for {count} prompts")
         own = to_plain({name: one for name, one in changes.items() if name not in REQUEST_FIELDS})
+        for name in own.keys() - set(known := SamplingParams.__struct_fields__):
+            hint = (
+                suggest(name, known) or f"; give a plugin's field as extensions={{{name!r}: ...}}"
+            )
+            raise RequestError(f"unknown field `{name}`{hint}", name)
         return [convert(to_plain(params) | own, SamplingParams) for params in each]
+
+    def _keep(self, truncate_prompt_tokens: int | None, each: list[SamplingParams]) -> int | None:
+        longest = max((1 if one.max_tokens is None else one.max_tokens for one in each), default=1)
+        asked: Any = Truncation | None
+        return self._frontend.prompts.to_keep(convert(truncate_prompt_tokens, asked), longest)
 
     def _limited(
         self, each: list[SamplingParams], prompts: list[list[int]], usual: int | None
@@ -210,6 +257,7 @@ class LLM:
         prompts: list[list[int]],
         each: list[SamplingParams],
         changes: dict[str, Any],
+        use_tqdm: bool,
         markups: Sequence[Markup] = (),
     ) -> list[RequestOutput]:
         extras = {name: changes[name] for name in REQUEST_FIELDS if name in changes}
@@ -220,7 +268,12 @@ class LLM:
             for prompt, params in zip(prompts, each, strict=True)
         ]
         generation = Generation(self._frontend, requests, markups, limited=False)
-        choices = iter(self._await(_collect, generation))
+        console, columns = Console(stderr=True), Progress.get_default_columns()
+        quiet = not (use_tqdm and (console.is_terminal or console.is_jupyter))
+        progress = Progress(*columns, MofNCompleteColumn(), console=console)
+        task = progress.add_task("Generating", total=len(generation.choices))
+        with nullcontext() if quiet else progress:
+            choices = iter(self._await(_collect, generation, partial(progress.advance, task)))
         return [self._result(r, [next(choices) for _ in range(r.sampling.n)]) for r in requests]
 
     def _result(self, request: GenerateRequest, choices: list[Delta]) -> RequestOutput:
@@ -235,6 +288,8 @@ class LLM:
                 choice.finish_reason,
                 choice.stop_reason,
                 choice.joined("reasoning"),
+                _tool_calls(choice),
+                choice.extensions,
             )
             for index, choice in enumerate(choices)
         ]
@@ -242,66 +297,32 @@ class LLM:
         return RequestOutput(prompt, prompt_logprobs, choices[0].cached_tokens, outputs)
 
 
-async def _start_plugins(frontend: Frontend) -> dict[str, ApiContext]:
-    """On the event loop, as in a server."""
-    return start_plugins(frontend, ApiContext)
+def _prompts(given: object) -> list[str | list[int]]:
+    many = convert(to_plain(given), Prompts)
+    if not isinstance(many, list) or (many and all(isinstance(one, int) for one in many)):
+        many = [many]
+    prompts = []
+    for one in many:
+        if isinstance(one, int):
+            raise RequestError("prompts mixes token ids with whole prompts", "prompt")
+        if isinstance(one, PromptDict):
+            one = one.prompt if one.prompt_token_ids is None else one.prompt_token_ids
+        prompts.append(one)
+    return prompts
 
 
-def _plugin_methods(
-    frontend: Frontend, contexts: Mapping[str, ApiContext]
-) -> dict[str, Callable[..., Awaitable[object]]]:
-    methods: dict[str, Callable[..., Awaitable[object]]] = {}
-    for plugin, api in contexts.items():
-        offered = frontend.plugins.call(plugin, "host_llm_methods", api=api) or {}
-        if not isinstance(offered, Mapping):
-            raise ConfigError(f"plugin {plugin}: host_llm_methods must return a mapping")
-        for name in offered.keys() & {*dir(LLM), *methods}:
-            raise ConfigError(f"plugin {plugin}: LLM already has a method {name}")
-        methods |= {name: _signed(plugin, method) for name, method in offered.items()}
-    return methods
+def _tool_calls(choice: Delta) -> list[dict[str, Any]]:
+    calls: list[dict[str, Any]] = []
+    for kind, text in choice.parts:
+        if kind == "call":
+            function = {"name": text, "arguments": ""}
+            calls.append({"id": new_id("call_"), "type": "function", "function": function})
+        elif kind == "arguments":
+            calls[-1]["function"]["arguments"] += text
+    return calls
 
 
-def _signed(
-    plugin: str, method: Callable[..., Awaitable[object]]
-) -> Callable[..., Awaitable[object]]:
-    """A script catches errors by their type, so the plugin's name goes in a note."""
-
-    @wraps(method)
-    async def signed(*args: object, **kwargs: object) -> object:
-        try:
-            return await method(*args, **kwargs)
-        except Exception as error:
-            error.add_note(f"It was raised in a method of plugin {plugin}.")
-            raise
-
-    return signed
-
-
-async def _collect(generation: Generation) -> list[Delta]:
+async def _collect(generation: Generation, on_finish: Callable[[], object]) -> list[Delta]:
     """It holds no `LLM`, whose finalizer would wait for ever if it ran on the loop's thread."""
     async with generation:
-        return await generation.collect()
-
-
-def _start_loop(teardown: ExitStack) -> asyncio.AbstractEventLoop:
-    """A loop on its own thread, so that `LLM` works where one already runs, as in a notebook."""
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-    loop = runner.get_loop()
-
-    def run() -> None:
-        with runner:  # Closing it cancels the tasks that are left, and waits for them.
-            loop.run_forever()
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    teardown.callback(thread.join)
-    teardown.callback(loop.call_soon_threadsafe, loop.stop)
-    return loop
-
-
-def _wait(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    future = asyncio.run_coroutine_threadsafe(work, loop)
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # After Ctrl-C, this aborts the requests.
+        return await generation.collect(on_finish)

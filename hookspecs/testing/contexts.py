@@ -122,7 +122,7 @@ class FakeApi(FakeContext):
         super().__init__(**config)
         self.engine = engine or FakeEngine(**config)
         self.workers = workers
-        self.refusal_listeners: list[Callable[[Mapping[str, Any]], object]] = []
+        self.refusal_listeners: list[Callable[..., object]] = []
         self.tokenizer: Tokenizer = _ByteTokenizer()
         self.answer = "Hello"
         self.requests: list[GenerateRequest] = []
@@ -171,8 +171,10 @@ class FakeApi(FakeContext):
         kind = "text/event-stream" if stream else "application/json"
         return StreamingResponse(chunks, media_type=kind)
 
-    async def call_engine(self, name: str, /, **kwargs: object) -> Any:
-        return _call(self.engine, name, kwargs)
+    async def call_engine(
+        self, name: str, arguments: Mapping[str, object] | None = None, /, **kwargs: object
+    ) -> Any:
+        return _call(self.engine, name, dict(arguments or {}, **kwargs))
 
     async def call_workers(
         self,
@@ -181,10 +183,11 @@ class FakeApi(FakeContext):
         *,
         timeout: float = 300,  # noqa: ASYNC109
         drain: bool = False,
+        **kwargs: object,
     ) -> list[Any]:
-        return [_call(worker, name, dict(arguments or {})) for worker in self.workers]
+        return [_call(worker, name, dict(arguments or {}, **kwargs)) for worker in self.workers]
 
-    def on_refusal(self, listener: Callable[[Mapping[str, Any]], object]) -> None:
+    def on_refusal(self, listener: Callable[..., object]) -> None:
         self.refusal_listeners.append(listener)
 
 

@@ -12,7 +12,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import iter_route_contexts
 from starlette.types import ASGIApp
 
-from hookspecs import Config, ConfigError
+from hookspecs import Config, ConfigError, Metrics
 from host.api.context import ServerContext
 from host.api.errors import MEANT, handle_errors
 from host.api.middleware.auth import RequireKey
@@ -32,10 +32,11 @@ from host.plugins.errors import blame, blame_request
 
 
 class App(FastAPI):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, metrics: Metrics) -> None:
         super().__init__(
             title="hookhost", version=version("hookhost"), docs_url=None, redoc_url=None
         )
+        self._metrics = metrics
         self._origins = [origin.rstrip("/") for origin in config.allowed_origins]
 
     def build_middleware_stack(self) -> ASGIApp:
@@ -44,11 +45,12 @@ class App(FastAPI):
         if self._origins:
             shown = ["X-Request-ID", "Retry-After"]
             stack = CORSMiddleware(stack, self._origins, ["*"], ["*"], expose_headers=shown)
-        return TraceRequests(stack)
+        return TraceRequests(stack, self._metrics)
 
 
 def build_app(frontend: Frontend) -> FastAPI:
-    app, contexts = App(frontend.config), start_plugins(frontend, ServerContext)
+    app = App(frontend.config, frontend.metrics)
+    contexts = start_plugins(frontend, ServerContext)
     handle_errors(app)
     _add_routes(app, frontend, contexts)
     _add_middleware(app, frontend, contexts)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import ChainMap
 from collections.abc import AsyncGenerator, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,13 +12,16 @@ import msgspec
 from hookspecs import GenerateRequest, RequestError
 from host.api.errors import explain
 from host.api.reply import Reply
+from host.common.thread_pools import SizedPools
 from host.frontend.bodies import GenerationBody
+from host.frontend.choice import Delta
 from host.frontend.frontend import Frontend
-from host.frontend.generation import Delta, Generation
+from host.frontend.generation import Generation
 from host.frontend.logprobs import LogprobWriter
 from host.frontend.reply_parser import Markup
 
-MAX_HELD_LOGPROBS = 2**23
+MAX_HELD_LOGPROBS, FEW_LOGPROBS = 2**23, 2**7
+ENCODERS = SizedPools(large_from=2**17)
 DONE = b"data: [DONE]\n\n"
 
 
@@ -42,7 +46,6 @@ class Choices:
         if held > MAX_HELD_LOGPROBS and not body.stream:
             problem = f"the reply could hold {held} logprobs, and the limit is {MAX_HELD_LOGPROBS}"
             raise RequestError(f"{problem}; stream it, or ask for fewer tokens", "logprobs")
-        self._heavy = held > 0
         self.logprobs = LogprobWriter(frontend.tokenizer, body.return_tokens_as_token_ids)
         self._head = {
             "id": self.id,
@@ -65,7 +68,7 @@ class Choices:
         with self.asked.naming_fields(self.prompt_field):
             async with self.generation:
                 deltas = await self.generation.collect()
-        yield msgspec.json.encode({**await self._made(self._heavy, deltas), "usage": self._usage()})
+        yield msgspec.json.encode({**await self._made(deltas), "usage": self._usage()})
 
     async def _events(self) -> AsyncGenerator[bytes]:
         options, begun = self.asked.stream_options, False
@@ -86,7 +89,7 @@ class Choices:
 
     async def _chunk(self, delta: Delta) -> bytes:
         options = self.asked.stream_options
-        chunk = await self._made(bool(delta.prompt_logprobs), [delta])
+        chunk = await self._made([delta])
         if options.include_usage or options.continuous_usage_stats:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return _event(chunk)
@@ -95,9 +98,11 @@ class Choices:
         usage = self.generation.usage
         return f"{self.id}, {usage.prompt_tokens}+{usage.output_tokens} tokens"
 
-    async def _made(self, heavy: bool, deltas: list[Delta]) -> dict[str, Any]:
+    async def _made(self, deltas: list[Delta]) -> dict[str, Any]:
         """Runs large encodings on a thread: many logprobs take seconds, and would stall streams."""
-        return await asyncio.to_thread(self._object, deltas) if heavy else self._object(deltas)
+        if (size := sum(delta.num_logprobs for delta in deltas)) < FEW_LOGPROBS:
+            return self._object(deltas)
+        return await asyncio.wrap_future(ENCODERS.submit(size, partial(self._object, deltas)))
 
     def _object(self, deltas: list[Delta]) -> dict[str, Any]:
         """Where the choices' extensions differ, the first choice's win."""

@@ -13,6 +13,7 @@ from starlette.types import Scope
 from hookspecs import EngineError, RequestError
 from hookspecs.validation import describe
 from host.api.middleware.trace import trace_of
+from host.common.validation import QuotingError
 from host.plugins.errors import PluginError
 
 logger = logging.getLogger(__name__)
@@ -48,12 +49,16 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def report(error: Exception, scope: Scope) -> None:
-    """Log it if it is a bug, and record it in the trace if a 200 has already been sent."""
+    """Record it in the trace, and log it if it is a bug."""
     trace = trace_of(scope)
     if not isinstance(error, MEANT):
         logger.error("Request %s failed", trace.id, exc_info=error)
+    status, body = explain(error)
+    if status >= 400:
+        kind = QuotingError if isinstance(error, QuotingError) else RequestError
+        trace.error = kind(body["error"]["message"], body["error"]["param"], min(status, 599))
     if trace.status:
-        trace.notes.append(f"ended by error {explain(error)[0]}")
+        trace.notes.append(f"ended by error {status}")
 
 
 def error_response(error: Exception, scope: Scope) -> Response:

@@ -6,7 +6,7 @@ import socket
 from hookspecs import Config, ConfigError
 
 STALL_SECONDS = 120
-"""The kernel drops the connection of a client that reads nothing for this long."""
+"""A client loses its connection if it reads nothing, or stops within its body, for this long."""
 
 
 def bind(config: Config) -> socket.socket:

@@ -11,6 +11,8 @@ from host.api.errors import error_response, report
 from host.api.middleware.trace import trace_of
 
 STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+LINE_BREAKS = {letter.encode(): rb"\u%04x" % ord(letter) for letter in "\x85\u2028\u2029"}
+"""JSON may hold these as they are, but some clients, such as httpx, end a line at them."""
 
 
 class Reply(Response):
@@ -28,7 +30,7 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tasks = [
             asyncio.create_task(self._send(scope, receive, send)),
-            asyncio.create_task(_disconnect(receive)),
+            asyncio.create_task(disconnect(receive)),
         ]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -60,14 +62,21 @@ class Reply(Response):
         await send({"type": "http.response.start", **head})
         try:
             while data is not None:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+                body = _on_its_lines(data)
+                await send({"type": "http.response.body", "body": body, "more_body": True})
                 data = await anext(self._chunks, None)
         except Exception as error:
             report(error, scope)
         await send({"type": "http.response.body"})
 
 
-async def _disconnect(receive: Receive) -> None:
+def _on_its_lines(events: bytes) -> bytes:
+    for raw, escaped in LINE_BREAKS.items():
+        events = events.replace(raw, escaped)
+    return events
+
+
+async def disconnect(receive: Receive) -> None:
     """ASGI also reports a disconnect once the response has ended."""
     while (await receive())["type"] != "http.disconnect":
         pass

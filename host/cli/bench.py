@@ -10,7 +10,7 @@ from hookspecs.command import Parser
 from host.cli.outputs import check_drawing, check_outputs, show, write
 from host.cli.values import choose_workloads, positive_int
 from host.common.http_client import DEFAULT_URL
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from host.perf.bench.limits import Limits, Machine, Shape
 from host.perf.bench.report import table
 from host.perf.bench.rounds import measure
@@ -57,7 +57,7 @@ def run(argv: list[str]) -> None:
         check_drawing("--report", args.report)
     limits = None
     if args.limits:
-        shape = Shape.of(find_model(args.limits, dummy=True))
+        shape = Shape.of(find_model(args.limits, weights=False, tokenizer=False))
         limits = Limits(Machine.measure(), shape, args.quantization)
     seed = secrets.randbits(32) if args.seed is None else args.seed
     report, traces = asyncio.run(

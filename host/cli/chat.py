@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 
 from hookspecs.command import Parser
-from host.cli.values import positive_int
+from host.cli.values import KEY_HELP, key_from_environment, positive_int
 from host.common.http_client import DEFAULT_URL, Remote, RemoteError
 
 # Control characters could drive the terminal.
@@ -39,7 +39,7 @@ async def _answer(remote: Remote, body: dict[str, Any]) -> str:
 def run(argv: list[str]) -> None:
     parser = Parser("host chat", "Chat with a running server. Ctrl-C stops a reply; Ctrl-D leaves.")
     parser.add_argument("--url", default=DEFAULT_URL, help="Default: %(default)s.")
-    parser.add_argument("--api-key", metavar="KEY")
+    parser.add_argument("--api-key", metavar="KEY", help=KEY_HELP)
     parser.add_argument("--model", help="Default: the server's first.")
     parser.add_argument("--system-prompt", metavar="TEXT")
     parser.add_argument("--temperature", type=float, metavar="T")
@@ -53,7 +53,7 @@ def run(argv: list[str]) -> None:
         import readline  # noqa: F401  (It gives `input` line editing and history.)
     history = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     with asyncio.Runner() as runner:
-        remote = Remote(args.url, args.api_key)
+        remote = Remote(args.url, args.api_key or key_from_environment())
         body = {"model": args.model or runner.run(remote.first_model())}
         body |= {n: v for n in ("temperature", "max_tokens") if (v := getattr(args, n)) is not None}
         if interactive:

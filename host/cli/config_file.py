@@ -8,8 +8,10 @@ from typing import Any
 
 from hookspecs import Config, ConfigError
 from hookspecs.validation import describe, suggest
+from host.cli.plugins import owner_of
 from host.common.keys import normalize_keys
 from host.common.options import options_of, split_list
+from host.common.vllm_options import advise
 from host.plugins.discovery import PluginClass, installed_plugins, require_installed
 
 
@@ -30,6 +32,10 @@ class ConfigFile:
         for place, table in tables.items():
             for key in table:
                 if key not in homes:
+                    if advice := advise([key]):
+                        raise ConfigError(f"{self.path}: {advice}")
+                    if owner := owner_of(key):
+                        raise ConfigError(f"{self.path}: {key} belongs in [plugins.{owner}]")
                     known = [*homes, *(f"[plugins.{name}]" for name in installed_plugins())]
                     raise ConfigError(f"{self.path}: unknown key {key!r}{suggest(key, known)}")
                 if homes[key] != place:

@@ -10,7 +10,7 @@ from hookspecs import ConfigError
 from host.common.options import LISTS, Option, flag, split_list
 
 
-def add_flag(group: argparse._ActionsContainer, option: Option) -> None:
+def add_flag(group: argparse._ActionsContainer, option: Option, *aliases: str) -> None:
     settings: dict[str, Any] = {"metavar": option.name.rpartition("_")[2].upper()}
     if option.takes_only(inspect.BoolType):
         settings = {"action": argparse.BooleanOptionalAction}
@@ -20,7 +20,8 @@ def add_flag(group: argparse._ActionsContainer, option: Option) -> None:
         settings["metavar"] = "|".join(option.choices)
     default = f" Default: {option.default}." if option.default else ""
     help = (option.help + default).replace("%", "%%")
-    group.add_argument(flag(option.name), default=argparse.SUPPRESS, help=help, **settings)
+    names = flag(option.name), *aliases
+    group.add_argument(*names, default=argparse.SUPPRESS, help=help, **settings)
 
 
 def parse_flag(option: Option, given: str | list[str] | bool) -> object:

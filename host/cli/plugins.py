@@ -8,11 +8,12 @@ import msgspec
 
 from hookspecs import ConfigError
 from hookspecs.command import Parser
+from host.common.keys import normalize
 from host.common.options import flag, options_of
 from host.plugins.claims import installed_claims
 from host.plugins.discovery import distribution, installed_plugins, is_bundled, load_plugins, scan
 
-IMPORT_SECONDS = 60
+IMPORT_SECONDS, HINT_SECONDS = 60, 10
 
 
 def _describe(name: str) -> dict[str, Any]:
@@ -39,12 +40,14 @@ def _describe(name: str) -> dict[str, Any]:
     }
 
 
-def _describe_apart(name: str) -> dict[str, Any]:
+def _describe_apart(name: str, quiet: bool = False) -> dict[str, Any]:
     """In a process of its own, since an import can crash, hang, or print into the listing."""
     context = get_context("fork")
     reader, writer = context.Pipe(duplex=False)
 
     def describe() -> None:
+        if quiet:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         os.dup2(2, 1)
         writer.send(_describe(name))
 
@@ -52,7 +55,7 @@ def _describe_apart(name: str) -> dict[str, Any]:
     process.start()
     writer.close()
     try:
-        if not reader.poll(IMPORT_SECONDS):
+        if not reader.poll(HINT_SECONDS if quiet else IMPORT_SECONDS):
             return {"error": f"plugin {name} was still being imported after {IMPORT_SECONDS} s"}
         return dict(reader.recv())
     except EOFError:
@@ -61,6 +64,17 @@ def _describe_apart(name: str) -> dict[str, Any]:
         process.kill()
         process.join()
         reader.close()
+
+
+def owner_of(word: str) -> str | None:
+    """The installed plugin that has this flag or key, for the message that refuses it."""
+    wanted = normalize(word.lstrip("-"))
+    for name, entries in installed_plugins().items():
+        if not all(map(is_bundled, entries)):
+            own = {one["name"] for one in _describe_apart(name, quiet=True).get("options", ())}
+            if own & {wanted, wanted.removeprefix("no_")}:
+                return name
+    return None
 
 
 def run(argv: list[str]) -> None:

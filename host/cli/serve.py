@@ -12,7 +12,11 @@ from hookspecs.command import Parser
 from host.api.listener import bind
 from host.cli.config_file import ConfigFile, read_config_file
 from host.cli.flags import add_flag, parse_flag
+from host.cli.plugins import owner_of
+from host.cli.values import key_from_environment
+from host.common.logs import configure_logging
 from host.common.options import Option, options_of, split_list
+from host.common.vllm_options import SHORT_FLAGS, advise
 from host.plugins.discovery import host_options, load_plugins
 from host.plugins.settings import Settings, build_settings
 from host.runtime.launcher import Launcher
@@ -49,14 +53,28 @@ def parse_settings(argv: list[str], more_flags: Iterable[str] = ()) -> Settings:
     for group, own in groups:
         options |= own
         for option in own.values():
-            add_flag(group, option)
+            short = SHORT_FLAGS.get(option.name)
+            add_flag(group, option, *([short] if short else []))
 
-    arguments, unknown = parser.parse_known_args(argv)
+    arguments, unknown = parser.parse_known_args([_with_dashes(word, parser) for word in argv])
+    flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+    if advice := advise(flags):
+        raise ConfigError(advice)
+    if flags and (owner := owner_of(flags[0])):
+        advice = f"it is a flag of plugin {owner}, so add --plugins {owner}"
+        raise ConfigError(f"unknown argument {flags[0]}; {advice}")
     parser.refuse(unknown, more_flags, "a plugin flag needs its --plugins")
     given = {n: parse_flag(options[n], text) for n, text in vars(arguments).items() if n in options}
     if (named := arguments.named) is not None and given.setdefault("model", named) != named:
         raise ConfigError(f"two models are given: {named} and {given['model']}")
-    return build_settings(from_file | given, plugins)
+    from_environment = {"api_key": key} if (key := key_from_environment()) else {}
+    return build_settings(from_environment | from_file | given, plugins)
+
+
+def _with_dashes(word: str, parser: Parser) -> str:
+    """vLLM takes `--max_model_len` too."""
+    name, equals, value = word.partition("=")
+    return dashed + equals + value if (dashed := name.replace("_", "-")) in parser.flags else word
 
 
 def lend_ranks(settings: Settings) -> None:
@@ -72,6 +90,7 @@ def lend_ranks(settings: Settings) -> None:
 
 def run(argv: list[str]) -> None:
     settings = parse_settings(argv)
+    configure_logging(settings.config.log_level)
     # Until the server installs its own signal handlers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if settings.config.node_rank:

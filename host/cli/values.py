@@ -1,10 +1,18 @@
 """Values of flags that several commands share."""
 
 import argparse
+import os
 from collections.abc import Collection
 
 from hookspecs.command import unknown_choice
 from host.common.options import split_list
+
+KEY_VARIABLES = "HOOKHOST_API_KEY", "VLLM_API_KEY"
+KEY_HELP = f"Default: {' or '.join(KEY_VARIABLES)}."
+
+
+def key_from_environment() -> str | None:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in KEY_VARIABLES)), None)
 
 
 def choose_workloads(text: str, known: Collection[str]) -> list[str]:

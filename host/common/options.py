@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -30,6 +31,25 @@ def _members(kind: inspect.Type) -> list[inspect.Type]:
     if isinstance(kind, inspect.UnionType):
         return [member for part in kind.types for member in _members(part)]
     return [] if isinstance(kind, inspect.NoneType) else [kind]
+
+
+def _in_words(kind: inspect.Type) -> str:
+    """Empty for a type that msgspec's own message describes better."""
+    match kind:
+        case inspect.LiteralType():
+            return " or ".join(map(str, kind.values))
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.StrType(pattern=None, max_length=None, min_length=None | 1 as least):
+            return "text that is not empty" if least else "text"
+        case inspect.IntType(multiple_of=None) | inspect.FloatType(multiple_of=None):
+            bounds = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
+            limits = " and ".join(
+                f"{word} {at}" for word, at in bounds.items() if at not in (None, 2**31)
+            )
+            number = "a whole number" if isinstance(kind, inspect.IntType) else "a finite number"
+            return f"{number} that is {limits}" if limits else number
+    return ""
 
 
 def decode_path(kind: type, value: object) -> Path:
@@ -69,9 +89,19 @@ class Option:
                 raise msgspec.ValidationError("Expected a finite number")
             return msgspec.convert(value, self.type, dec_hook=decode_path)
         except msgspec.ValidationError as error:
-            choices = f" (named values: {', '.join(self.choices)})" if self.choices else ""
-            hint = suggest(str(value).lower(), self.choices)
-            raise ConfigError(f"{flag(self.name)} {value!r}: {error}{choices}{hint}") from None
+            raise ConfigError(
+                f"{flag(self.name)} {value!r}: {self._explain(value, error)}"
+            ) from None
+
+    def _explain(self, value: object, error: Exception) -> str:
+        if isinstance(value, str):
+            with suppress(ValueError):
+                msgspec.convert(msgspec.json.decode(value), self.type, dec_hook=decode_path)
+                return f"this is text; write {value} without quotes"
+        kinds = [_in_words(member) for member in self.members]
+        if not all(kinds):
+            return str(error)
+        return f"expected {', or '.join(kinds)}{suggest(str(value).lower(), self.choices)}"
 
 
 def options_of(kind: type[Options]) -> dict[str, Option]:

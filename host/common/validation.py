@@ -13,6 +13,10 @@ T = TypeVar("T")
 MAX_NESTING = 64
 
 
+class QuotingError(RequestError):
+    """After its first colon, the message may quote a prompt. The log leaves that part out."""
+
+
 def simplify(value: object) -> object:
     if isinstance(value, Path):
         return str(value)

@@ -17,8 +17,11 @@ from hookspecs import (
     RequestError,
     StepReport,
 )
+from host.common.latency import SECONDS
 from host.engine.cache import KVCache
+from host.engine.masks import Masks
 from host.engine.overlap import decodes_after
+from host.engine.parking import Parking
 from host.engine.policy import Planner
 from host.engine.recurrent import RecurrentCache
 from host.engine.scheduler import RANK, Batch, Scheduler
@@ -28,6 +31,10 @@ from host.engine.step import Executor, Step
 from host.engine.transfers import Transfers
 from host.worker.logits import Processors
 from host.worker.step import ChunkResult
+
+MASK_PATIENCE, LEAST_MASK_PATIENCE_SECONDS = 0.25, 0.001
+"""How long the next step waits for masks, as a share of the last step's time."""
+ABORTED = GenerateOutput(token_ids=[], finish_reason="abort")
 
 
 class Core:
@@ -42,6 +49,8 @@ class Core:
         metrics: Metrics,
     ) -> None:
         self.clock = clock
+        self.wake: abc.Callable[[], object] = lambda: None
+        """Called on any thread when `step` has something new to do."""
         self.cache = (
             RecurrentCache(layout, config.enable_prefix_caching, executor.copy)
             if any(group.kind == "recurrent" for group in layout.groups)
@@ -50,13 +59,15 @@ class Core:
         self.scheduler = Scheduler(config, self.cache, metrics)
         self.planner = Planner(self.scheduler, metrics)
         self.sessions = Sessions(config, self.cache, clock, metrics)
-        self.transfers = Transfers(self.cache, executor.transfer, clock, metrics)
+        self.transfers = Transfers(self.cache, executor.transfer, clock, metrics, self._wake)
+        self.masks = Masks(self.scheduler.running, self._wake)
+        self.parking = Parking(self._dequeue, self.scheduler.add)
         self.logits_processors: abc.Mapping[str, LogitsProcessor] = {}
         self.step_listeners: list[abc.Callable[[StepReport], object]] = [self.planner.observe]
         self._executor = executor
         self._sequences: dict[int, Sequence] = {}
         self._to_load: list[Sequence] = []  # Waiting for blocks to load KV into, sorted by rank.
-        self._parked: set[int] = set()
+        self._park_later: set[int] = set()  # Of those that are held.
         self._held: dict[int, Sequence] | None = None
         self._outputs: dict[int, GenerateOutput | RequestError] = {}
         self._overlaps = False
@@ -65,6 +76,9 @@ class Core:
         self._steps = 0
         self._restored_last = False
 
+        self._queue_time = metrics.histogram(
+            "request_queue_time_seconds", "From arrival in the engine to the first step.", SECONDS
+        )
         running = metrics.gauge("num_requests_running", "Requests that hold KV blocks.")
         running.set_function(lambda: len(self.scheduler.running))
         waiting = metrics.gauge("num_requests_waiting", "Requests that do not run yet.")
@@ -102,20 +116,20 @@ class Core:
         else:
             self._held[ticket] = sequence
 
-    def park(self, ticket: int) -> None:
-        """Deschedule a request whose client is behind. It frees its blocks, as in a preemption."""
+    def park(self, ticket: int, behind: bool = True) -> None:
+        """Say whether a request's client is behind with its reading."""
         if sequence := self._sequences.get(ticket):
-            self._dequeue(sequence)
-            self._parked.add(ticket)
+            self.parking.mark(sequence, behind)
+        elif ticket in self:
+            (self._park_later.add if behind else self._park_later.discard)(ticket)
 
     def unpark(self, ticket: int) -> None:
-        if ticket in self._parked:
-            self._parked.remove(ticket)
-            self.scheduler.add(self._sequences[ticket])
+        self.park(ticket, behind=False)
 
     def abort(self, ticket: int) -> None:
-        self._parked.discard(ticket)
         if sequence := self._sequences.pop(ticket, None):  # It may have just finished.
+            self.parking.forget(sequence)
+            self.masks.forget(sequence)
             self._dequeue(sequence)
             self.sessions.record(sequence)
         elif self._held and (sequence := self._held.pop(ticket, None)):
@@ -135,14 +149,16 @@ class Core:
 
     def let_in(self) -> bool:
         held, self._held = self._held or {}, None
-        for sequence in held.values():
+        for ticket, sequence in held.items():
             self._activate(sequence)
+            self.parking.mark(sequence, ticket in self._park_later)
+        self._park_later.clear()
         return bool(held)
 
     def interrupt(self) -> None:
         """Abort the active requests, and tell their clients so."""
         for sequence in list(self._sequences.values()):
-            self._end(sequence, GenerateOutput(token_ids=[], finish_reason="abort"))
+            self._end(sequence, ABORTED)
 
     def take_outputs(self) -> dict[int, GenerateOutput | RequestError]:
         """Call it after each step: a request has only one output waiting."""
@@ -152,6 +168,8 @@ class Core:
     def step(self, frozen: bool = False) -> bool:
         """Returns whether it did any work. If not, wait for a request, a transfer or a timeout."""
         self.sessions.expire()
+        for sequence in self.parking.overdrawn():
+            self._end(sequence, ABORTED)
         self._advance_loads(may_start=not (frozen or self._ahead))
         step, self._ahead = self._ahead, None
         if frozen:
@@ -159,7 +177,7 @@ class Core:
                 step.collect()
             return False
         if not (step := step or self._launch(self._schedule())):
-            return self._refuse_if_stalled()
+            return self._collect_masks(0) if self.masks else self._refuse_if_stalled()
         if self._overlaps and step.batch.kind == "decode":
             self._ahead = self._launch(
                 decodes_after(step.batch.decodes, self.scheduler, self.cache)
@@ -168,8 +186,13 @@ class Core:
         while step.unlaunched:
             step.launch(self._executor, self.cache)
             self._commit(step.collect())
-        self._report(step)
+        seconds = self._report(step)
+        if self.masks:
+            self._collect_masks(max(MASK_PATIENCE * seconds, LEAST_MASK_PATIENCE_SECONDS))
         return True
+
+    def _wake(self) -> None:
+        self.wake()
 
     def _schedule(self) -> Batch:
         """Restores go first, but not twice in a row: a flood of repeats must not stop the rest."""
@@ -187,6 +210,10 @@ class Core:
         could_prefill = bool(batch.prefills) or self.scheduler.can_prefill()
         contended = could_prefill and bool(self.scheduler.decoding) and not batch.restores
         step = Step(batch, contended, self.clock())
+        for sequence in chain(batch.prefills, batch.restores):
+            if sequence.queued:
+                sequence.queued = False
+                self._queue_time.observe(step.dispatched - sequence.arrival_time)
         step.launch(self._executor, self.cache)
         return step
 
@@ -196,23 +223,39 @@ class Core:
                 continue  # It ended after its step was launched.
             try:
                 output = self.scheduler.advance(sequence, count, result)
-            except RequestError as error:  # From its constraint or a logits processor.
+            except RequestError as error:  # From sampling.
                 self._end(sequence, error)
                 continue
             if output:
                 if sequence.exporters:
                     extensions, sequence.exporters = self.transfers.export(sequence), []
                     output = replace(output, extensions=extensions)
-                self._outputs[sequence.ticket] = output
-                if output.finish_reason:
-                    self.abort(sequence.ticket)
+                if sequence.constraint and output.token_ids:
+                    self.masks.submit(sequence, output)
+                else:
+                    self._emit(sequence, output)
 
-    def _report(self, step: Step) -> None:
+    def _collect_masks(self, patience: float) -> bool:
+        for sequence, output in (done := self.masks.collect(patience)):
+            self._emit(sequence, output)
+        return bool(done)
+
+    def _emit(self, sequence: Sequence, output: GenerateOutput | RequestError) -> None:
+        if isinstance(output, GenerateOutput):
+            self.parking.count(sequence, output)
+            if not output.finish_reason:
+                self._outputs[sequence.ticket] = output
+                return
+        self._end(sequence, output)
+
+    def _report(self, step: Step) -> float:
+        """Returns the step's time."""
         began, self._completed = max(step.dispatched, self._completed), self.clock()
         self._steps += 1
         report = step.report(self._steps, self._completed - began)
         for listener in self.step_listeners:
             listener(report)
+        return report.service_seconds
 
     def _advance_loads(self, may_start: bool) -> None:
         """Schedule the requests whose loads have ended, and start the loads that have room."""
@@ -227,22 +270,31 @@ class Core:
                 self._end(sequence, error)
         while may_start and self._to_load:
             sequence = self._to_load[0]
-            if self.cache.cached_tokens(sequence) >= (end := transfers.matched(sequence)):
+            end, fits = transfers.matched(sequence), transfers.may_load(sequence)
+            cached, error = self.cache.cached_tokens(sequence) >= end, None
+            if cached or not (fits or transfers.loading):
+                error = None if cached else transfers.required_load_error(sequence)
                 transfers.cancel(sequence)
                 scheduler.add(sequence)
-            elif scheduler.reserve(sequence, end):
+            elif fits and scheduler.reserve(sequence, end):
                 transfers.load(sequence)
             else:
                 break
             del self._to_load[0]
-        scheduler.barrier = self._to_load[0].rank if self._to_load else None
+            if error:
+                self._end(sequence, error)
+        # Later requests leave blocks to a load that lacks only those, and pass one that lacks more.
+        first = next(filter(transfers.may_load, self._to_load[:1]), None)
+        scheduler.barrier = first.rank if first else None
 
     def _refuse_if_stalled(self) -> bool:
-        """Fail the first request if stalled loads hold all the blocks. Returns whether it did."""
-        if stalled := bool(self._sequences) and self.transfers.only_stalled:
-            problem = "the KV cache has no room: loads from a stalled peer may still write to it"
-            self._end(min(self._sequences.values(), key=RANK), RequestError(problem, status=503))
-        return stalled
+        """Fail the first request if stalled transfers leave no room. Returns whether it did."""
+        if not self.transfers.only_stalled:
+            return False
+        if waiting := set(self._sequences.values()) - self.parking.parked:
+            problem = "the KV cache has no room: transfers with a stalled peer or disk hold it"
+            self._end(min(waiting, key=RANK), RequestError(problem, status=503))
+        return bool(waiting)
 
     def _end(self, sequence: Sequence, last: GenerateOutput | RequestError) -> None:
         self.abort(sequence.ticket)

@@ -14,9 +14,8 @@ def decodes_after(running: abc.Iterable[Sequence], scheduler: Scheduler, cache: 
     lies past the sequence's end, and whatever reuses the block is computed later.
     """
     if scheduler.barrier is not None:
-        return (
-            Batch()
-        )  # A KV load is not ordered after running steps, so none may run when it takes its blocks.
+        # A KV load is not ordered after running steps, so none may run when it takes its blocks.
+        return Batch()
     if scheduler.prefills and (scheduler.free_slots or scheduler.can_prefill()):
         return Batch()
     rows = {sequence: row for row, sequence in enumerate(running)}

@@ -144,6 +144,8 @@ class Scheduler:
 
     def _add_decodes(self, batch: Batch) -> None:
         for sequence in self.decoding:  # Preemption shortens the list only behind this sequence.
+            if not sequence.ready:
+                continue
             while not (fits := self._cache.grow(sequence)) and self.running[-1] is not sequence:
                 self._preempt_last(batch)
             if fits:
@@ -163,6 +165,8 @@ class Scheduler:
             # Decodes that fill the budget fill the slots too, so admission then preempts one.
             if spent and spent + len(batch.decodes) == self.token_budget:
                 break
+            if not sequence.ready:
+                continue
             if not sequence.block_ids:
                 if not admitting:
                     continue

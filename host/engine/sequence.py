@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
 from host.worker.logits import Processors
+from host.worker.rules import Rules
 from host.worker.step import Chunk, ChunkResult, Mask
 
 
@@ -14,7 +15,14 @@ class SessionKey(NamedTuple):
     """It includes the salt, so that tenants who choose the same id do not evict each other."""
 
     id: str
-    salt: str
+    salt: bytes
+    """Its digest, since a session outlasts its request and a salt can take megabytes."""
+
+    @classmethod
+    def of(cls, request: GenerateRequest) -> "SessionKey | None":
+        if not request.session_id:
+            return None
+        return cls(request.session_id, hashlib.sha256((request.cache_salt or "").encode()).digest())
 
 
 class Constraint(Protocol):
@@ -25,12 +33,14 @@ class Constraint(Protocol):
 
 
 def _needs_the_host(sampling: SamplingParams) -> bool:
-    """Penalties count the tokens so far, and logprobs are read after the token."""
+    """Whether sampling looks at the tokens so far, or the host reads the step's logits."""
     return bool(
         sampling.presence_penalty
         or sampling.frequency_penalty
         or sampling.repetition_penalty != 1
         or sampling.logprobs is not None
+        or sampling.bad_words_ids
+        or sampling.allowed_token_ids
     )
 
 
@@ -49,8 +59,7 @@ class Sequence:
         self.request = request
         self.arrival_time = arrival_time
         self.rank = (request.priority, ticket)  # Tickets rise in order of arrival.
-        session_id = request.session_id
-        self.session = SessionKey(session_id, request.cache_salt or "") if session_id else None
+        self.session = SessionKey.of(request)
         self.view = SequenceView(self)
         self.tokens = list(request.prompt_token_ids)
         self.prompt_length = len(self.tokens)
@@ -58,7 +67,10 @@ class Sequence:
         self.block_ids: list[list[int]] = []  # A table for each cache group, while it runs.
         self.cached_tokens: int | None = None  # The cache hit at its first admission.
         self.exporters: list[str] = []  # The plugins that want its prompt's KV.
-        self._constraint = constraint
+        self.ready = True  # False while its constraint's next mask is being computed.
+        self.queued = True  # Until its first step.
+        self.constraint = constraint
+        self._rules = Rules.of(request.sampling)
         self._processors = processors
         self._hashes: list[bytes] = []
         self._prompt_digest = b""
@@ -116,10 +128,11 @@ class Sequence:
             self.block_ids,
             self.prompt_length,
             sampling,
+            self._rules,
             self._seed,
             score=unscored and range(unscored.start, min(unscored.stop, end)),
             sample=end >= len(self.tokens) and sampling.max_tokens != 0,
-            mask=self._constraint.mask if self._constraint else None,
+            mask=self.constraint.mask if self.constraint else None,
             processors=self._processors,
             follows=follows,
         )
@@ -139,7 +152,7 @@ class Sequence:
         new = [] if result.token is None else [result.token]
         self.tokens += new
         reason: FinishReason | None = None
-        if result.token is not None and self._ends_with(result.token):
+        if result.token in self._stop_ids and not self.constraint:
             reason = "stop"
         elif len(self.tokens) - self.prompt_length == sampling.max_tokens:
             reason = "length"
@@ -152,9 +165,10 @@ class Sequence:
             cached_tokens=(self.cached_tokens or 0) if first else 0,
         )
 
-    def _ends_with(self, token: int) -> bool:
-        is_stop = token in self._stop_ids
-        return self._constraint.take(token, is_stop) if self._constraint else is_stop
+    def match_latest(self) -> bool:
+        """Whether its constraint ends the reply with the latest token. Another thread calls it."""
+        assert self.constraint
+        return self.constraint.take(self.tokens[-1], self.tokens[-1] in self._stop_ids)
 
 
 class SequenceView:

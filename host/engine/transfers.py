@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 2
 """Extra time after a load's deadline, so that a transport with the same one can report first."""
+EXPORT_SECONDS = 30
+"""After this long an export counts as stalled, unless it has its own timeout."""
 
 
 @dataclass(eq=False)
@@ -31,6 +33,11 @@ class Loading:
     tokens: int
     deadline: float = math.inf
     required: bool = False
+
+
+class Exporting(NamedTuple):
+    owner: str
+    deadline: float
 
 
 class EndedLoad(NamedTuple):
@@ -50,25 +57,35 @@ class Transfers:
         start: abc.Callable[[Transfer], abc.Sequence[Future[None]]],
         clock: abc.Callable[[], float],
         metrics: Metrics,
+        wake: abc.Callable[[], object],
     ) -> None:
         """`start` hands a transfer to every rank, and returns a future for each."""
         self.connectors: dict[str, KVConnector] = {}
-        self.leases = Leases(cache)
+        self.leases = Leases(cache, wake)
         self._cache = cache
         self._start = start
         self._clock = clock
         self._of: dict[Sequence, Loading] = {}  # Those that their request still waits for.
         self._started: dict[int, Loading] = {}  # By lease.
-        self._exporters: dict[int, str] = {}  # The same.
+        self._exporters: dict[int, Exporting] = {}  # The same.
+        self._full: set[str] = set()  # The connectors whose latest export was skipped.
         self._loaded = metrics.counter("kv_loaded_tokens", "Prompt tokens that connectors loaded.")
         self._failures = metrics.counter("kv_load_failures", "Loads that failed or timed out.")
         self._lost = metrics.counter("kv_export_failures", "Exports that failed.")
 
     @property
     def only_stalled(self) -> bool:
-        """Whether there are leases, and all are of loads that may never report."""
+        """Whether there are leases, and all are of transfers that may never report."""
         now = self._clock() - GRACE_SECONDS
-        return 0 < len(self.leases) == sum(one.deadline <= now for one in self._started.values())
+        deadlines = [one.deadline for one in self._started.values()]
+        deadlines += [one.deadline for one in self._exporters.values()]
+        return bool(deadlines) and max(deadlines) <= now
+
+    @property
+    def loading(self) -> bool:
+        """Whether a load is under way that has not timed out."""
+        now = self._clock()
+        return any(one.deadline > now for one in self._started.values())
 
     def offer(self, sequence: Sequence) -> None:
         """Ask the connectors about a request when it arrives, even during a pause."""
@@ -88,10 +105,24 @@ class Transfers:
         """How many tokens a connector is to load for it. It is 0 once the load has ended."""
         return self._of[sequence].tokens if sequence in self._of else 0
 
+    def may_load(self, sequence: Sequence) -> bool:
+        """Whether its match fits its connector's share of the cache."""
+        return self.leases.has_room(self._of[sequence].owner, sequence, self.matched(sequence))
+
+    def required_load_error(self, sequence: Sequence) -> RequestError | None:
+        """For a match that stalled loads leave no room for: it fails if they had to succeed."""
+        owner = self._of[sequence].owner
+        if not any(one.required for one in self._started.values() if one.owner == owner):
+            return None
+        self._failures.inc()
+        problem = "its stalled loads fill its share of the KV cache"
+        return RequestError(f"plugin {owner} could not load the prompt's KV: {problem}", status=502)
+
     def load(self, sequence: Sequence) -> None:
         """Start loading its match into the blocks that it has been given."""
         loading = self._of[sequence]
-        lease = self.leases.open(sequence, sequence.computed, loading.tokens)
+        lease = self.leases.open(loading.owner, sequence, sequence.computed, loading.tokens)
+        self.leases.count(lease.id)
         self._started[lease.id] = loading
         if load := self._ask(loading.owner, "load", Load, sequence, lease):
             loading.deadline, loading.required = self._clock() + load.timeout_seconds, load.required
@@ -114,10 +145,13 @@ class Transfers:
         for id, why in self.leases.collect().items():
             if id in self._started:
                 ended.append((self._started.pop(id), why))
-            elif (owner := self._exporters.pop(id)) and why:
+            elif (owner := self._exporters.pop(id).owner) and why:
                 self._lost.inc()
                 logger.warning("Plugin %s could not export a prompt's KV: %s", owner, why)
         now = self._clock()
+        for id, export in self._exporters.items():
+            if export.deadline <= now:
+                self.leases.count(id)
         ended += [(one, "it timed out") for one in self._started.values() if one.deadline <= now]
         return [self._finish(one, why) for one, why in ended if one.sequence in self._of]
 
@@ -125,16 +159,35 @@ class Transfers:
         """Offer a computed prompt to the connectors that asked. Returns fields for the reply."""
         extensions: dict[str, Any] = {}
         for name in sequence.exporters:
-            lease = self.leases.open(sequence, 0, sequence.prompt_length - 1)
+            if not self._may_export(name, sequence):
+                continue
+            lease = self.leases.open(name, sequence, 0, sequence.prompt_length - 1)
             export = self._ask(name, "export", Export | None, sequence, lease) or Export()
             futures = [] if export.until is None else [export.until]
             if export.ticket is not None:
                 futures += self._start(Transfer(name, "export", lease, export.ticket))
             if futures:
-                self._exporters[lease.id] = name
+                seconds = export.timeout_seconds or EXPORT_SECONDS
+                self._exporters[lease.id] = Exporting(name, self._clock() + seconds)
+                if not export.timeout_seconds:
+                    self.leases.count(lease.id)
             self.leases.close_after(lease, futures)
             extensions |= export.extensions
         return extensions
+
+    def _may_export(self, name: str, sequence: Sequence) -> bool:
+        if self.leases.has_room(name, sequence, sequence.prompt_length - 1):
+            self._full.discard(name)
+            return True
+        self._lost.inc()
+        if name not in self._full:
+            self._full.add(name)
+            logger.warning(
+                "Skipping plugin %s's exports: its unfinished transfers fill its share of the KV "
+                "cache",
+                name,
+            )
+        return False
 
     def _finish(self, loading: Loading, failure: str | None) -> EndedLoad:
         sequence = loading.sequence
@@ -173,6 +226,8 @@ def _require_usable(answer: object) -> None:
         msgspec.convert(msgspec.structs.asdict(answer), Load)
     elif isinstance(answer, Export):
         msgspec.json.encode(dict(answer.extensions))
+        if not math.isfinite(answer.timeout_seconds or 0):
+            raise ValueError("timeout_seconds must be finite")
         if not (
             isinstance(answer.until, Future | None) and isinstance(answer.ticket, bytes | None)
         ):

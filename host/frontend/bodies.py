@@ -3,9 +3,9 @@
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from hookspecs import GenerateRequest, RequestError, SamplingParams, StructuredOutputs
 from hookspecs.generate import Integer, Length, SessionId
@@ -13,6 +13,8 @@ from hookspecs.validation import convert
 from host.frontend.frontend import Frontend
 
 GUIDED = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
+
+Truncation = Annotated[int, Meta(ge=-1, lt=2**31)]
 
 
 class StreamOptions(Struct, frozen=True):
@@ -68,10 +70,18 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
     session_final: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: Truncation | None = None
 
     def limits(self) -> dict[str, int | None]:
         """The fields that can limit the reply's length. The first that is set counts."""
         return {"max_completion_tokens": self.max_completion_tokens, "max_tokens": self.max_tokens}
+
+    @property
+    def limit(self) -> int | None:
+        return next((value for value in self.limits().values() if value is not None), None)
+
+    def kept_tokens(self, frontend: Frontend) -> int | None:
+        return frontend.prompts.to_keep(self.truncate_prompt_tokens, self.limit)
 
     def formats(self) -> dict[str, StructuredOutputs | None]:
         """The fields that can constrain the reply."""
@@ -96,8 +106,7 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
         **changes: Any,
     ) -> GenerateRequest:
         fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__}
-        limit = next((value for value in self.limits().values() if value is not None), None)
-        if limit is None:
+        if (limit := self.limit) is None:
             room = frontend.validator.max_model_len - len(prompt)
             limit = frontend.defaults.limit(usual_limit, room, self.min_tokens)
         fields["max_tokens"] = limit

@@ -24,7 +24,7 @@ def prepare_chat(
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     with body.naming_fields("messages"):
-        prompt = chat.prompt(frontend, body.constraint())
+        prompt = chat.prompt(frontend, body.constraint(), body.kept_tokens(frontend))
     request = body.to_request(
         frontend,
         new_id(id_prefix),

@@ -1,5 +1,6 @@
 """What a plugin is given in the API process."""
 
+import inspect
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ from host.plugins.manager import PluginContext
 from host.runtime.messages import CallWorkers
 from host.worker.orders import Invoke
 
-Listener = Callable[[Mapping[str, Any]], object]
+Listener = Callable[[Mapping[str, Any], RequestError], object]
 Context = TypeVar("Context", bound="ApiContext")
 
 ONE_PLAIN_REPLY: Mapping[str, Sequence[object]] = {
@@ -43,7 +44,6 @@ class ApiContext(PluginContext):
     def __init__(self, name: str, frontend: Frontend) -> None:
         super().__init__(name, frontend.services)
         self.refusal_listeners: list[Listener] = []
-        self.on_refusal = self.refusal_listeners.append
         self.tokenizer = frontend.tokenizer
         self._frontend = frontend
 
@@ -96,8 +96,20 @@ class ApiContext(PluginContext):
                         extensions=delta.extensions,
                     )
 
-    async def call_engine(self, name: str, /, **kwargs: object) -> Any:
-        return await self._frontend.engine.call(f"{self._name}.{name}", **kwargs)
+    def on_refusal(self, listener: Callable[..., object]) -> None:
+        try:
+            inspect.signature(listener).bind({})
+        except TypeError:  # It needs the error too.
+            self.refusal_listeners.append(listener)
+            return
+        except ValueError:  # It is built in, and has no signature.
+            pass
+        self.refusal_listeners.append(lambda body, _: listener(body))
+
+    async def call_engine(
+        self, name: str, arguments: Mapping[str, object] | None = None, /, **kwargs: object
+    ) -> Any:
+        return await self._frontend.engine.call(f"{self._name}.{name}", **arguments or {}, **kwargs)
 
     async def call_workers(
         self,
@@ -106,8 +118,9 @@ class ApiContext(PluginContext):
         *,
         timeout: float = 300,  # noqa: ASYNC109
         drain: bool = False,
+        **kwargs: object,
     ) -> list[Any]:
-        order = Invoke(f"{self._name}.{name}", dict(arguments or {}), float(timeout))
+        order = Invoke(f"{self._name}.{name}", dict(arguments or {}, **kwargs), float(timeout))
         await self._frontend.submit_barrier.between_calls(self._name)
         results: list[Any] = await self._frontend.engine.ask(
             lambda ticket: CallWorkers(ticket, order, bool(drain))

@@ -1,5 +1,6 @@
 """A chat's messages and tools, and the prompt that they make."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -11,6 +12,8 @@ from host.frontend.reply_grammar import ReplyGrammar
 from host.frontend.reply_parser import Markup
 from host.frontend.template import ChatTemplate, Turn
 from host.frontend.tools import Mode, NamedTool, Tools, callable_functions
+
+MAX_MESSAGES = 2**15
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -81,7 +84,7 @@ class Prompt(NamedTuple):
 class Chat(Struct, frozen=True, kw_only=True):
     """The fields that make a chat's prompt."""
 
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: Tools = []
     tool_choice: Mode | NamedTool = "auto"
     parallel_tool_calls: bool = True
@@ -105,22 +108,23 @@ class Chat(Struct, frozen=True, kw_only=True):
             self.continue_final_message,
         )
 
-    def prompt(self, frontend: Frontend, content: StructuredOutputs | None) -> Prompt:
-        """`content` constrains what is neither reasoning nor a call."""
+    def prompt(
+        self, frontend: Frontend, content: StructuredOutputs | None, keep: int | None = None
+    ) -> Prompt:
+        """`content` constrains what is neither reasoning nor a call. `keep` truncates it."""
         template = frontend.template
         functions = callable_functions(self.tools, self.tool_choice)
         text = self.render(template)
         begun = self.messages[-1].for_template()["content"] if self.continue_final_message else ""
         thought = template.thought_after(text, begun)
         forced = self.tool_choice not in ("auto", "none")
-        if self.continue_final_message and (forced or content):
-            problem = "a constraint or a forced call begins a reply, and cannot continue one"
-            raise RequestError(problem, "continue_final_message")
         several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
         if forced and not template.knows_tools:  # Such a model would go on calling for ever.
             several = False
         grammar = ReplyGrammar(
             frontend.tokenizer.added_ids, thought, content, functions, forced, several
         )
-        tokens = frontend.encode_prompt(text, self.add_special_tokens)
-        return Prompt(tokens, grammar.markup(), grammar.constraint())
+        [tokens] = frontend.prompts.encode([text], self.add_special_tokens, keep)
+        # A constraint counts a leading space as part of the text.
+        new = self.add_generation_prompt and not (self.continue_final_message or content)
+        return Prompt(tokens, replace(grammar.markup(), begins_text=new), grammar.constraint())

@@ -1,26 +1,44 @@
 """The defaults that a model's `generation_config.json` gives to requests."""
 
 import logging
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hookspecs import ConfigError, RequestError, SamplingParams
+from hookspecs.model_files import read_json
 from hookspecs.validation import convert
-from host.common.model_files import read_json
 
 logger = logging.getLogger(__name__)
 
-SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-NOT_APPLIED = {
-    # Each with the values that have no effect.
-    "bad_words_ids": [],
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
+SAMPLING = {
+    # The keys that apply, and the request fields that they are defaults of.
+    "bad_words_ids": "bad_words_ids",
+    "frequency_penalty": "frequency_penalty",
+    "max_new_tokens": "max_tokens",
+    "min_p": "min_p",
+    "presence_penalty": "presence_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "stop_strings": "stop",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
+HARMLESS = re.compile(
+    r"_.*|.*_token_id|output_.*|return_.*|.*cache.*|.*compile.*|.*assistant.*|do_sample"
+    r"|transformers_version"
+)
+"""Keys that are applied elsewhere, or that cannot change a reply."""
+NEUTRAL = {
+    # Values that have no effect, apart from 0, false and empty ones.
+    "encoder_repetition_penalty": 1,
+    "guidance_scale": 1,
+    "length_penalty": 1,
+    "max_length": 20,
+    "num_beam_groups": 1,
     "num_beams": 1,
-    "suppress_tokens": [],
+    "num_return_sequences": 1,
     "typical_p": 1,
 }
 
@@ -36,19 +54,32 @@ class Defaults:
         return default and max(min(max(default, least), room), 1)
 
 
-def read_defaults(folder: Path) -> Defaults:
+def read_defaults(folder: Path, built_in: bool = True) -> Defaults:
+    """An engine that is not the `built_in` one may refuse bad words, so it gets none."""
+    applied = SAMPLING.keys() - (() if built_in else {"bad_words_ids"})
     path = folder / "generation_config.json"
     raw = read_json(path) if path.exists() else {}
-    given = {name: value for name, value in raw.items() if value is not None}
-    sampling = {name: given[name] for name in SAMPLING if name in given}
+    given = {name: value for name, value in raw.items() if value not in (None, [])}
+    sampling = {SAMPLING[name]: value for name, value in given.items() if name in applied}
     if given.get("do_sample") is False:
         sampling["temperature"] = 0
     try:
-        checked = convert(sampling | {"max_tokens": given.get("max_new_tokens")}, SamplingParams)
+        checked = convert({"max_tokens": None} | sampling, SamplingParams)
+        if "" in ([checked.stop] if isinstance(checked.stop, str) else checked.stop):
+            raise RequestError("stop: one is empty", "stop")
     except RequestError as error:
-        problem = str(error).replace("max_tokens", "max_new_tokens")
+        key = next(key for key, name in SAMPLING.items() if name == error.field)
+        problem = str(error).replace(SAMPLING[key], key, 1)
         raise ConfigError(f"{path}: {problem}; mend it, or use --generation-config none") from None
-    if others := [name for name, idle in NOT_APPLIED.items() if given.get(name, idle) != idle]:
+    sampling.pop("max_tokens", None)
+    others = [
+        name
+        for name, value in given.items()
+        if value
+        and value != NEUTRAL.get(name)
+        and not (name in applied or HARMLESS.fullmatch(name))
+    ]
+    if others:
         logger.warning("%s sets %s, which this server does not apply", path, ", ".join(others))
     if sampling or checked.max_tokens:
         shown = sampling | ({"max_tokens": checked.max_tokens} if checked.max_tokens else {})

@@ -1,7 +1,7 @@
 """A request's fields. Each is honoured, refused, or logged as unknown."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -48,6 +48,7 @@ UNSUPPORTED: Mapping[str, Sequence[object]] = {
     "json_schema": [],
     "length_penalty": [1],
     "logits_processors": [[]],
+    "logprob_token_ids": [[]],
     "max_output_tokens": [],
     "max_tool_calls": [],
     "mm_processor_kwargs": [{}],
@@ -71,35 +72,102 @@ UNSUPPORTED: Mapping[str, Sequence[object]] = {
     "top_logprobs": [0],
     "truncate_prompt_tokens": [],
     "truncation": ["disabled"],
+    "truncation_side": ["left"],
     "use_beam_search": [False],
     "verbosity": ["medium"],
     "web_search_options": [],
 }
 
+ALIASES = {
+    # Other servers' names for the host's fields.
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "n_predict": "max_tokens",
+    "num_predict": "max_tokens",
+    "random_seed": "seed",
+    "repeat_penalty": "repetition_penalty",
+    "sampling_seed": "seed",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+}
+
+OTHER_SAMPLERS: Mapping[str, Sequence[object]] = {
+    # Other servers' samplers, each with the values that turn it off. They are refused, unless a
+    # wrapper has taken them, or a logits processor could read them.
+    "dry_multiplier": [0],
+    "dynatemp_range": [0],
+    "epsilon_cutoff": [0],
+    "eta_cutoff": [0],
+    "mirostat": [0],
+    "no_repeat_ngram_size": [0],
+    "num_beams": [1],
+    "tfs_z": [1],
+    "top_a": [0],
+    "top_n_sigma": [0, -1],
+    "typical_p": [1],
+    "xtc_probability": [0],
+}
+
+
+def refuse_fields(given: Mapping[str, Any], harmless: Mapping[str, Sequence[object]]) -> None:
+    """Raise for any of these fields that has another value than those listed."""
+    for name, value in given.items():
+        if name in harmless and value not in harmless[name]:
+            raise RequestError(f"{name} is not supported on this route", name)
+
 
 class Fields:
     """A body's fields, which a route takes. A null one counts as left out."""
 
-    def __init__(self, given: dict[str, Any], logged: set[str]) -> None:
+    def __init__(
+        self,
+        given: dict[str, Any],
+        logged: set[str],
+        abandoned: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.given = {name: value for name, value in given.items() if value is not None}
+        self.abandoned = abandoned
+        self.unlimited = False
+        """Whether llama.cpp's -1 has asked for a reply of any length."""
         self._logged = logged
+        self._understood = set(LABELS)
 
     def take(self, kind: type[S], defaults: Mapping[str, Any] | None = None) -> S:
-        given = self.given
-        own = {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
-        return convert({**(defaults or {}), **own}, kind)
+        given, names = self.given, kind.__struct_fields__
+        own = {name: given.pop(name) for name in names if name in given}
+        spelt = self._add_aliases(own, names)
+        try:
+            return convert({**(defaults or {}), **own}, kind)
+        except RequestError as error:
+            if error.field not in spelt:
+                raise
+            alias = spelt[error.field]
+            raise RequestError(str(error).replace(error.field, alias, 1), alias) from None
+
+    def _add_aliases(self, own: dict[str, Any], names: Sequence[str]) -> dict[str, str]:
+        """Returns the alias that each field came from. Plugins still see the aliases."""
+        spelt: dict[str, str] = {}
+        for alias, name in ALIASES.items():
+            if alias not in self.given or name not in names:
+                continue
+            self._understood.add(alias)
+            if (value := self.given[alias]) == -1 and name == "max_tokens":
+                self.unlimited = True
+            elif name not in own:
+                own[name], spelt[name] = value, alias
+            elif own[name] != value:
+                problem = f"{alias} means {spelt.get(name, name)}, and the two differ; send one"
+                raise RequestError(problem, alias)
+        return spelt
 
     def refuse(self, harmless: Mapping[str, Sequence[object]]) -> None:
-        """Raise for any of these fields that has another value than those listed."""
-        for name, value in self.given.items():
-            if name in harmless and value not in harmless[name]:
-                raise RequestError(f"{name} is not supported on this route", name)
+        refuse_fields(self.given, harmless)
 
     def rest(self) -> dict[str, Any]:
         """What the route has not taken, for plugins."""
         self.refuse(UNSUPPORTED)
         for name in self.given:
-            if name not in UNSUPPORTED and name not in LABELS:
+            if name not in UNSUPPORTED and name not in self._understood:
                 self._log_once(name[:80])
         return self.given
 

@@ -1,11 +1,14 @@
 """The API process's side of a running engine, shared by the HTTP routes and `LLM`."""
 
 import asyncio
+import dataclasses
+import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, get_args
+
+from msgspec.structs import replace
 
 from hookspecs import (
     Generate,
@@ -17,15 +20,19 @@ from hookspecs import (
 from hookspecs.metrics import Registry
 from host.common.thread_pools import SizedPools
 from host.common.validation import check, require_sendable
+from host.frontend.bad_words import BadWords
 from host.frontend.defaults import Defaults, read_defaults
-from host.frontend.fields import Fields
+from host.frontend.fields import OTHER_SAMPLERS, Fields, refuse_fields
+from host.frontend.prompts import Prompts
 from host.frontend.queue_limit import QueueLimit
 from host.frontend.request_metrics import RequestMetrics
 from host.frontend.submit_barrier import SubmitBarrier
 from host.frontend.template import ChatTemplate
+from host.frontend.template_file import use_template
 from host.frontend.tokenizer import Tokenizer
 from host.plugins.errors import blamed_generate
 from host.plugins.manager import Services
+from host.plugins.strays import naming_plugins
 from host.runtime.handle import EngineHandle
 from host.runtime.launcher import Launcher
 from host.runtime.messages import Pause, Ready
@@ -59,7 +66,17 @@ class Frontend:
         self.request_metrics = RequestMetrics(services.metrics)
         self.queue_limit = QueueLimit(config)
         assert config.max_model_len
-        self.validator = Validator(ready.vocab_size, config.max_model_len, tokenizer.eos_ids)
+        unknown_ids = tokenizer.unknown_ids(ready.vocab_size)
+        self.validator = Validator(
+            ready.vocab_size, config.max_model_len, tokenizer.eos_ids, unknown_ids
+        )
+        wrappers = self.plugins.having("host_wrap_generate")
+        self.prompts = Prompts(tokenizer, self.validator, bool(wrappers))
+        # Under API 1.0, a wrapper could implement a sampler and still pass its field on.
+        older = any(self.plugins.classes[name].cls.requires_api < (1, 1) for name in wrappers)
+        processors = self.plugins.having("host_logits_processor")
+        self._refused_fields = {} if older or processors else OTHER_SAMPLERS
+        self._bad_words = BadWords(tokenizer)
         self.submit_barrier = SubmitBarrier()
         self.on_accepted: dict[str, Callable[[GenerateRequest], None]] = {}
         """By request id: told when the engine has taken the request, as the wrappers left it."""
@@ -87,16 +104,16 @@ class Frontend:
         self, size: int, read: Callable[[], dict[str, Any]], use: Callable[[Fields], T]
     ) -> T:
         """Read and use a request's fields on a thread, so that other clients' streams go on."""
-        job = self._pools.submit(size, lambda: use(Fields(read(), self._logged_fields)))
-        return await asyncio.wrap_future(job)
+        left = threading.Event()
 
-    def encode_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Tokenizing needs 150 times a text's size in memory, so check a long one's start first."""
-        limit = self.validator.max_model_len
-        beginning = text[: max(8 * limit, 2**19)]
-        if beginning != text and (least := len(self.tokenizer.encode(beginning))) > limit:
-            raise self.validator.too_long(f"over {least}")
-        return self.tokenizer.encode(text, add_special_tokens) if text else []
+        def job() -> T:
+            return use(Fields(read(), self._logged_fields, left.is_set))
+
+        with self.queue_limit.take_bytes(size if size >= LARGE_BODY else 0):
+            try:
+                return await asyncio.wrap_future(self._pools.submit(size, job))
+            finally:
+                left.set()
 
     async def _submit(self, request: GenerateRequest) -> AsyncIterator[GenerateOutput]:
         """The one place where a request reaches the engine."""
@@ -104,23 +121,34 @@ class Frontend:
         self.engine.require_alive()
         for name, value in request.extensions.items():
             require_sendable(name, value)
+        refuse_fields(request.extensions, self._refused_fields)
         if (length := len(request.prompt_token_ids)) > self.validator.max_model_len:
             raise self.validator.too_long(length)  # Checking its types would take long.
-        complete = self.validator.validate(check(request))
+        complete = self._with_mode(await self._bad_words.resolve(check(request)))
+        complete = self.validator.validate(complete)
         accepted = partial(self.on_accepted.get(request.request_id, lambda _: None), request)
         async with aclosing(self.engine.generate(complete, accepted)) as outputs:
             async for output in outputs:
                 yield output
 
+    def _with_mode(self, request: GenerateRequest) -> GenerateRequest:
+        """An engine gets None for raw logprobs, since an older one refuses fields that are set."""
+        mode = request.sampling.logprobs_mode or self.config.logprobs_mode
+        sampling = replace(request.sampling, logprobs_mode=None if mode == "raw_logprobs" else mode)
+        return replace(request, sampling=sampling)
+
 
 @asynccontextmanager
 async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
-    config, tokenizer = launcher.config, Tokenizer(launcher.model_dir)
-    defaults = (
-        read_defaults(launcher.model_dir) if config.generation_config == "auto" else Defaults()
-    )
+    config, tokenizer = launcher.config, Tokenizer(launcher.model_dir, launcher.tokenizer_dir)
+    if config.chat_template:
+        use_template(tokenizer, config.chat_template)
+    defaults = Defaults()
+    if config.generation_config == "auto":
+        defaults = read_defaults(launcher.model_dir, built_in=launcher.ranks is not None)
     with ExitStack() as teardown:
-        engine = launcher.connect(tokenizer.vocabulary)
+        teardown.enter_context(naming_plugins(launcher.plugins, asyncio.get_running_loop()))
+        engine = launcher.connect()
         teardown.callback(engine.close)
         metrics = Registry(config.metrics_prefix)
         services = Services(
@@ -132,4 +160,7 @@ async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
             lambda _, cleanup: teardown.callback(cleanup),
         )
         ready = await engine.ready(services)
-        yield Frontend(engine, ready, tokenizer, defaults, replace(services, config=ready.config))
+        services = dataclasses.replace(services, config=ready.config)
+        frontend = Frontend(engine, ready, tokenizer, defaults, services)
+        await engine.use_vocabulary(tokenizer.vocabulary(), frontend.validator.unknown_ids)
+        yield frontend

@@ -1,139 +1,21 @@
-"""Runs the choices of one call concurrently, and turns their tokens into text."""
+"""Runs the choices of one call concurrently."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, Self
+from functools import partial
+from typing import Self
 
 import msgspec
 
-from hookspecs import (
-    FinishReason,
-    GenerateOutput,
-    GenerateRequest,
-    Part,
-    RequestError,
-    TokenLogprobs,
-    Usage,
-)
-from host.frontend.detokenizer import Detokenizer, StopStrings
+from hookspecs import GenerateRequest, Usage
+from host.frontend.backlog import Backlog
+from host.frontend.choice import Choice, Delta
 from host.frontend.frontend import Frontend
+from host.frontend.prompts import name_prompt
 from host.frontend.queue_limit import require_small_settings
-from host.frontend.reply_parser import PLAIN, Markup, ReplyParser
+from host.frontend.reply_parser import PLAIN, Markup
 from host.frontend.request_metrics import Stopwatch
-from host.frontend.tokenizer import Tokenizer
-
-UNSENT_DELTAS = 256
-
-
-@dataclass
-class Delta:
-    """A piece of one choice, or all of it."""
-
-    index: int
-    first: bool = True
-    parts: list[Part] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
-    """Where each token begins in the choice's whole text."""
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    prompt_logprobs: Sequence[TokenLogprobs] | None = None
-    cached_tokens: int = 0
-    extensions: dict[str, Any] = field(default_factory=dict)
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
-    """The stop string or the caller's stop token, if one ended the choice."""
-
-    @property
-    def text(self) -> str:
-        return self.joined("content")
-
-    def joined(self, kind: str) -> str:
-        return "".join(part.text for part in self.parts if part.kind == kind)
-
-    def extend(self, later: "Delta") -> None:
-        self.parts += later.parts
-        self.token_ids += later.token_ids
-        self.offsets += later.offsets
-        self.logprobs += later.logprobs
-        self.extensions |= later.extensions
-        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
-
-
-class Choice:
-    """Reads one request's outputs."""
-
-    def __init__(
-        self, index: int, request: GenerateRequest, tokenizer: Tokenizer, markup: Markup
-    ) -> None:
-        self.index = index
-        self.generated = self.reasoning_tokens = self.cached_tokens = 0
-        self.accepted = asyncio.Event()
-        self._tokenizer = tokenizer
-        self._markup = markup
-        self._parser = ReplyParser(markup)
-        self._first = True
-        self._follow(request)
-
-    def on_accepted(self, request: GenerateRequest) -> None:
-        """Adopt the request as the wrappers have changed it."""
-        if self._first:
-            self._follow(request)
-            self.accepted.set()
-
-    def _follow(self, request: GenerateRequest) -> None:
-        self.request = request
-        self._sampling = sampling = request.sampling
-        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
-        if "" in stops:
-            raise RequestError("a stop string is empty", "stop")
-        self._stops = StopStrings(stops)
-        skipped = self._tokenizer.special_ids if sampling.skip_special_tokens else frozenset()
-        self._text = Detokenizer(self._tokenizer, skipped - self._markup.token_ids)
-        eos_ids = () if sampling.ignore_eos else self._tokenizer.eos_ids
-        self._stop_ids = {*sampling.stop_token_ids, *eos_ids}
-
-    def read(self, output: GenerateOutput) -> Delta:
-        delta = Delta(self.index, self._first, finish_reason=output.finish_reason)
-        delta.prompt_logprobs, delta.cached_tokens = output.prompt_logprobs, output.cached_tokens
-        delta.extensions |= output.extensions
-        self._first = False
-        self.cached_tokens += output.cached_tokens
-        for token in output.token_ids:
-            self.generated += 1
-            delta.token_ids.append(token)
-            delta.offsets.append(self._text.length)
-            if output.finish_reason == "stop" and token in self._stop_ids:
-                delta.stop_reason = token if token in self._sampling.stop_token_ids else None
-                break
-            was_reasoning = self._parser.reasoning
-            self._pass_on(self._parser.push(self._text.push(token)), delta)
-            self.reasoning_tokens += was_reasoning or self._parser.reasoning
-            if self._stops.found:
-                break
-        delta.logprobs += (output.logprobs or [])[: len(delta.token_ids)]
-        if delta.finish_reason and not self._stops.found:
-            self._pass_on(self._parser.push(self._text.finish(), last=True), delta)
-            self._release(delta)
-        return delta
-
-    def _pass_on(self, parts: list[Part], delta: Delta) -> None:
-        """Stop strings apply only to content, since they would cut reasoning or a call short."""
-        for part in parts:
-            if part.kind != "content":
-                self._release(delta)
-                delta.parts.append(part)
-                continue
-            if text := self._stops.push(part.text, self.generated > self._sampling.min_tokens):
-                delta.parts.append(Part("content", text))
-            if self._stops.found:
-                delta.finish_reason, delta.stop_reason = "stop", self._stops.found
-                return
-
-    def _release(self, delta: Delta) -> None:
-        if text := self._stops.release():
-            delta.parts.append(Part("content", text))
 
 
 class Generation:
@@ -166,10 +48,11 @@ class Generation:
         self._frontend = frontend
         self._limited = limited
         self._room = ExitStack()
-        self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue(
-            UNSENT_DELTAS if streamed else 0
-        )
+        park = partial(frontend.engine.park_call, requests[0].request_id) if streamed else None
+        self._deltas = Backlog(park, frontend.config.max_num_seqs)
+        self._room.callback(self._deltas.close)
         self._error: Exception | None = None
+        self._left = False
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -191,9 +74,11 @@ class Generation:
         except BaseException:
             await self.__aexit__()
             raise
+        self._deltas.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._left = True
         for task in self._tasks:
             task.cancel()
         with self._room:
@@ -208,12 +93,14 @@ class Generation:
             unfinished -= delta.finish_reason is not None
             yield delta
 
-    async def collect(self) -> list[Delta]:
+    async def collect(self, on_finish: Callable[[], object] = lambda: None) -> list[Delta]:
         """Every choice, whole."""
         whole: dict[int, Delta] = {}
         async for delta in self:
             if whole.setdefault(delta.index, delta) is not delta:
                 whole[delta.index].extend(delta)
+            if delta.finish_reason:
+                on_finish()
         return [whole[choice.index] for choice in self.choices]
 
     async def _submit(self) -> None:
@@ -221,6 +108,8 @@ class Generation:
             self._tasks.append(asyncio.create_task(self._run(choice)))
             # Yield to the event loop, so that other clients' streams continue.
             await asyncio.sleep(0)
+            if self._error:
+                raise self._error
         for choice in self.choices:
             await choice.accepted.wait()
             if self._error:
@@ -249,9 +138,13 @@ class Generation:
             watch.aborted()
             raise
         except Exception as error:
+            if len(self.leaders) > 1:
+                number = sum(leader.index <= choice.index for leader in self.leaders) - 1
+                name_prompt(error, number, len(self.leaders))
             self._error = self._error or error
             choice.accepted.set()
-            await self._deltas.put(error)
+            if not self._left:  # A wrapper's clean-up may raise in place of the cancellation.
+                await self._deltas.put(error)
         else:
             await self._deltas.put(delta)
         finally:

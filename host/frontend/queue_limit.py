@@ -10,6 +10,8 @@ from hookspecs import Config, GenerateRequest, RequestError
 from host.common.validation import to_plain
 
 MAX_SETTINGS_BYTES, MAX_COPIES = 2**22, 16
+MAX_WAITING_BODIES = 16
+"""Large bodies that may wait for their thread, if each has the largest size."""
 
 
 class QueueLimit:
@@ -17,6 +19,18 @@ class QueueLimit:
 
     def __init__(self, config: Config) -> None:
         self._all = self._free = config.max_num_seqs + config.max_queued_requests
+        self._most_bytes = MAX_WAITING_BODIES * config.max_body_mb * 2**20
+        self._waiting_bytes = 0
+
+    @contextmanager
+    def take_bytes(self, size: int) -> Iterator[None]:
+        if size and self._waiting_bytes > self._most_bytes:
+            raise RequestError("too many large requests are waiting to be read", status=429)
+        self._waiting_bytes += size
+        try:
+            yield
+        finally:
+            self._waiting_bytes -= size
 
     @contextmanager
     def take(self, count: int) -> Iterator[None]:

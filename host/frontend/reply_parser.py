@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from hookspecs import Part
 from host.frontend.default_format import CALL_END, CALL_HEAD, CALL_START, ObjectEnd, read_calls
-from host.frontend.detokenizer import possible_start
+from host.frontend.stops import possible_start
 
 
 class Thought(NamedTuple):
@@ -35,6 +35,8 @@ class Markup:
     """Whether it is either all calls or all content. Markers in content are then plain text."""
     token_ids: frozenset[int] = frozenset()
     """The markers' tokens, which must not be skipped."""
+    begins_text: bool = False
+    """Whether it is a new message, and not the continuation of a text."""
 
 
 PLAIN = Markup()
@@ -58,6 +60,12 @@ class ReplyParser:
     @property
     def reasoning(self) -> bool:
         return self._state in (self._thought_begins, self._thought)
+
+    @property
+    def in_content(self) -> bool:
+        """Whether the next text is content, unless it is a marker."""
+        starts = self._before_thought, self._gap, self._answer, self._between_calls
+        return self._state in (self._plain, self._content, *starts)
 
     def push(self, text: str, last: bool = False) -> list[Part]:
         self._text, self._last, self._parts = self._text + text, last, []

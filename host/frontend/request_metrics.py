@@ -3,8 +3,7 @@
 import time
 
 from hookspecs import Metrics
-
-SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+from host.common.latency import SECONDS
 
 
 class RequestMetrics:

@@ -9,6 +9,7 @@ from typing import Any
 
 from hookspecs import RequestError
 from hookspecs.validation import describe
+from host.common.validation import QuotingError
 from host.frontend.default_format import CALL_END, CALL_START, to_json
 from host.frontend.reply_parser import Thought
 from host.frontend.tokenizer import Tokenizer
@@ -70,7 +71,8 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> str:
         if not self._pretrained.chat_template:
-            raise RequestError("this model has no chat template; use /v1/completions", "messages")
+            problem = "this model has no chat template; use /v1/completions, or --chat-template"
+            raise RequestError(problem, "messages")
         for name in sorted(variables.keys() & self._reserved):
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         uses_tools = tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
@@ -88,7 +90,7 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             problem = f"the chat template refused the messages: {describe(error)[:1000]}"
-            raise RequestError(problem, "messages") from None
+            raise QuotingError(problem, "messages") from None
         return text
 
     def thought_after(self, prompt: str, begun: str) -> Thought | None:

@@ -58,6 +58,10 @@ class HostOps(Ops, Protocol):
         """
         return step
 
+    def progress(self) -> int:
+        """A number that changes as operations finish, if a step can be long. For any thread."""
+        return 0
+
     def unrounded(self) -> AbstractContextManager[None]:
         return nullcontext()
 

@@ -262,6 +262,9 @@ class NativeOps(HostOps):
         self.kernels.match_streams(out, streams, keys)
         return out
 
+    def progress(self) -> int:
+        return int(self.kernels.jobs_done())
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)
         self.kernels.log_softmax(out, logits)

@@ -83,6 +83,8 @@ def _pick(logits: Tensor, how: Sampling) -> int:
 class ReferenceLinear:
     """Holds weights as float32, in which torch multiplies fastest, after rounding to `dtype`."""
 
+    calls = 0
+
     def __init__(
         self, inputs: int, parts: Sequence[int], dtype: torch.dtype, gate: Gate | None
     ) -> None:
@@ -99,6 +101,7 @@ class ReferenceLinear:
         self._bias.split(self._parts)[part].copy_(bias)
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        ReferenceLinear.calls += 1
         out = functional.linear(_normalize(x, norm) if norm else x, self._weight, self._bias)
         if self._gate:
             gate, up = out.chunk(2, dim=-1)
@@ -262,6 +265,9 @@ class ReferenceOps(HostOps):
         products = (streams * keys).unflatten(1, (count, -1))
         match = products.sum(2) / products.shape[2] ** 0.5
         return torch.sigmoid(match.abs().clamp(min=1e-6).sqrt() * match.sign())
+
+    def progress(self) -> int:
+        return ReferenceLinear.calls
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(dim=-1)

@@ -21,7 +21,17 @@ GROUP, CLAIMS = "host.plugins", "host.claims"
 OWN_DISTRIBUTION = "hookhost"
 HOOKS = {name: spec for name, spec in vars(hooks).items() if name.startswith("host_")}
 RESERVED_OPTIONS = ("help", "config", "plugins")
-ADDED_OPTIONS = dict.fromkeys(["auto_plugins"], (1, 1))
+ADDED_OPTIONS = dict.fromkeys(
+    [
+        "auto_plugins",
+        "chat_template",
+        "gpu_memory_utilization",
+        "log_level",
+        "logprobs_mode",
+        "tokenizer",
+    ],
+    (1, 1),
+)
 """The host's options that are newer than API 1.0, each with the version that added it."""
 ORDERING_MARKS = ("wrapper", "hookwrapper", "tryfirst", "trylast")
 NO_SCANS = {"PYDANTIC_DISABLE_PLUGINS": "__all__", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
@@ -90,6 +90,16 @@ def surviving(name: str, activity: str, listener: Callable[[T], object]) -> Call
                 logger.exception("Plugin %s failed in %s", name, activity)
 
     return listen
+
+
+def find_exposed(exposed: Mapping[str, T], name: str, where: str) -> T:
+    """`name` is a plugin's, a dot, and the function's."""
+    if name not in exposed:
+        plugin, _, function = name.partition(".")
+        own = [one.partition(".")[2] for one in exposed if one.startswith(f"{plugin}.")]
+        problem = f"plugin {plugin} has not exposed {function!r} in {where}"
+        raise RequestError(f"{problem}; it has exposed {', '.join(own) or 'nothing'}", status=500)
+    return exposed[name]
 
 
 def require_methods(name: str, answer: object, protocol: type) -> None:

@@ -9,6 +9,7 @@ from hookspecs import Config, ConfigError, RequestError
 from hookspecs.validation import suggest
 from host.common.options import build_options, options_of
 from host.common.validation import to_plain
+from host.common.vllm_options import advise, respell
 from host.plugins.discovery import PluginClass, host_options
 from host.plugins.errors import blame
 
@@ -25,9 +26,11 @@ def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass])
     """Hand each value to the host or the plugin that declares it."""
     groups = [host_options(plugins), *(options_of(plugin.cls.Options) for plugin in plugins)]
     known = [name for group in groups for name in group]
-    for name in values.keys() - known:
-        raise ConfigError(f"unknown option {name!r}{suggest(name, known)}")
+    if unknown := [name for name in values if name not in known]:
+        hint = suggest(unknown[0], known) or "; a plugin's option needs its name in plugins"
+        raise ConfigError(advise(unknown) or f"unknown option {unknown[0]!r}{hint}")
     own, *theirs = ({n: values[n] for n in group if n in values} for group in groups)
+    own = {name: respell(name, value) for name, value in own.items()}
 
     chosen = {}
     for plugin, options in zip(plugins, theirs, strict=True):

@@ -1,7 +1,8 @@
 """The built-in engine as the API process sees it: async streams and calls over one socket."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+import logging
+from collections.abc import AsyncGenerator, Callable, Set
 from contextlib import closing
 from typing import Any
 
@@ -23,25 +24,26 @@ from host.engine.structured.grammar import to_lark
 from host.engine.structured.vocabulary import Vocabulary
 from host.plugins.manager import Services
 from host.runtime import messages
-from host.runtime.handle import EngineHandle
+from host.runtime.handle import EngineHandle, Inbox
 from host.runtime.heartbeat import Heartbeat
 from host.runtime.ranks import RankProcesses
+
+logger = logging.getLogger(__name__)
 
 READY_TICKET = 0
 MAX_BACKLOG = 64
 """Outputs of a request that may wait unread before the engine parks it."""
 
-Describe = Callable[[int], Vocabulary]
-"""Takes the model's number of tokens. It is called once a constraint needs it."""
 SCRAPE_SECONDS = 5
 """Shorter than a scraper's timeout, so that the scraper gets the error."""
 
 
 class EngineClient(EngineHandle):
-    def __init__(self, process: RankProcesses, vocabulary: Describe) -> None:
+    def __init__(self, process: RankProcesses) -> None:
         super().__init__()
-        self._vocabulary: Describe | None = vocabulary
-        self._vocab_size = 0
+        self._calls: dict[str, dict[int, Inbox]] = {}
+        self._parked_calls: set[str] = set()
+        self._stuck = False
         self._process = process
         self._encode = msgspec.msgpack.Encoder(enc_hook=simplify).encode
         self._context = zmq.asyncio.Context()
@@ -59,8 +61,10 @@ class EngineClient(EngineHandle):
                 ready: messages.Ready = await inbox.receive()
         except EngineError:
             raise ConfigError(self.failure) from None
-        self._vocab_size = ready.vocab_size
         return ready
+
+    async def use_vocabulary(self, vocabulary: Vocabulary, unknown_ids: Set[int]) -> None:
+        await self.ask(lambda ticket: messages.UseVocabulary(ticket, vocabulary, [*unknown_ids]))
 
     async def generate(
         self, request: GenerateRequest, accepted: Callable[[], None]
@@ -70,29 +74,44 @@ class EngineClient(EngineHandle):
             request = replace(
                 request, sampling=replace(request.sampling, structured_outputs=in_lark)
             )
-            self._send_vocabulary()
         with self._inbox() as (ticket, inbox):
             self._send(messages.Add(ticket, request))
-            finished = False
+            inbox.call_id, finished = request.call_id, False
+            siblings = self._calls.setdefault(inbox.call_id, {})
+            siblings[ticket] = inbox
             try:
                 if constraint:
                     await inbox.receive()
+                    if inbox.parked:  # The engine parks only what has compiled.
+                        self._send(messages.Park(ticket))
                 accepted()
                 while not finished:
-                    if inbox.parked and inbox.empty():
-                        inbox.parked = False
-                        self._send(messages.Unpark(ticket))
+                    inbox.overfull &= not inbox.empty()
+                    self._update_parking(ticket, inbox)
                     output: GenerateOutput = await inbox.receive()
                     finished = output.finish_reason is not None
                     yield output
             finally:
+                del siblings[ticket]
+                if not siblings:
+                    del self._calls[inbox.call_id]
                 if not finished and not self.failure:
                     self._send(messages.Abort(ticket))
+
+    def park_call(self, call_id: str, parked: bool) -> None:
+        (self._parked_calls.add if parked else self._parked_calls.discard)(call_id)
+        for ticket, inbox in self._calls.get(call_id, {}).items():
+            self._update_parking(ticket, inbox)
 
     async def ask(self, question: Callable[[int], messages.ToEngine]) -> Any:
         with self._inbox() as (ticket, inbox):
             self._send(question(ticket))
-            return await inbox.receive()
+            try:
+                return await inbox.receive()
+            except asyncio.CancelledError:
+                if not self.failure:
+                    self._send(messages.Abort(ticket))
+                raise
 
     async def metrics(self) -> bytes:
         self.require_alive()
@@ -109,10 +128,17 @@ class EngineClient(EngineHandle):
         self.require_alive()
         for rank, silence in enumerate(self._heartbeat.silences()):
             if silence > self._patience:
-                raise EngineError(
+                problem = (
                     f"{f'rank {rank}' if rank else 'the engine'} has made no progress for "
-                    f"{silence:.0f} s; if a step can take so long, raise --health-timeout"
+                    f"{silence:.0f} s; if one operation can take so long, raise --health-timeout"
                 )
+                if not self._stuck:
+                    logger.error("/health fails: %s", problem)
+                self._stuck = True
+                raise EngineError(problem)
+        if self._stuck:
+            logger.info("/health passes again")
+        self._stuck = False
 
     def close(self) -> None:
         super().close()
@@ -125,17 +151,18 @@ class EngineClient(EngineHandle):
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise RequestError(f"a value cannot be sent to the engine: {error}") from None
 
-    def _send_vocabulary(self) -> None:
-        if self._vocabulary:
-            self._send(self._vocabulary(self._vocab_size))
-            self._vocabulary = None
+    def _update_parking(self, ticket: int, inbox: Inbox) -> None:
+        parks = inbox.overfull or inbox.call_id in self._parked_calls
+        if parks != inbox.parked and not self.failure:
+            inbox.parked = parks
+            self._send(messages.Park(ticket) if parks else messages.Unpark(ticket))
 
     def _deliver(self, ticket: int, item: object) -> None:
         if inbox := self._inboxes.get(ticket):  # An aborted request's last outputs have none.
             inbox.put_nowait(item)
-            if inbox.qsize() > MAX_BACKLOG and not (inbox.awaited or inbox.parked):
-                inbox.parked = True
-                self._send(messages.Park(ticket))
+            if inbox.qsize() > MAX_BACKLOG and not inbox.awaited:
+                inbox.overfull = True
+                self._update_parking(ticket, inbox)
 
     async def _read(self) -> None:
         decode = msgspec.msgpack.Decoder(messages.FromEngine).decode

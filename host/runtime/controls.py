@@ -7,7 +7,7 @@ from functools import partial
 from hookspecs import PauseMode, RequestError
 from hookspecs.validation import describe
 from host.engine.core import Core
-from host.plugins.errors import FAULTS
+from host.plugins.errors import FAULTS, find_exposed
 from host.runtime import messages
 from host.runtime.executor import Executor
 from host.runtime.heartbeat import Heartbeat
@@ -35,7 +35,9 @@ class Controls:
 
     def call(self, ticket: int, name: str, arguments: dict[str, object]) -> None:
         try:
-            self._answer(ticket, lambda: self.exposed[name](**arguments))
+            self._answer(
+                ticket, lambda: find_exposed(self.exposed, name, "the engine")(**arguments)
+            )
         except FAULTS as error:
             logger.exception("The call of %s failed", name)
             self._send(messages.Refusal(ticket, f"{name}: {describe(error)}", None, 500))
@@ -55,7 +57,7 @@ class Controls:
                 self._answer(ticket, partial(self._invoke, order, drain))
 
         if drain:
-            self.pauser.when_drained(answer)
+            self.pauser.when_drained(ticket, answer)
         else:
             answer()
 

@@ -48,6 +48,9 @@ class Executor:
             results = self._worker.runner.lead(chunks, self._announce)()
         return lambda: results
 
+    def never_sample(self, token_ids: Sequence[int]) -> None:
+        self._worker.runner.never_sample(token_ids)
+
     def copy(self, order: Copy) -> None:
         self._announce(order)
         self._worker.obey(order)

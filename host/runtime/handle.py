@@ -3,11 +3,12 @@
 import asyncio
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from hookspecs import EngineError, GenerateOutput, GenerateRequest
+from host.engine.structured.vocabulary import Vocabulary
 from host.plugins.manager import Services
 from host.runtime.messages import Call, Ready, ToEngine
 
@@ -15,6 +16,8 @@ from host.runtime.messages import Call, Ready, ToEngine
 class Inbox(asyncio.Queue[Any]):
     awaited = False
     """If so, a backlog is the event loop's, and not the receiver's."""
+    overfull = False
+    call_id = ""
     parked = False
 
     async def receive(self) -> Any:
@@ -50,6 +53,13 @@ class EngineHandle(ABC):
 
     @abstractmethod
     async def metrics(self) -> bytes: ...
+
+    async def use_vocabulary(self, vocabulary: Vocabulary, unknown_ids: Set[int]) -> None:  # noqa: B027
+        """Called once after `ready`, for an engine that does not read the tokenizer itself."""
+
+    @abstractmethod
+    def park_call(self, call_id: str, parked: bool) -> None:
+        """Say whether a call's client is behind, so that its unread output stays bounded."""
 
     async def call(self, name: str, /, **arguments: object) -> Any:
         return await self.ask(lambda ticket: Call(ticket, name, arguments))

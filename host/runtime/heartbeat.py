@@ -2,8 +2,9 @@
 
 import mmap
 import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,6 +12,19 @@ BEAT_SECONDS = 0.25
 """The interval between an idle rank's heartbeats."""
 HEARTBEAT_FILE = "heartbeat"
 TIME_BYTES = 8
+
+
+def beat_on_progress(progress: Callable[[], int], beat: Callable[[], object]) -> None:
+    """Beat from a thread whenever `progress` has changed, so that a long step is not stuck."""
+
+    def watch() -> None:
+        seen = progress()
+        while True:
+            time.sleep(BEAT_SECONDS)
+            if seen != (seen := progress()):
+                beat()
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class Heartbeat:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hookspecs import Backend, ConfigError
-from host.common.model_files import find_model, read_json
+from hookspecs.model_files import read_json
+from host.common.model_source import find_model, find_tokenizer
 from host.plugins.claims import claims_of, with_claimants
 from host.plugins.manager import Plugins
 from host.plugins.settings import Settings
 from host.runtime.ranks import RankProcesses
 
 if TYPE_CHECKING:
-    from host.runtime.client import Describe
     from host.runtime.handle import EngineHandle
 
 logger = logging.getLogger(__name__)
@@ -42,14 +42,17 @@ class Launcher:
             self.plugins.call(name, "host_check_config", config=config)
         self._backend = backend = self._find_backend()
         dummy = config.load_format == "dummy"
-        self.model_dir = find_model(config.model, weights=not backend, dummy=dummy)
+        self.tokenizer_dir = find_tokenizer(config.tokenizer) if config.tokenizer else None
+        self.model_dir = find_model(
+            config.model, not (backend or dummy), tokenizer=not (dummy or config.tokenizer)
+        )
         settings = self._add_claimants(settings)
 
         short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PATH
         self.runtime_dir = Path(tempfile.mkdtemp(prefix="hookhost-", dir=None if short else "/tmp"))
         self.ranks = None if backend else RankProcesses(settings, self.model_dir, self.runtime_dir)
 
-    def connect(self, vocabulary: "Describe") -> "EngineHandle":
+    def connect(self) -> "EngineHandle":
         """Call it on the event loop that will use the engine."""
         from host.runtime.client import EngineClient  # Only now: the ranks must not wait for these.
         from host.runtime.plugin_backend import PluginBackend
@@ -57,7 +60,7 @@ class Launcher:
         if self._backend:
             return PluginBackend(*self._backend, self.model_dir)
         assert self.ranks
-        return EngineClient(self.ranks, vocabulary)
+        return EngineClient(self.ranks)
 
     def close(self) -> None:
         if self.ranks:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from hookspecs import Config, GenerateOutput, GenerateRequest, PauseMode, RequestError
+from hookspecs.generate import TokenId
 from host.engine.structured.vocabulary import Vocabulary
 from host.plugins.settings import Settings
 from host.worker.orders import Invoke
@@ -53,7 +54,16 @@ class Unpark(Message, frozen=True):
 
 
 class Abort(Message, frozen=True):
+    """End a request, or drop a call that still waits for a drain."""
+
     ticket: int
+
+
+class UseVocabulary(Message, frozen=True):
+    ticket: int
+    vocabulary: Vocabulary
+    unknown_ids: list[TokenId]
+    """The model's tokens that the tokenizer lacks."""
 
 
 class Call(Message, frozen=True):
@@ -106,5 +116,5 @@ class Refusal(Message, frozen=True):
         return cls(ticket, str(error), error.field, error.status)
 
 
-ToEngine = Add | Vocabulary | Park | Unpark | Abort | Call | CallWorkers | Pause
+ToEngine = Add | UseVocabulary | Park | Unpark | Abort | Call | CallWorkers | Pause
 FromEngine = Ready | Outputs | Reply | Refusal

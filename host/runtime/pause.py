@@ -13,7 +13,7 @@ class Pauser:
         self.mode: PauseMode | None = None
         self._core = core
         self._pauses: list[Callable[[], None]] = []
-        self._actions: list[Callable[[], None]] = []
+        self._actions: dict[int, Callable[[], None]] = {}
 
     @property
     def kept_requests(self) -> int:
@@ -30,10 +30,14 @@ class Pauser:
     def resume(self) -> None:
         self.mode = None
 
-    def when_drained(self, action: Callable[[], None]) -> None:
+    def when_drained(self, ticket: int, action: Callable[[], None]) -> None:
         """Call `action` once all requests have ended, or a pause keeps some so that they cannot."""
         self._core.hold()
-        self._actions.append(action)
+        self._actions[ticket] = action
+
+    def withdraw(self, ticket: int) -> None:
+        """Drop the action of a caller that has left."""
+        self._actions.pop(ticket, None)
 
     def require_nothing_kept(self) -> None:
         if kept := self.kept_requests:
@@ -49,5 +53,6 @@ class Pauser:
         while self._pauses and (still or not self.mode):
             self._pauses.pop(0)()
         while self._actions and still:
-            self._actions.pop(0)()
+            self._actions.pop(next(iter(self._actions)))()
+        self._core.parking.drain(bool(self._actions or self._pauses))
         return not self._actions and not self.mode and self._core.let_in()

@@ -8,11 +8,16 @@ from typing import Any
 import msgspec
 
 from hookspecs import Backend, ConfigError, GenerateOutput, GenerateRequest, RequestError
-from host.common.model_files import read_json
+from hookspecs.model_files import read_json
+from host.engine.parking import size_of
 from host.plugins.errors import PluginError, blame, blamed_generate
 from host.plugins.manager import PluginContext, Services
 from host.runtime.handle import EngineHandle, Inbox
 from host.runtime.messages import Ready, ToEngine
+
+UNREAD_ALLOWANCE = 2**22
+"""What a call may add once its client is behind, in logprobs. This engine cannot be held back."""
+TOO_SLOW = "the reply was read too slowly; read faster, or ask for fewer choices or logprobs"
 
 
 class PluginBackend(EngineHandle):
@@ -21,6 +26,7 @@ class PluginBackend(EngineHandle):
         self._owner = owner
         self._backend = backend
         self._model_dir = model_dir
+        self._allowances: dict[str, int] = {}
 
     async def ready(self, services: Services) -> Ready:
         config = services.config
@@ -49,6 +55,12 @@ class PluginBackend(EngineHandle):
             finally:
                 pump.cancel()
 
+    def park_call(self, call_id: str, parked: bool) -> None:
+        if parked:
+            self._allowances[call_id] = UNREAD_ALLOWANCE
+        else:
+            del self._allowances[call_id]
+
     async def ask(self, question: Callable[[int], ToEngine]) -> Any:
         raise RequestError(
             f"this needs the built-in engine, and plugin {self._owner} replaces it", status=501
@@ -62,6 +74,10 @@ class PluginBackend(EngineHandle):
         try:
             generate = blamed_generate(self._owner, "its engine", self._backend.generate)
             async for output in generate(request):
+                if request.call_id in self._allowances:
+                    self._allowances[request.call_id] -= size_of(output)
+                    if self._allowances[request.call_id] < 0:
+                        raise RequestError(TOO_SLOW, status=408)
                 inbox.put_nowait(output)
             inbox.put_nowait(None)
         except Exception as error:

@@ -20,8 +20,9 @@ from hookspecs.validation import describe
 from host.common.logs import configure_logging
 from host.engine.core import Core
 from host.plugins.manager import Plugins, Services
+from host.plugins.strays import naming_plugins
 from host.runtime.executor import Executor
-from host.runtime.heartbeat import BEAT_SECONDS, Heartbeat
+from host.runtime.heartbeat import BEAT_SECONDS, Heartbeat, beat_on_progress
 from host.runtime.links import Alive, Link
 from host.runtime.messages import Launch, Ready
 from host.runtime.rendezvous import meet
@@ -36,8 +37,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("host.engine")
 
 
-def serve(launch: Launch, shutdown: Shutdown) -> NoReturn:
-    config, plugins = launch.settings.config, Plugins(launch.settings)
+def serve(launch: Launch, shutdown: Shutdown, plugins: Plugins) -> NoReturn:
+    config = launch.settings.config
     place, links = meet(launch, shutdown, plugins)
 
     # Importing torch takes seconds, so set up the shutdown handling first.
@@ -60,6 +61,7 @@ def serve(launch: Launch, shutdown: Shutdown) -> NoReturn:
     if worker.overlaps:
         core.enable_overlap()
     heartbeat = Heartbeat(folder, place.world_size)
+    beat_on_progress(worker.progress, heartbeat.beat)
     for link in links:
         link.on_alive = partial(heartbeat.beat, link.peer)
         link.on_alive()
@@ -79,6 +81,7 @@ def follow(worker: "Worker", leader: Link, shutdown: Shutdown) -> NoReturn:
     def report(lease_id: int, future: Future[None]) -> None:
         leader.send(Report(lease_id, describe_failure(future)))
 
+    beat_on_progress(worker.progress, lambda: leader.send(Alive()))
     due = 0.0
     while True:
         if (now := time.monotonic()) >= due:
@@ -97,14 +100,15 @@ def follow(worker: "Worker", leader: Link, shutdown: Shutdown) -> NoReturn:
 
 def main() -> None:
     gc.disable()  # Start-up makes many objects, and little garbage.
-    configure_logging()
     disable_created_metrics()
     with io.FileIO(0, closefd=False) as lifeline:  # A buffer would swallow the orders after it.
         launch = msgspec.msgpack.decode(bytes.fromhex(lifeline.readline().decode()), type=Launch)
+    configure_logging(launch.settings.config.log_level)
     shutdown = Shutdown(Path(launch.runtime_dir))
     try:
         try:
-            serve(launch, shutdown)
+            with naming_plugins(plugins := Plugins(launch.settings)):
+                serve(launch, shutdown, plugins)
         except RankLost:
             if shutdown.stopping:
                 raise Stop from None
@@ -117,8 +121,9 @@ def main() -> None:
     except (ConfigError, EngineError, RankLost) as error:
         shutdown.record_failure(str(error))
     except BaseException as error:
-        logger.exception("The engine failed")
-        shutdown.record_failure(describe(error))
+        if not shutdown.interrupted:
+            logger.exception("The engine failed")
+            shutdown.record_failure(describe(error))
     shutdown.finish()
 
 

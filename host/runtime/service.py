@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
@@ -14,7 +15,6 @@ from hookspecs import KVConnector, RequestError, SchedulingPolicy, StepReport
 from host.engine.core import Core
 from host.engine.structured.compiler import Compiler
 from host.engine.structured.constraints import Grammars
-from host.engine.structured.vocabulary import Vocabulary
 from host.plugins.errors import require_methods, surviving
 from host.plugins.manager import PluginContext, Plugins, Services
 from host.runtime import messages
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 IDLE_POLL_MS = round(1000 * BEAT_SECONDS)
 BLOCKED_POLL_MS = 50  # How late a load's deadline may be noticed.
+INTAKE_SECONDS = 0.01
+"""How long messages may delay a step. A burst of large ones is spread over several."""
 
 
 class EngineContext(PluginContext):
@@ -69,16 +71,18 @@ class Service:
         _serve_metrics(services)
 
     def run(self, ready: messages.Ready) -> NoReturn:
+        self._vocab_size = ready.vocab_size
         self._heartbeat.beat()
         self._send(ready)
         core, pauser, reader = self.core, self.controls.pauser, FrameReader(self._compiler, ready)
         alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        core.transfers.leases.wake = lambda: os.eventfd_write(alarm, 1)
+        core.wake = lambda: os.eventfd_write(alarm, 1)
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(alarm, zmq.POLLIN)
         while True:
-            while self._socket.poll(0):
+            deadline = time.monotonic() + INTAKE_SECONDS
+            while time.monotonic() < deadline and self._socket.poll(0):
                 self._handle(reader.read(self._socket.recv()))
                 self._heartbeat.beat()
             self._compiler.update()
@@ -124,14 +128,17 @@ class Service:
                 self._send(message)
             case messages.Add(ticket, request):
                 self._compiler.add(ticket, request)
-            case Vocabulary():
-                self._compiler.grammars = Grammars(message)
+            case messages.UseVocabulary(ticket, vocabulary, unknown_ids):
+                self._compiler.grammars = Grammars(vocabulary, self._vocab_size)
+                self.executor.never_sample([id for id in unknown_ids if id < self._vocab_size])
+                self._answer(ticket, None)
             case messages.Park(ticket):
                 self.core.park(ticket)
             case messages.Unpark(ticket):
                 self.core.unpark(ticket)
             case messages.Abort(ticket):
                 self._compiler.abort(ticket)
+                self.controls.pauser.withdraw(ticket)
             case messages.Call(ticket, name, arguments):
                 self.controls.call(ticket, name, arguments)
             case messages.CallWorkers(ticket, order, drain):

@@ -1,5 +1,6 @@
 """Ends a rank's process: when its parent says so or dies, or on a failure in any thread."""
 
+import ctypes
 import logging
 import os
 import shutil
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 STUCK_SECONDS, HURRIED_SECONDS = 3.0, 0.2
 """How long the main thread has to notice a stop, before the teardown goes on without it."""
 CLEANUP_SECONDS = 5.0
+PR_SET_PDEATHSIG = 1
 SIGNALS = signal.SIGTERM, signal.SIGINT
 DRAIN_NOTICE_SECONDS = 2.0
 """A supervisor may signal every process. So a signal stops a rank only if no drain follows."""
@@ -41,6 +43,8 @@ class Shutdown:
     def __init__(self, runtime_dir: Path) -> None:
         self.stopping = False
         self.interruptible = True
+        self.interrupted = False
+        """Whether a signal has raised `Stop`, which native code may turn into another error."""
         self.farewells: list[Callable[[str | None], None]] = []
         """Told first, with the failure if there is one, so that all ranks clean up together."""
         self._runtime_dir = runtime_dir
@@ -53,6 +57,9 @@ class Shutdown:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for number in SIGNALS:
             signal.signal(number, self._interrupt)
+        # A suspended process would not see its lifeline close.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
+        sys.unraisablehook = self._on_unraisable
         os.register_at_fork(after_in_child=_leave_signals)
         threading.Thread(target=self._supervise, daemon=True).start()
 
@@ -115,8 +122,13 @@ class Shutdown:
         if not self.stopping:
             threading.Thread(target=self._heed, args=[number], daemon=True).start()
         elif self.interruptible:
-            self.interruptible = False
+            self.interruptible, self.interrupted = False, True
             raise Stop
+
+    def _on_unraisable(self, failure: "sys.UnraisableHookArgs") -> None:
+        """Python drops a `Stop` that lands in a finalizer. `_stop` then finishes without it."""
+        if failure.exc_type is not Stop:
+            sys.__unraisablehook__(failure)
 
     def _heed(self, number: int) -> None:
         if not self._draining.wait(DRAIN_NOTICE_SECONDS):

@@ -13,6 +13,8 @@ class Validator:
     vocab_size: int
     max_model_len: int
     eos_ids: Set[int] = frozenset()
+    unknown_ids: Set[int] = frozenset()
+    """Those that the tokenizer lacks, which are never sampled."""
 
     def validate(self, request: GenerateRequest) -> GenerateRequest:
         """The request as the engine needs it: with `max_tokens`, and all of its stop tokens.
@@ -26,17 +28,16 @@ class Validator:
         self.require_tokens("prompt", request.prompt_token_ids)
         self.require_tokens("logit_bias", sampling.logit_bias)
         self.require_tokens("stop_token_ids", sampling.stop_token_ids)
+        self.require_tokens("allowed_token_ids", sampling.allowed_token_ids or ())
+        self.require_tokens("bad_words_ids", map(max, sampling.bad_words_ids or ()))
 
         max_tokens = self._max_tokens(len(request.prompt_token_ids), sampling.max_tokens)
         if sampling.min_tokens > max_tokens:
             problem = f"min_tokens {sampling.min_tokens} exceeds max_tokens {max_tokens}"
             raise RequestError(problem, "min_tokens")
-        if sampling.min_tokens and sampling.structured_outputs:
-            problem = "min_tokens cannot be met under a constraint, which decides the reply's end"
-            raise RequestError(problem, "min_tokens")
         eos = [] if sampling.ignore_eos else [id for id in self.eos_ids if id < self.vocab_size]
         stop_ids = sorted({*sampling.stop_token_ids, *eos})
-        if sampling.min_tokens and len(stop_ids) == self.vocab_size:
+        if sampling.min_tokens and len({*stop_ids, *self.unknown_ids}) == self.vocab_size:
             raise RequestError(
                 "every token is a stop token, so min_tokens cannot be met", "min_tokens"
             )

@@ -9,6 +9,7 @@ from hookspecs import RequestError
 from hookspecs.validation import describe
 from host.common.deadline import Abandoned, within
 from host.common.validation import require_shallow, sendable, simplify
+from host.plugins.errors import find_exposed
 from host.worker.orders import Invoke, Outcome
 from host.worker.weights import Update, Weights, require_tied
 
@@ -26,7 +27,8 @@ class Calls:
         def call() -> Outcome:
             try:
                 with weights.collecting(updates):
-                    value = self.exposed[order.name](**order.arguments)
+                    function = find_exposed(self.exposed, order.name, "the workers")
+                    value = function(**order.arguments)
                 value = msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=simplify))
                 require_shallow("the result", value)
                 require_tied(updates)

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hookspecs import ConfigError
+from hookspecs.model_files import weight_files
 from hookspecs.models import Fused
 from hookspecs.validation import suggest
-from host.common.model_files import weight_files
 from host.models.weight import FLOATS, Stored, Weight
 
 CHUNK_BYTES = 4 << 20
@@ -46,17 +46,23 @@ class Checkpoint:
         self._files: dict[str, Any] = {}
         self._paths: dict[str, Path] = {}
         self._keys: dict[str, str] = {}
-        for path in weight_files(folder):
+        for path, listed in weight_files(folder).items():
             try:
                 # Mapped pages would count as a second copy of the weights.
                 file = safe_open(path, "pt", backend="pread")
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"cannot read {path}: {error}") from None
-            for key in file.keys():  # noqa: SIM118  (It is not a mapping.)
+            held = set(file.keys())
+            if absent := [key for key in (listed or held) - held if naming(key) is not None]:
+                raise ConfigError(f"the index puts {min(absent)} in {path.name}, which lacks it")
+            for key in sorted(held & (listed or held)):
                 if (name := naming(key)) is None:
                     continue
                 if self._keys.setdefault(name, key) != key:
                     raise ConfigError(f"the checkpoint has both {self._keys[name]} and {key}")
+                if name in self._paths:
+                    files = f"{self._paths[name].name} and {path.name}"
+                    raise ConfigError(f"{files} both hold {key}, and no index says which to use")
                 self._files[name], self._paths[name] = file, path
                 view = file.get_slice(key)
                 self.stored[name] = Stored(tuple(view.get_shape()), DTYPES.get(view.get_dtype()))

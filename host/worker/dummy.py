@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from host.common.model_files import read_json
+from hookspecs.model_files import read_json
 from host.models.weight import FLOATS, Weight
 
 PERIOD = 262_147

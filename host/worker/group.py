@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from hookspecs import ConfigError
+from host.common.deadline import within
 from host.models.parallel import Ranks
 from host.worker.orders import PATIENCE_SECONDS, Place, RankLost
 
@@ -60,6 +61,14 @@ def join_group(place: Place, device: torch.device) -> Ranks:
         distributed.init_process_group(
             backend, store=store, rank=place.rank, world_size=place.world_size, timeout=TIMEOUT
         )
-        return Ranks(place.rank, place.world_size, _Gather(distributed.new_group(timeout=TIMEOUT)))
+        ranks = Ranks(place.rank, place.world_size, _Gather(distributed.new_group(timeout=TIMEOUT)))
     except RuntimeError as error:
         raise RankLost(f"the ranks could not form a process group: {error}") from None
+    # If one failed and exited while another was still connecting, torch would print its own errors.
+    barrier(ranks)
+    return ranks
+
+
+def barrier(ranks: Ranks) -> None:
+    """It waits on a thread, since a stop could not interrupt a collective."""
+    within(2 * PATIENCE_SECONDS, lambda: ranks.gather(torch.zeros(1)))

@@ -69,7 +69,8 @@ def load_model(
     else:
         model = model_config.build(builder)
     size = sum(weight.nbytes for weight in builder.weights.values() if not weight.provided)
-    sizing.Memory(ops.device, place.local_ranks).require("the model", size // place.world_size)
+    memory = sizing.Memory(ops.device, place.local_ranks, config.gpu_memory_utilization)
+    memory.require("the model", size // place.world_size)
 
     shapes = {name: weight.shape for name, weight in builder.weights.items()}
     shapes = checkpoint.shapes(twins) if checkpoint else shapes

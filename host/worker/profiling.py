@@ -9,10 +9,12 @@ from hookspecs.models import Network
 from hookspecs.ops import BLOCK_TOKENS
 from host.ops.interface import HostOps
 from host.ops.memory import lazy_zeros
+from host.worker.rules import Rules
 from host.worker.runner import SCORED_ROWS, Runner
 from host.worker.step import Chunk
 
 COSTLIEST = SamplingParams(top_p=0.5, logprobs=1, prompt_logprobs=1)
+RULES = Rules.of(COSTLIEST)
 
 
 def profile_step(ops: HostOps, model: Network, config: Config, max_length: int) -> None:
@@ -29,8 +31,11 @@ def profile_step(ops: HostOps, model: Network, config: Config, max_length: int) 
         length = min(each + (index < rest), max_length)
         tables = [[0] * math.ceil(length / BLOCK_TOKENS)] * len(groups)
         scored = range(length - 1 if index * (length - 1) < SCORED_ROWS else 0)
-        chunks.append(Chunk([0] * length, 0, length, tables, length, COSTLIEST, 0, scored, True))
+        chunks.append(
+            Chunk([0] * length, 0, length, tables, length, COSTLIEST, RULES, 0, scored, True)
+        )
     runner = Runner(ops, model, caches)
     # The second step has one row, and compiles the decode kernels before a request waits for them.
-    for step in chunks, [Chunk([0], 0, 1, [[0]] * len(groups), 1, COSTLIEST, 0, range(0), True)]:
+    decode = Chunk([0], 0, 1, [[0]] * len(groups), 1, COSTLIEST, RULES, 0, range(0), True)
+    for step in chunks, [decode]:
         runner.lead(step, lambda _: None)()

@@ -15,6 +15,7 @@ from host.ops.memory import lazy_zeros
 from host.worker import sampler
 from host.worker.captured import CapturedDecodes
 from host.worker.inputs import int32, pages
+from host.worker.logprobs import token_logprobs
 from host.worker.orders import Copy, Pass
 from host.worker.step import Chunk, ChunkResult, Pending
 
@@ -35,9 +36,13 @@ class Runner:
         self._caches = caches
         self._captured = captured
         self._picked = int32([])  # The latest step's tokens, on the device.
+        self._unknown: Tensor | None = None
         kinds = [group.kind for group in model.state_groups]
         self._recurrent = kinds.index("recurrent") if "recurrent" in kinds else None
         self._last_rows: Tensor | None = None  # By recurrent block, for a restored one's logits.
+
+    def never_sample(self, token_ids: Sequence[int]) -> None:
+        self._unknown = self._upload(token_ids).long() if token_ids else None
 
     @torch.inference_mode()
     def lead(self, chunks: Sequence[Chunk], announce: Callable[[Pass], None]) -> Pending:
@@ -67,7 +72,7 @@ class Runner:
         picks: Pending | None = None
         if sampled:
             sampling = [chunks[index] for index in sampled]
-            self._picked, picks = sampler.sample(self._ops, next(logits), sampling)
+            self._picked, picks = sampler.sample(self._ops, next(logits), sampling, self._unknown)
         return partial(self._collect, chunks, picks, logits)
 
     @torch.inference_mode()
@@ -83,7 +88,7 @@ class Runner:
             if chunk.score:
                 count = chunk.sampling.prompt_logprobs or 0
                 result.prompt_logprobs = [
-                    sampler.token_logprobs(row, chunk.tokens[position + 1], count)
+                    token_logprobs(row, chunk.tokens[position + 1], count)
                     for position, row in enumerate(
                         islice(logprobs, len(chunk.score)), chunk.score.start
                     )

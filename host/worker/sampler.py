@@ -10,13 +10,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hookspecs import RequestError, TokenLogprobs
+from hookspecs import RequestError
 from host.ops.device import download, upload
 from host.ops.interface import HostOps, Sampling
+from host.worker.logprobs import processed_logprobs, token_logprobs
 from host.worker.step import Chunk, ChunkResult, Pending
 
 GREEDY_BELOW = 1e-6
 GREEDY = Sampling(temperature=0, min_p=0, top_k=0, top_p=1, draw=0)
+NOTHING_LEFT = (
+    "no token is left to sample; allowed_token_ids, bad_words, min_tokens and the constraint "
+    "must leave at least one"
+)
 
 
 def draw(seed: int, position: int) -> float:
@@ -25,21 +30,9 @@ def draw(seed: int, position: int) -> float:
     return int.from_bytes(digest) / 2**24
 
 
-def _shortened(value: float) -> float:
-    """Nine digits tell any two float32s apart. With 17, routers that parse JSON change the last."""
-    return float(f"{value:.9g}")
-
-
-def token_logprobs(logprobs: Tensor, token: int, count: int) -> TokenLogprobs:
-    own = logprobs[token]
-    values, ids = logprobs.topk(min(count, len(logprobs)))
-    top = list(zip(ids.tolist(), map(_shortened, values.tolist()), strict=True))
-    return TokenLogprobs(_shortened(float(own)), int((logprobs > own).count_nonzero()) + 1, top)
-
-
 def _places(tokens: Mapping[int, Sequence[int]], vocab: int) -> NDArray[np.int64]:
     """Where each row's tokens are in the flattened logits."""
-    return np.concatenate([np.array(ids, np.int64) + row * vocab for row, ids in tokens.items()])
+    return np.concatenate([np.asarray(ids, np.int64) + row * vocab for row, ids in tokens.items()])
 
 
 def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
@@ -52,10 +45,9 @@ def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
     def spread(setting: str, places: NDArray[np.int64]) -> NDArray[np.float32]:
         return np.array([getattr(p, setting) for p in asked], np.float32)[places // vocab]
 
-    if biases := {row: p.logit_bias for row, p in enumerate(asked) if p.logit_bias}:
-        places = _places({row: list(bias) for row, bias in biases.items()}, vocab)
-        amounts = [amount for bias in biases.values() for amount in bias.values()]
-        logits.view(-1).index_add_(0, send(places), send(np.array(amounts, np.float32)))
+    if biased := {row: c.rules.biased for row, c in enumerate(chunks) if c.rules.biased}:
+        amounts = np.concatenate([chunks[row].rules.biases for row in biased])
+        logits.view(-1).index_add_(0, send(_places(biased, vocab)), send(amounts))
     if seen := {
         row: chunks[row].tokens for row, p in enumerate(asked) if p.repetition_penalty != 1
     }:
@@ -73,14 +65,30 @@ def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
         logits.view(-1).index_add_(0, send(places), send(-costs.astype(np.float32)))
 
 
-def _bar_early_stops(logits: Tensor, chunks: Sequence[Chunk]) -> None:
-    if barred := {
-        row: chunk.sampling.stop_token_ids
-        for row, chunk in enumerate(chunks)
-        if chunk.end - chunk.prompt_length < chunk.sampling.min_tokens
-    }:
-        places = torch.from_numpy(_places(barred, logits.shape[1]))
-        logits.view(-1).index_fill_(0, upload(places, logits.device), -torch.inf)
+def _ban(logits: Tensor, chunks: Sequence[Chunk]) -> set[int]:
+    """Apply `min_tokens`, bad words and `allowed_token_ids`. Returns the rows that it changed."""
+    banned: dict[int, Sequence[int]] = {}
+    allowed: dict[int, Sequence[int]] = {}
+    for row, chunk in enumerate(chunks):
+        rules = chunk.rules
+        early = chunk.end - chunk.prompt_length < chunk.sampling.min_tokens
+        if early or rules.bad_endings:
+            ids = rules.banned_after(chunk.tokens[chunk.prompt_length : chunk.end])
+            banned[row] = ids + rules.stops if early else ids
+        if rules.allowed:
+            allowed[row] = rules.allowed
+
+    def places(tokens: Mapping[int, Sequence[int]]) -> Tensor:
+        return upload(torch.from_numpy(_places(tokens, logits.shape[1])), logits.device)
+
+    if allowed:
+        kept = logits.view(-1).index_select(0, index := places(allowed))
+        for row in allowed:
+            logits[row].fill_(-torch.inf)
+        logits.view(-1).index_copy_(0, index, kept)
+    if banned:
+        logits.view(-1).index_fill_(0, places(banned), -torch.inf)
+    return {*banned, *allowed}
 
 
 def constrain(logits: Tensor, chunks: Sequence[Chunk]) -> None:
@@ -91,12 +99,14 @@ def constrain(logits: Tensor, chunks: Sequence[Chunk]) -> None:
     bits = np.stack([np.frombuffer(mask.bits, np.uint8) for mask in masks.values()])
     barred = np.unpackbits(~bits, axis=1, count=logits.shape[1], bitorder="little").view(bool)
     for tokens, (row, mask) in zip(barred, masks.items(), strict=True):
-        tokens[list(chunks[row].sampling.stop_token_ids)] = not mask.complete
+        tokens[np.asarray(chunks[row].rules.stops)] = not mask.complete
     for row, where in zip(masks, upload(torch.from_numpy(barred), logits.device), strict=True):
         logits[row].masked_fill_(where, -torch.inf)
 
 
-def _restrict(logits: Tensor, chunks: Sequence[Chunk]) -> dict[int, RequestError]:
+def _restrict(
+    logits: Tensor, chunks: Sequence[Chunk], unknown: Tensor | None
+) -> dict[int, RequestError]:
     """Run plugins' processors, and then the rules that they cannot undo. Returns rows' errors."""
     processed = {row: chunk.processors for row, chunk in enumerate(chunks) if chunk.processors}
     errors: dict[int, RequestError] = {}
@@ -105,7 +115,9 @@ def _restrict(logits: Tensor, chunks: Sequence[Chunk]) -> dict[int, RequestError
             processors.apply(chunks[row].tokens[: chunks[row].end], logits[row])
         except RequestError as error:
             errors[row] = error
-    _bar_early_stops(logits, chunks)
+    if unknown is not None:
+        logits.index_fill_(1, unknown, -torch.inf)
+    changed = _ban(logits, chunks)
     constrain(logits, chunks)
     for row, processors in processed.items():
         try:
@@ -113,6 +125,14 @@ def _restrict(logits: Tensor, chunks: Sequence[Chunk]) -> dict[int, RequestError
         except RequestError as error:
             errors.setdefault(row, error)
             logits[row] = 0  # The sampling kernel must not see it.
+    for row in changed:
+        rules = chunks[row].rules
+        # Reading a row waits for a GPU. `min_tokens` alone is known to leave a token.
+        if (rules.allowed or rules.bad_endings or chunks[row].mask) and logits[
+            row
+        ].max().isneginf():
+            errors[row] = RequestError(NOTHING_LEFT)
+            logits[row] = 0
     return errors
 
 
@@ -123,21 +143,32 @@ def _settings(chunk: Chunk) -> Sampling:
     return Sampling(p.temperature, p.min_p, p.top_k, p.top_p, draw(chunk.seed, chunk.end))
 
 
-def sample(ops: HostOps, logits: Tensor, chunks: Sequence[Chunk]) -> tuple[Tensor, Pending]:
-    """Pick the token that follows each chunk, on the device. It overwrites `logits`."""
+def sample(
+    ops: HostOps, logits: Tensor, chunks: Sequence[Chunk], unknown: Tensor | None = None
+) -> tuple[Tensor, Pending]:
+    """Pick the token that follows each chunk, on the device. It overwrites `logits`.
+
+    `unknown` are the ids that the tokenizer lacks.
+    """
     wanted = any(chunk.sampling.logprobs is not None for chunk in chunks)
-    logprobs = ops.log_softmax(logits) if wanted else None
+    raw = ops.log_softmax(logits) if wanted else None
     _adjust(logits, chunks)
-    errors = _restrict(logits, chunks)
-    picked = ops.sample(logits, [_settings(chunk) for chunk in chunks])
+    errors = _restrict(logits, chunks, unknown)
+    settings = [_settings(chunk) for chunk in chunks]
+    picked = ops.sample(logits, settings)
     tokens = download(picked)
 
     def collect() -> list[ChunkResult]:
         results = []
         for index, token in enumerate(tokens()):
-            results.append(ChunkResult(token, error=errors.get(index)))
-            if logprobs is not None and (count := chunks[index].sampling.logprobs) is not None:
-                results[-1].logprobs = token_logprobs(logprobs[index], token, count)
+            results.append(result := ChunkResult(token, error=errors.get(index)))
+            asked = chunks[index].sampling
+            if raw is None or asked.logprobs is None or result.error:
+                continue
+            row = raw[index]
+            if asked.logprobs_mode == "processed_logprobs":
+                row = processed_logprobs(ops, logits[index], settings[index], token)
+            result.logprobs = token_logprobs(row, token, asked.logprobs)
         return results
 
     return picked, collect

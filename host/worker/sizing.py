@@ -26,6 +26,8 @@ class Memory(NamedTuple):
 
     device: torch.device
     local_ranks: int
+    utilization: float | None = None
+    """The share of a GPU's memory that this rank may fill."""
 
     @property
     def sharers(self) -> int:
@@ -35,12 +37,19 @@ class Memory(NamedTuple):
         if self.device == CPU:
             return machine.free_memory()
         free, total = torch.cuda.mem_get_info(self.device)
-        return max(free - int(GPU_MARGIN * total), 0)
+        free -= int(GPU_MARGIN * total)
+        if self.utilization:
+            free = min(
+                free, int(self.utilization * total) - torch.cuda.memory_reserved(self.device)
+            )
+        return max(free, 0)
 
     def require(self, what: str, size: int) -> None:
         """`size` is one rank's."""
         if (size := size * self.sharers) > (free := self.free()):
             where = "" if self.device == CPU else f" on {self.device}"
+            if where and self.utilization:
+                where += f" within --gpu-memory-utilization {self.utilization:g}"
             raise ConfigError(
                 f"{what} needs {size / GIB:.1f} GiB, and {free / GIB:.1f} GiB are free{where}"
             )

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from hookspecs import RequestError, SamplingParams, TokenLogprobs
 from host.worker.logits import Processors
+from host.worker.rules import Rules
 
 
 class Mask(Struct, frozen=True):
@@ -27,6 +28,7 @@ class Chunk(Struct, frozen=True):
     """A table for each cache group."""
     prompt_length: int
     sampling: SamplingParams
+    rules: Rules
     seed: int
     score: range
     """The positions whose logits give the logprob of the prompt's next token."""

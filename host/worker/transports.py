@@ -35,6 +35,11 @@ def describe_failure(future: Future[None]) -> str | None:
 
 
 def start_transfer(transports: Mapping[str, KVTransport], order: Transfer) -> Future[None]:
+    if order.owner not in transports:
+        missing: Future[None] = Future()
+        problem = f"its connector gave a ticket to {order.kind}, but it has no host_kv_transport"
+        missing.set_exception(RuntimeError(problem))
+        return missing
     try:
         future: Future[None] = getattr(transports[order.owner], order.kind)(
             order.lease, order.ticket

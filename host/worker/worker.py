@@ -1,5 +1,6 @@
 """One rank's worker. It starts its device, plugins, weights and caches, in that order."""
 
+import logging
 import math
 import zlib
 from collections.abc import Callable
@@ -20,10 +21,10 @@ from hookspecs import (
     LogitsProcessor,
     TableSpec,
 )
+from hookspecs.model_files import read_json
 from hookspecs.models import ModelConfig
 from hookspecs.ops import BLOCK_TOKENS
 from host.common import machine
-from host.common.model_files import read_json
 from host.ops import select_device, select_ops
 from host.ops.device import CPU, synchronize
 from host.ops.memory import lazy_zeros
@@ -33,12 +34,14 @@ from host.worker import orders, sizing
 from host.worker.calls import Calls
 from host.worker.captured import CapturedDecodes
 from host.worker.family import find_family
-from host.worker.group import join_group
+from host.worker.group import barrier, join_group
 from host.worker.loading import load_model
 from host.worker.profiling import profile_step
 from host.worker.runner import Runner
 from host.worker.transports import open_transports
 from host.worker.weights import require_tied
+
+logger = logging.getLogger(__name__)
 
 
 class WorkerContext(PluginContext):
@@ -65,14 +68,14 @@ class Worker:
         self._contexts = {
             name: WorkerContext(name, services, place, self._calls) for name in self._plugins.names
         }
+        for name in self._contexts:
+            self._call(name, "host_worker_prepare")
         raw = read_json(folder / "config.json")
         ask = partial(self._call, hook="host_model_family", raw_config=raw)
         self.family = family = find_family(raw, self._plugins, ask)
         _require_fit(config, family.config)
         self._require_checkpoint(config)
 
-        for name in self._contexts:
-            self._call(name, "host_worker_prepare")
         threads = config.threads or max(machine.usable_cores() // place.local_ranks, 1)
         device = select_device(config.device, config.ops, place.local_rank, place.local_ranks)
         ops = select_ops(config.ops, threads, device)
@@ -82,6 +85,7 @@ class Worker:
             destroy = partial(self._call, name, "host_worker_destroy")
             self._call(name, "host_worker_init")
             context.defer(destroy)
+        barrier(ranks)  # Bad weights must not stop a slower rank halfway through its plugins.
 
         compared = bool(self._plugins.having("host_kv_connector"))
         model_config, dtype, model, self._weights = load_model(
@@ -96,7 +100,10 @@ class Worker:
         length = config.max_model_len or model_config.max_position_embeddings
         if device != CPU:
             profile_step(ops, model, config, length)
-        groups, memory = model.state_groups, sizing.Memory(device, place.local_ranks)
+        elif config.gpu_memory_utilization and not place.rank:
+            logger.warning("--gpu-memory-utilization has no effect on a CPU; use --kv-cache-tokens")
+        groups = model.state_groups
+        memory = sizing.Memory(device, place.local_ranks, config.gpu_memory_utilization)
         tokens = self._least(sizing.cache_tokens(config, groups, memory))
         states = self._least(sizing.recurrent_states(config, groups, memory, tokens))
         length = min(length, tokens)
@@ -124,7 +131,7 @@ class Worker:
         )
 
         self.vocab_size = model_config.vocab_size
-        self.backend = ops.name
+        self.backend, self.progress = ops.name, ops.progress
         self.config = msgspec.structs.replace(
             config,
             dtype=str(dtype).removeprefix("torch."),

@@ -167,9 +167,9 @@ def test_nulls_neutral_values_and_unknown_fields_are_accepted(server):
 
 
 def test_fields_that_contradict_a_constraint_are_refused(server):
-    for field, value in ("min_tokens", 1), ("response_format", {"type": "json_object"}):
-        body = {"prompt": "a", "guided_regex": "a+", field: value}
-        assert server.http.post("/v1/completions", json=body).json()["error"]["param"] == field
+    body = {"prompt": "a", "guided_regex": "a+", "response_format": {"type": "json_object"}}
+    error = server.http.post("/v1/completions", json=body).json()["error"]
+    assert error["param"] == "response_format"
 
 
 def test_what_is_too_large_to_copy_or_to_tokenize_is_refused(server):

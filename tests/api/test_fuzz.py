@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from schemathesis import GenerationMode
 
 from hookspecs.testing import wait_until
-from host.frontend.generation import UNSENT_DELTAS
+from host.frontend.backlog import QUEUED_DELTAS
 from support import events
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 20))
@@ -113,7 +113,7 @@ def test_invalid_requests_cause_no_fault(server, schema):
 
 def test_a_streamed_response_does_not_call_the_clients_mistake_the_servers(server):
     [letter] = server.http.post("/tokenize", json={"prompt": "b"}).json()["tokens"]
-    regex = f"a{{{UNSENT_DELTAS + 9}}}b"  # It cannot reach the b before the stream begins.
+    regex = f"a{{{QUEUED_DELTAS + 9}}}b"  # It cannot reach the b before the stream begins.
     body = {"input": "a", "guided_regex": regex, "stop_token_ids": [letter], "stream": True}
     [error] = stream_errors(server.http.post("/v1/responses", json=body))
     assert error["code"] == "invalid_prompt"

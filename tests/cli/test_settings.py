@@ -58,12 +58,15 @@ def test_every_option_of_the_host_is_described():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--max-num-seqs 0", "--max-num-seqs 0: Expected `int` >= 1"),
+        ("--max-num-seqs 0", "--max-num-seqs 0: expected a whole number that is at least 1$"),
         ("--dtype int4", "--dtype 'int4'.*bfloat16"),
         ("--metrics-prefix a-b", "--metrics-prefix"),
         ("--api-key=", "--api-key"),
-        ("--share 0.5", "unknown argument --share"),
-        ("--plugins all_types --share nan", "all_types: --share nan: Expected a finite number"),
+        ("--share 0.5", "--share; it is a flag of plugin all_types, so add"),
+        (
+            "--plugins all_types --share nan",
+            "all_types: --share nan: expected a finite number, or auto",
+        ),
         ("--plugins all_types --share auto --no-loud", "all_types: --share auto needs --loud"),
         ("--max-num-seqs 9 --max-num-batched-tokens 8", "9 exceeds --max-num-batched-tokens 8"),
         ("--max-model-len 99 --kv-cache-tokens 64", "99 exceeds --kv-cache-tokens 64"),
@@ -107,7 +110,7 @@ def test_a_file_may_list_its_plugins(tmp_path, value):
     [
         ("prot = 1", r"unknown key 'prot'; did you mean port\?"),
         ("port = ", "host.toml: Invalid value"),
-        ('port = "80"', "--port '80': Expected `int`"),
+        ('port = "80"', "--port '80': this is text; write 80 without quotes"),
         ("max-num-seqs = 1\nmax_num_seqs = 2", "given twice"),
         ('plugins = ["all_types"]\nshare = 0.1', r"share belongs in \[plugins.all_types\]"),
         ("[plugins.all_type]", "did you mean all_types"),

@@ -48,7 +48,7 @@ def tokenizer(tiny_checkpoint):
 
 @pytest.fixture(scope="module")
 def start(tokenizer):
-    compiled = cache(Grammars(tokenizer.vocabulary(259)).start)
+    compiled = cache(Grammars(tokenizer.vocabulary()).start)
     return lambda **fields: copy(compiled(to_lark(StructuredOutputs(**fields))))
 
 

@@ -19,9 +19,11 @@ from host.engine.structured.constraints import Grammars
 from host.engine.structured.grammar import to_lark
 from host.frontend.conversation import Chat
 from host.frontend.detokenizer import Detokenizer
+from host.frontend.prompts import Prompts
 from host.frontend.reply_parser import Markup, ReplyParser, Thought
 from host.frontend.template import ChatTemplate
 from host.frontend.tokenizer import Tokenizer
+from host.runtime.validate import Validator
 from support.reasoner import CITY, TOOLS, VOCAB_SIZE, build_reasoner, call
 
 THINKER = Markup(Thought("<think>", "</think>", "\n\n"), {"weather": CITY, "time": {}})
@@ -128,8 +130,8 @@ def models(tiny_checkpoint, tmp_path_factory):
         return SimpleNamespace(
             tokenizer=tokenizer,
             template=ChatTemplate(tokenizer),
-            encode_prompt=tokenizer.encode,
-            start=cache(Grammars(tokenizer.vocabulary(VOCAB_SIZE)).start),
+            prompts=Prompts(tokenizer, Validator(VOCAB_SIZE, 2**20), wrapped=False),
+            start=cache(Grammars(tokenizer.vocabulary(), VOCAB_SIZE).start),
         )
 
     reasoner = build_reasoner(tiny_checkpoint, tmp_path_factory.mktemp("reasoner"))
@@ -259,8 +261,8 @@ def test_a_reply_that_the_client_began_goes_on_where_it_was(models):
 
     assert read(prompt("<think>a").markup, "b</think>c") == [("reasoning", "b"), ("content", "c")]
     assert read(prompt("a").markup, "<think>b") == [("content", "<think>b")]
-    with pytest.raises(RequestError, match="cannot continue"):
-        prompt("{", StructuredOutputs(json_object=True))
+    digits = StructuredOutputs(regex="[0-9]+")
+    assert prompt("It is ", digits).constraint == digits
 
 
 def test_a_forced_call_s_marker_is_no_content_and_a_bad_tool_is_named(models):

@@ -7,9 +7,10 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from hookspecs import RequestError
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from host.engine.structured.constraints import Grammars
-from host.frontend.detokenizer import Detokenizer, StopStrings
+from host.frontend.detokenizer import Detokenizer
+from host.frontend.stops import StopStrings
 from host.frontend.template import ChatTemplate
 from host.frontend.tokenizer import Tokenizer
 from support import REAL_MODEL
@@ -22,7 +23,7 @@ def tokenizer():
 
 def stream(tokenizer, tokens, stops=(), skip=False):
     text = Detokenizer(tokenizer, tokenizer.special_ids if skip else set())
-    stopper, pieces = StopStrings(stops), []
+    stopper, pieces = StopStrings(tokenizer.stop_patterns(tuple(stops))), []
     for token in tokens:
         pieces.append(stopper.push(text.push(token)))
         if stopper.found:
@@ -72,7 +73,7 @@ def test_a_sentencepiece_vocabulary_keeps_spaces_and_joins_bytes(tmp_path):
     tokens = tokenizer.encode("ab 你 a")
     assert "".join(stream(tokenizer, tokens)) == " ab 你 a"
     assert tokenizer.token_text(tokens[3]) == "bytes:\\xe4"
-    cursor = Grammars(tokenizer.vocabulary(0)).start('start: " ab 你 a"')
+    cursor = Grammars(tokenizer.vocabulary()).start('start: " ab 你 a"')
     assert [cursor.take(token, is_stop=False) for token in tokens][-2:] == [False, True]
     with pytest.raises(RequestError, match="no chat template"):
         ChatTemplate(tokenizer).render([{"role": "user", "content": "a"}], [], {})

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from hookspecs import ConfigError
 from hookspecs.testing.tiny import FAMILIES
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from support import REAL_MODEL, Engine, random_prompt
 from support.oracle import forward, load, new_caches, reference
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from support import REAL_MODEL, Engine, random_prompt, request
 
 SAMPLING = [

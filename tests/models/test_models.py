@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from hookspecs import ConfigError
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from support import REAL_MODEL, Engine, random_prompt
 from support.oracle import edit_config, reference, worst_error
 

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hookspecs import Config
+from hookspecs.model_files import read_json
 from hookspecs.ops import PagedBatch
 from hookspecs.testing import FakeWorker
-from host.common.model_files import read_json
 from host.models.parallel import Ranks
 from host.ops import select_ops
 from host.plugins.claims import claims_of, with_claimants

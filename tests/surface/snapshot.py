@@ -151,13 +151,35 @@ def _metrics(folder: Path) -> Iterator[str]:
         yield f"{kind} {ast.literal_eval(call.args[0])}{'_total' * (kind == 'counter')}{shown}"
 
 
+def _widens(old: str, new: str) -> bool:
+    """Whether `new` is the same function, with the same parameters and more optional ones."""
+    if "def " not in old or old.partition("(")[0] != new.partition("(")[0]:
+        return False
+    before, after = (
+        ast.parse(f"def f({line.partition('(')[2]}: ...").body[0] for line in (old, new)
+    )
+    was, now = _parameters(before.args), _parameters(after.args)
+    same_result = old.partition(" -> ")[2] == new.partition(" -> ")[2]
+    return same_result and was <= now and all(default for *_, default in now - was)
+
+
+def _parameters(args: ast.arguments) -> set[tuple[object, ...]]:
+    """Each one's name, its position, whether a keyword can give it, and its default."""
+    ordered = [*args.posonlyargs, *args.args]
+    defaults = [None] * (len(ordered) - len(args.defaults)) + args.defaults + args.kw_defaults
+    return {
+        (one.arg, at if one in ordered else None, one in args.posonlyargs, d and ast.unparse(d))
+        for at, (one, d) in enumerate(zip([*ordered, *args.kwonlyargs], defaults, strict=True))
+    } | {(star, "any") for star, one in {"*": args.vararg, "**": args.kwarg}.items() if one}
+
+
 def judge(recorded: str, current: str) -> str | None:
     """What is wrong, if anything."""
     old, new = set(recorded.splitlines()), set(current.splitlines())
     lines = [f"- {line}" for line in sorted(old - new)] + [
         f"+ {line}" for line in sorted(new - old)
     ]
-    if old - new:
+    if any(not any(_widens(line, other) for other in new - old) for line in old - new):
         advice = (
             "This is a BREAKING change: something public was removed or changed. Keep the old "
             "form, or run `make surface` and, for hookspecs, raise API_VERSION's major number."

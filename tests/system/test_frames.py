@@ -175,7 +175,7 @@ async def call_after(frames):
         with context.socket(zmq.PAIR) as engine:
             engine.linger = 0
             engine.bind(f"ipc://{folder}/{messages.ENGINE_SOCKET}")
-            with closing(EngineClient(process, vocabulary=None)) as client:
+            with closing(EngineClient(process)) as client:
                 client._tickets = itertools.count(BYSTANDER)
                 call = asyncio.create_task(client.call("any"))
                 async with asyncio.timeout(PATIENCE_MS / 1000):

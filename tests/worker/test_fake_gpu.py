@@ -105,7 +105,7 @@ def test_penalties_and_a_restored_state_stay_on_the_device(gpu):
 
 def test_each_step_of_a_constrained_reply_has_its_own_mask(gpu, tiny_checkpoint):
     engine, tokenizer = llama(), Tokenizer(tiny_checkpoint())
-    cursor = Grammars(tokenizer.vocabulary(engine.worker.vocab_size)).start('start: "abc"')
+    cursor = Grammars(tokenizer.vocabulary(), engine.worker.vocab_size).start('start: "abc"')
     engine.core.add(0, request([4], max_tokens=9), cursor)
     [outputs] = engine.finish([0])
     assert [output.token_ids[0] for output in outputs] == tokenizer.encode("abc")

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from hookspecs import ConfigError
 from hookspecs.testing import Server
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from host.models.parallel import Ranks
 from support import REAL_MODEL, Engine, random_prompt
 from support.namespaces import two_machines

@@ -5,6 +5,7 @@ import torch
 
 from hookspecs import SamplingParams
 from host.ops import select_ops
+from host.worker.rules import Rules
 from host.worker.sampler import draw, sample
 from host.worker.step import Chunk
 
@@ -13,7 +14,9 @@ def step(logits, prompt=(), generated=(), **sampling):
     """The result, and the logits that it was picked from."""
     tokens, rows = [*prompt, *generated], torch.tensor([logits])
     params = SamplingParams(temperature=0, **sampling)
-    chunk = Chunk(tokens, 0, len(tokens), [], len(prompt), params, 0, range(0), True)
+    chunk = Chunk(
+        tokens, 0, len(tokens), [], len(prompt), params, Rules.of(params), 0, range(0), True
+    )
     [result] = sample(select_ops("native", 2), rows, [chunk])[1]()
     return result, rows[0].tolist()
 

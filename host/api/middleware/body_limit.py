@@ -1,7 +1,11 @@
-"""`--max-body-mb`."""
+"""`--max-body-mb`, and the time that a body may take."""
+
+import asyncio
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from host.api import listener
 
 
 class LimitBody:
@@ -16,10 +20,18 @@ class LimitBody:
             return await self._app(scope, receive, send)
         declared, seen = int(dict(scope["headers"]).get(b"content-length", 0)), 0
 
+        arriving = True
+
         async def count() -> Message:
-            nonlocal seen
+            nonlocal seen, arriving
             self._require_within(declared)
-            message = await receive()
+            try:
+                async with asyncio.timeout(listener.STALL_SECONDS if arriving else None):
+                    message = await receive()
+            except TimeoutError:
+                problem = f"no more of the body arrived for {listener.STALL_SECONDS} s"
+                raise HTTPException(408, problem, {"Connection": "close"}) from None
+            arriving = message.get("more_body", False)
             seen += len(message.get("body", b""))
             self._require_within(seen)
             return message

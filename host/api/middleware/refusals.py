@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hookspecs import RequestError
 from host.api.middleware.trace import trace_of
 from host.frontend.context import Listener
 from host.plugins.errors import FAULTS
@@ -19,10 +20,12 @@ class ReportRefusals:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch(message: Message) -> None:
-            if message.get("status", 0) >= 400 and (body := trace_of(scope).body) is not None:
+            status, trace = message.get("status", 0), trace_of(scope)
+            if status >= 400 and (body := trace.body) is not None:
+                error = trace.error or RequestError("a plugin gave this status", None, status)
                 for plugin, listener in self._listeners:
                     try:
-                        listener(body)
+                        listener(body, error)
                     except FAULTS:
                         logger.exception("Plugin %s failed in on_refusal", plugin)
             await send(message)

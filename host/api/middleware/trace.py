@@ -10,11 +10,15 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hookspecs import Metrics, RequestError
+from host.common.validation import QuotingError
+
 logger = logging.getLogger(__name__)
 
 SCOPE_KEY = "hookhost.trace"
 HEADER = b"x-request-id"
 USABLE_ID = re.compile(rb"[!-~]{1,200}")
+LONGEST_REASON = 300
 POLLED = {"/health", "/metrics"}
 
 
@@ -27,6 +31,8 @@ class Trace:
     """It is logged, so it must never hold a client's text."""
     body: dict[str, Any] | None = None
     """Its JSON, once a route has read it."""
+    error: RequestError | None = None
+    """What the client was told, if the host made the error."""
 
 
 def trace_of(scope: Scope) -> Trace:
@@ -35,8 +41,9 @@ def trace_of(scope: Scope) -> Trace:
 
 
 class TraceRequests:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
+        self._errors = metrics.counter("request_errors", "HTTP requests that failed.", ["status"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -61,7 +68,10 @@ class TraceRequests:
         try:
             return await self._app(scope, receive, stamp)
         finally:
-            if scope["path"] not in POLLED:
+            status = trace.error.status if trace.error else trace.status
+            if scope["path"] not in POLLED or 400 <= status < 500:
+                if status >= 400:
+                    self._errors.labels(str(status)).inc()
                 _log(scope, trace, time.monotonic() - began)
 
 
@@ -69,4 +79,9 @@ def _log(scope: Scope, trace: Trace, seconds: float) -> None:
     route = f"{scope['method']} {quote(scope['path'][:200], errors='replace')}"
     outcome = trace.status if trace.finished else "aborted"
     notes = "".join(f", {note}" for note in trace.notes)
+    if client := scope.get("client"):
+        notes += f", from {quote(client[0][:64], safe=':', errors='replace')}"
+    if error := trace.error:
+        reason = str(error).partition(":")[0] if isinstance(error, QuotingError) else str(error)
+        notes += f": {reason[:LONGEST_REASON]!r}"
     logger.info("Request %s: %s %s in %.3f s%s", trace.id, route, outcome, seconds, notes)

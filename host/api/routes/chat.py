@@ -6,15 +6,16 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from hookspecs.validation import openapi_body
+from hookspecs.validation import openapi_body, openapi_reply
 from host.api.body import read_body
 from host.api.choices import Choices
+from host.api.schemas import ChatChunk, ChatCompletion
 from host.frontend.bodies import new_id
 from host.frontend.chat import ChatBody, prepare_chat
+from host.frontend.choice import Delta
 from host.frontend.conversation import Chat
 from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
-from host.frontend.generation import Delta
 
 
 class ChatChoices(Choices):
@@ -71,7 +72,9 @@ def chat_routes(frontend: Frontend) -> APIRouter:
         body, request, markup = prepare_chat(frontend, "chatcmpl-", fields)
         return ChatChoices(frontend, body, [request], [markup]).reply()
 
-    @router.post("/v1/chat/completions", openapi_extra=openapi_body(Chat, ChatBody))
+    schema = openapi_body(Chat, ChatBody) | openapi_reply(ChatCompletion, ChatChunk)
+
+    @router.post("/v1/chat/completions", openapi_extra=schema)
     async def chat_completions(request: Request) -> Response:
         return await read_body(frontend, request, prepare)
 

@@ -7,14 +7,15 @@ from fastapi import APIRouter, Request, Response
 
 from hookspecs import GenerateRequest, RequestError, TokenLogprobs
 from hookspecs.generate import TokenId
-from hookspecs.validation import openapi_body
+from hookspecs.validation import openapi_body, openapi_reply
 from host.api.body import read_body
 from host.api.choices import Choices
+from host.api.schemas import Completion
 from host.frontend.bodies import GenerationBody, new_id
+from host.frontend.choice import Delta
 from host.frontend.detokenizer import Detokenizer
 from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
-from host.frontend.generation import Delta
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 4096
@@ -101,17 +102,24 @@ def completion_routes(frontend: Frontend) -> APIRouter:
         changes: dict[str, Any] = {"structured_outputs": body.constraint()}
         if body.echo and body.logprobs is not None:
             changes["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
-        usual_limit = None if changes["structured_outputs"] else DEFAULT_MAX_TOKENS
-        requests = []
-        for prompt in prompts:
-            if isinstance(prompt, str):
-                prompt = frontend.encode_prompt(prompt, body.add_special_tokens)
-            requests.append(
-                body.to_request(frontend, request_id, prompt, extensions, usual_limit, **changes)
-            )
+        usual_limit = (
+            None if changes["structured_outputs"] or fields.unlimited else DEFAULT_MAX_TOKENS
+        )
+        keep = frontend.prompts.to_keep(
+            body.truncate_prompt_tokens, usual_limit if body.limit is None else body.limit
+        )
+        encoded = frontend.prompts.encode(prompts, body.add_special_tokens, keep, fields.abandoned)
+        requests = [
+            body.to_request(frontend, request_id, tokens, extensions, usual_limit, **changes)
+            for tokens in encoded
+        ]
+        # A prompt that may have been truncated is echoed from its tokens.
+        prompts = [e if len(e) == keep else p for p, e in zip(prompts, encoded, strict=True)]
         return CompletionChoices(frontend, body, prompts, requests).reply()
 
-    @router.post("/v1/completions", openapi_extra=openapi_body(CompletionBody))
+    schema = openapi_body(CompletionBody) | openapi_reply(Completion, Completion)
+
+    @router.post("/v1/completions", openapi_extra=schema)
     async def completions(request: Request) -> Response:
         return await read_body(frontend, request, prepare)
 

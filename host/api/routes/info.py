@@ -5,8 +5,10 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Response
 
+from hookspecs.validation import openapi_reply
 from host.api.body import require_model
 from host.api.errors import json_response
+from host.api.schemas import Model, Models
 from host.frontend.frontend import Frontend
 
 
@@ -20,11 +22,11 @@ def info_routes(frontend: Frontend) -> APIRouter:
         "max_model_len": frontend.config.max_model_len,
     }
 
-    @router.get("/v1/models")
+    @router.get("/v1/models", openapi_extra=openapi_reply(Models))
     async def models() -> Response:
         return json_response({"object": "list", "data": [model]})
 
-    @router.get("/v1/models/{name:path}")
+    @router.get("/v1/models/{name:path}", openapi_extra=openapi_reply(Model))
     async def one_model(name: str) -> Response:
         require_model(name, frontend.model_name)
         return json_response(model)

@@ -1,18 +1,21 @@
-"""`POST /tokenize` and `POST /detokenize`."""
+"""`POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`."""
+
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from hookspecs import RequestError
 from hookspecs.generate import TokenId
-from hookspecs.validation import openapi_body
+from hookspecs.validation import openapi_body, openapi_reply
 from host.api.body import read_body
 from host.api.errors import json_response
+from host.api.schemas import Detokenized, Tokenized, TokenizerInfo
 from host.frontend.conversation import Chat
 from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
 
-MAX_CHARACTERS = 2**22
+MAX_CHARACTERS, MAX_TOKENS = 2**22, 2**20
 
 
 class TokenizeBody(Struct, frozen=True):
@@ -23,7 +26,7 @@ class TokenizeBody(Struct, frozen=True):
 
 
 class DetokenizeBody(Struct, frozen=True):
-    tokens: list[TokenId]
+    tokens: Annotated[list[TokenId], Meta(max_length=MAX_TOKENS)]
 
 
 class Options(Struct, frozen=True):
@@ -60,12 +63,31 @@ def token_routes(frontend: Frontend) -> APIRouter:
         frontend.validator.require_tokens("tokens", tokens)
         return json_response({"prompt": tokenizer.decode(tokens)})
 
-    @router.post("/tokenize", openapi_extra=openapi_body(TokenizeBody, Options))
+    @router.post(
+        "/tokenize", openapi_extra=openapi_body(TokenizeBody, Options) | openapi_reply(Tokenized)
+    )
     async def tokenize(request: Request) -> Response:
         return await read_body(frontend, request, encode)
 
-    @router.post("/detokenize", openapi_extra=openapi_body(DetokenizeBody))
+    @router.post(
+        "/detokenize", openapi_extra=openapi_body(DetokenizeBody) | openapi_reply(Detokenized)
+    )
     async def detokenize(request: Request) -> Response:
         return await read_body(frontend, request, decode)
+
+    @router.get("/tokenizer_info", openapi_extra=openapi_reply(TokenizerInfo))
+    async def tokenizer_info() -> Response:
+        pretrained = tokenizer.pretrained
+        return json_response(
+            TokenizerInfo(
+                tokenizer_class=type(pretrained).__name__,
+                model_max_length=frontend.validator.max_model_len,
+                chat_template=pretrained.chat_template,
+                bos_token=pretrained.bos_token,
+                eos_token=pretrained.eos_token,
+                pad_token=pretrained.pad_token,
+                unk_token=pretrained.unk_token,
+            )
+        )
 
     return router

@@ -1,11 +1,12 @@
 """Matches a reply against its grammar, and gives the mask of allowed next tokens."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer
 
 from hookspecs import RequestError
-from host.engine.structured import compile_check
+from host.engine.structured import trial
 from host.engine.structured.grammar import FIELD, refusal
 from host.engine.structured.vocabulary import Vocabulary
 from host.worker.step import Mask
@@ -47,25 +48,31 @@ class Cursor:
 class Grammars:
     """Compiles grammars for one vocabulary. Any thread may call it."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, model_size: int = 0) -> None:
+        """It holds the GIL for up to seconds, so it belongs in the start-up."""
+        self._added_tokens, self._end_token = vocabulary.added_tokens, vocabulary.end_token
+        self._tokenizer: LLTokenizer | str
+        try:
+            size = max(vocabulary.size, model_size)
+            self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, self._end_token)
+        except ValueError as error:
+            self._tokenizer = f"llguidance cannot read this model's tokenizer: {error}"
 
-    def start(self, lark: str) -> Cursor:
-        words, fixed = self._vocabulary, lark.replace("\\", "")
+    def start(
+        self, lark: str, seconds: float = 10, abandoned: Callable[[], bool] = lambda: False
+    ) -> Cursor:
+        """It raises `TimeoutError` if the trial takes more than `seconds`."""
+        if isinstance(self._tokenizer, str):
+            raise refusal(self._tokenizer)
+        try:
+            lark = trial.run(lark, seconds, abandoned)
+        except ValueError as error:
+            raise refusal(str(error)) from None
+        fixed = lark.replace("\\", "")
         # Fixed text gets its usual tokens, but llguidance would then refuse an added one.
-        forcing = not any(token in fixed for token in words.added_tokens)
+        forcing = not any(token in fixed for token in self._added_tokens)
         grammar = LLMatcher.grammar_from_lark(lark if forcing else lark + NO_FORCING)
-        if not compile_check.survives(grammar):
-            raise refusal("it is too deep, or takes too much time or memory to compile")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=compile_check.LIMITS)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=trial.LIMITS)
         if matcher.is_error():
             raise refusal(matcher.get_error(), lark)
-        return Cursor(matcher, _next_mask(matcher, words.end_token), words.end_token)
-
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        words = self._vocabulary
-        try:
-            return LLTokenizer(words.tokenizer_json, words.size, words.end_token)
-        except ValueError as error:
-            raise refusal(f"llguidance cannot read this model's tokenizer: {error}") from None
+        return Cursor(matcher, _next_mask(matcher, self._end_token), self._end_token)

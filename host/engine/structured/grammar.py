@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from hookspecs import RequestError, StructuredOutputs
 from hookspecs.validation import describe
 from host.engine.structured.schemas import adapt
+from host.engine.structured.trial import INCLUDE
 
 FIELD = "structured_outputs"
 MAX_GRAMMAR_BYTES = 2**20
@@ -18,6 +18,8 @@ MAX_GRAMMAR_BYTES = 2**20
 # Where any amount of white space is allowed, small models write it until their tokens run out.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 DETAILS = re.compile(r"<non-verbose/>|<backtrace>|\n +\d+ \| ")
+ONE_OF = re.compile("oneOf constraints are not supported.*")
+ONE_OF_ADVICE = "a value could match several options of a oneOf; write anyOf in its place"
 PLACE = re.compile(r"at (\d+)\(\d+\)")
 
 
@@ -31,10 +33,15 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 
 def to_lark(constraint: StructuredOutputs) -> str:
     try:
+        if constraint.grammar is not None:
+            _require_short(constraint.grammar)
+            return INCLUDE + literal(constraint.grammar)
         lark = _lark(constraint)
     except RequestError:
         raise
-    except Exception as error:  # The converter of GBNF raises bare Exceptions.
+    except msgspec.DecodeError as error:
+        raise refusal(f"the schema is not a JSON object: {error}") from None
+    except (ValueError, TypeError, RecursionError) as error:
         raise refusal(describe(error)) from None
     _require_short(lark)
     return lark
@@ -42,7 +49,7 @@ def to_lark(constraint: StructuredOutputs) -> str:
 
 def refusal(reason: str, lark: str = "") -> RequestError:
     """The reason alone. llguidance appends details, such as the whole grammar."""
-    reason = " ".join(DETAILS.split(reason)[0].split())
+    reason = ONE_OF.sub(ONE_OF_ADVICE, " ".join(DETAILS.split(reason)[0].split()))
     if place := PLACE.match(reason):  # A comment above a rule says whose it is.
         above = "".join(lark.split("\n")[: int(place[1]) - 1][-1:])
         reason = above[3:] + reason[place.end() :] if above.startswith("// ") else reason
@@ -52,9 +59,6 @@ def refusal(reason: str, lark: str = "") -> RequestError:
 
 
 def _lark(constraint: StructuredOutputs) -> str:
-    if constraint.grammar is not None:
-        _require_short(constraint.grammar)
-        return any_to_lark(constraint.grammar)
     if constraint.regex is not None:
         return f"start: /{regex_to_lark(constraint.regex or '()', 'dw')}/"
     if constraint.choice is not None:

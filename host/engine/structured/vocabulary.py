@@ -1,11 +1,11 @@
-"""The tokenizer, as the API process sends it to the engine before the first constraint."""
+"""The tokenizer, as the API process sends it to the engine at start-up."""
 
 from msgspec import Struct
 
 
-class Vocabulary(Struct, frozen=True, tag=True, array_like=True):
+class Vocabulary(Struct, frozen=True, array_like=True):
     tokenizer_json: str
     size: int
-    """It covers the tokens of both the tokenizer and the model."""
+    """One more than the tokenizer's highest id. The model's vocabulary may be padded beyond it."""
     end_token: int
     added_tokens: list[str]

@@ -27,6 +27,7 @@ static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 // threads.c: runs task(work, 0) to task(work, count - 1) on the OpenMP pool.
 enum { MAX_THREADS = 1024 };
 int thread_count(void);
+unsigned long jobs_done(void);  // Calls of `for_each_task` so far. Any thread may ask.
 void for_each_task(int count, void (*task)(const void *work, int index), const void *work);
 void with_team(void (*lead)(void *argument), void *argument);  // Keeps the threads at hand meanwhile.
 void *scratch(size_t bytes);  // It lasts until this thread's next call. NULL if out of memory.

@@ -113,6 +113,8 @@ static PyObject *py_probe_products(PyObject *self, PyObject *args) {
     return PyFloat_FromDouble(operations);
 }
 
+static PyObject *py_jobs_done(PyObject *self, PyObject *unused) { return PyLong_FromUnsignedLong(jobs_done()); }
+
 static PyObject *py_variants(PyObject *self, PyObject *unused) {
 #if defined(__x86_64__)
     // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
@@ -137,6 +139,7 @@ static PyMethodDef methods[] = {
     {"set_threads", py_set_threads, METH_VARARGS, "set_threads(count), for calls from this thread"},
     {"probe_reads", py_probe_reads, METH_VARARGS, "probe_reads(memory): the bytes read"},
     {"probe_products", py_probe_products, METH_VARARGS, "probe_products(steps, int8): the operations done"},
+    {"jobs_done", py_jobs_done, METH_NOARGS, "jobs_done(): a count that rises while kernels run"},
     {"variants", py_variants, METH_NOARGS, "variants(): the builds that this processor runs, best first"},
     {NULL},
 };

@@ -34,6 +34,9 @@ typedef struct {
 } Job;
 
 static _Thread_local Team *led;
+static atomic_ulong jobs;
+
+unsigned long jobs_done(void) { return jobs; }
 
 int thread_count(void) { return min(omp_get_max_threads(), MAX_THREADS); }
 
@@ -100,6 +103,7 @@ void for_each_task(int count, void (*task)(const void *work, int index), const v
     if (count > 1 && thread_count() > 1) with_team(share_out, &(Job){count, task, work});
     else
         for (int index = 0; index < count; index++) task(work, index);
+    atomic_fetch_add_explicit(&jobs, 1, memory_order_relaxed);
 }
 
 // Kept from call to call: fresh memory would cost a page fault every few rows.

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from hookspecs import ConfigError, Count
-from host.common.model_files import read_json
+from hookspecs.model_files import read_json
 
 KV_BYTES = 2
 WEIGHT_BYTES = {None: 2, "int8": 34 / 32}

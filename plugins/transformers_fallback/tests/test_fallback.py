@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from hookspecs import ConfigError
-from host.common.model_files import find_model
+from host.common.model_source import find_model
 from support import Engine, random_prompt
 from support.oracle import edit_config, reference, worst_error
 

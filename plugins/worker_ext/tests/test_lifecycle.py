@@ -98,7 +98,7 @@ def test_repeated_signals_and_faulty_destroys_skip_no_destroy(scene, tiny_checkp
         process.terminate()
     server.send_signal(signal.SIGINT)
     log = server.communicate(timeout=60)[1]
-    assert server.returncode == 0
+    assert server.returncode == 0, log
     begun = [*A_BEGINS, "DestroyRaises init", "DestroyHangs init", "B init", "A loaded 39"]
     ended = ["B destroy", "DestroyHangs destroy", "DestroyRaises destroy", "A destroy"]
     assert scene.journals() == [begun + ended] * scene.ranks
@@ -109,9 +109,9 @@ def test_repeated_signals_and_faulty_destroys_skip_no_destroy(scene, tiny_checkp
 
 def test_a_failed_init_undoes_those_that_returned(scene, tiny_checkpoint):
     server = scene.serve(tiny_checkpoint(), "A", "InitRaises")
-    line = server.communicate(timeout=120)[1].splitlines()[-1]
-    assert server.returncode == 1
-    assert line.endswith("InitRaises.init_worker_extension raised OSError: no such device")
+    log = server.communicate(timeout=120)[1]
+    assert server.returncode == 1, log
+    assert log.endswith("InitRaises.init_worker_extension raised OSError: no such device\n"), log
     *others, last = scene.journals()
     assert last == [*A_BEGINS, "A destroy"]
     assert all(journal[-1] == "A destroy" and journal.count("A destroy") == 1 for journal in others)
@@ -120,10 +120,11 @@ def test_a_failed_init_undoes_those_that_returned(scene, tiny_checkpoint):
 def test_weights_that_fail_to_load_undo_every_init(scene, tiny_checkpoint, tmp_path):
     broken = shutil.copytree(tiny_checkpoint(), tmp_path / "broken")
     (broken / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
-    server = scene.serve(broken, "B", "A")
-    [line] = server.communicate(timeout=120)[1].splitlines()
-    assert (server.returncode, "cannot read" in line) == (1, True)
-    life = [A_BEGINS[0], "B init", A_BEGINS[1], "A destroy", "B destroy"]
+    server = scene.serve(broken, "B", "Lags")
+    log = server.communicate(timeout=120)[1]
+    assert (server.returncode, len(log.splitlines()), "cannot read" in log) == (1, 1, True), log
+    life = ["Lags prepare, group False", "B init", "Lags init, model None"]
+    life += ["Lags destroy", "B destroy"]
     assert scene.journals() == [life] * scene.ranks
 
 

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from fastapi import APIRouter
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from hookspecs import EngineError, Export, Load, Options, Plugin, StepPlan, hookimpl
 
@@ -83,7 +83,7 @@ class Policy(Faulty):
                 return StepPlan(chunk_token_limit=view.token_budget / 2)
             case "biases":
                 for request in view.prefills:
-                    request.request.sampling.logit_bias[7] = 100
+                    force_setattr(request.request.sampling, "repetition_penalty", 0.01)
         return StepPlan()
 
     def observe(self, report):

@@ -6,6 +6,7 @@ from typing import Any
 from hookhost_engine_compat.duck import call_if_present, describe, is_a, settle
 from hookhost_engine_compat.inputs import engine_params, engine_prompt
 from hookhost_engine_compat.outputs import OutputReader
+from hookhost_engine_compat.reaper import Reaper
 from hookhost_engine_compat.supervisor import Supervisor
 from hookspecs import (
     BackendInfo,
@@ -28,7 +29,10 @@ class CompatBackend:
         self._keywords = keywords
 
     async def start(self, context: Context) -> BackendInfo:
+        reaper = Reaper()
+        context.defer(reaper.close)
         engine = await settle(self._build())
+        reaper.engine_started()
         self._supervisor = Supervisor(engine, context)
         await self._supervisor.start()
         if not callable(getattr(engine, "generate", None)):

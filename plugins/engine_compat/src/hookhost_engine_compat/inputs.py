@@ -9,7 +9,7 @@ import msgspec
 
 from hookspecs import GenerateRequest, RequestError, SamplingParams
 
-HOST_FIELDS = {"stop", "skip_special_tokens"}
+HOST_FIELDS = {"stop", "skip_special_tokens", "include_stop_str_in_output"}
 """These act on text, which the host makes."""
 
 ENGINE_FIELDS = {
@@ -59,7 +59,7 @@ def engine_params(request: GenerateRequest) -> Any:
 
 def _sampling_fields(sampling: SamplingParams) -> dict[str, Any]:
     fields = msgspec.structs.asdict(sampling)
-    for name in fields.keys() - ENGINE_FIELDS - HOST_FIELDS:
+    for name in sorted(fields.keys() - ENGINE_FIELDS - HOST_FIELDS):
         if fields[name] != getattr(DEFAULTS, name, None):
             raise RequestError(f"{name} needs the built-in engine", name)
     return {name: fields[name] for name in ENGINE_FIELDS} | {

@@ -13,11 +13,13 @@ KEYWORDS = ("session_id", "priority")
 
 SERVER_SETTINGS = {*Config.__struct_fields__} - {*EngineConfig.__struct_fields__}
 SERVER_SETTINGS |= {"generation_config"}
+SERVER_SETTINGS -= {"gpu_memory_utilization", "logprobs_mode"}
 """The host applies these itself, whatever the engine."""
 
 FORWARDED_SETTINGS = {
     "model",
     "dtype",
+    "gpu_memory_utilization",
     "load_format",
     "max_model_len",
     "max_num_seqs",

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class KVNixl(Plugin):
     """Prefill on one server and decode on another, over NIXL."""
 
-    requires_api = (1, 0)
+    requires_api = (1, 1)
     Options = NixlOptions
     options: NixlOptions
 

@@ -6,15 +6,16 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import msgspec
 from msgspec import msgpack
 
 from hookhost_kv_nixl import channel, wire
-from hookhost_kv_nixl.holds import Holds
+from hookhost_kv_nixl.holds import LONGEST_SECONDS, Holds
 from hookhost_kv_nixl.options import NixlOptions
 from hookhost_kv_nixl.params import FIELD, Params, Wish, read_params
+from hookhost_kv_nixl.readers import Readers
 from hookspecs import EngineContext, Export, Lease, Load, RequestView
 
 HEARTBEAT_SECONDS = 0.2
@@ -36,6 +37,7 @@ class Connector:
         self._secret = secrets.token_bytes()
         self._notifier = channel.Notifier()
         self._wishes: dict[RequestView, Wish] = {}  # From a request's arrival until `forget`.
+        self._readers = Readers()
         self._failures = engine.metrics.counter("nixl_num_failed_transfers", "Loads that failed.")
         endpoints = [msgpack.decode(one, type=wire.Endpoint) for one in handshakes if one]
         self._holds = Holds(
@@ -47,7 +49,9 @@ class Connector:
             threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def match(self, request: RequestView) -> int:
-        return len(request.request.prompt_token_ids) - 1 if self._wish(request).source else 0
+        if self._wish(request).source and self._readers.join(self._key(request)):
+            return len(request.request.prompt_token_ids) - 1
+        return 0
 
     def load(self, request: RequestView, lease: Lease) -> Load:
         source = self._wish(request).source
@@ -65,8 +69,11 @@ class Connector:
 
     def forget(self, request: RequestView, failure: str | None) -> None:
         self._failures.inc(failure is not None)
-        if (wish := self._wishes.pop(request, None)) and (source := wish.source):
-            self._notifier.send(source.peer, wire.Release(source.token, prompt_digest(request)))
+        if (wish := self._wishes.get(request)) and (source := wish.source):
+            release = wire.Release(source.token, prompt_digest(request))
+            for _ in range(self._readers.leave(self._key(request), failed=failure is not None)):
+                self._notifier.send(source.peer, release)
+        self._wishes.pop(request, None)
 
     def wants_export(self, request: RequestView) -> bool:
         return self._wish(request).export
@@ -87,7 +94,14 @@ class Connector:
             remote_request_id=token,
         )
         done = self._holds.add(token, prompt_digest(request), lease)
-        return Export(until=done, extensions={FIELD: msgspec.to_builtins(params)})
+        longest = max(LONGEST_SECONDS, self._options.nixl_lease_seconds) + 1
+        fields = {FIELD: msgspec.to_builtins(params)}
+        return Export(until=done, extensions=fields, timeout_seconds=longest)
+
+    def _key(self, view: RequestView) -> Hashable:
+        """The same for the choices of one prompt."""
+        call = view.request.call_id or view.request.request_id
+        return call, self._wish(view).source, prompt_digest(view)
 
     def _wish(self, request: RequestView) -> Wish:
         if request not in self._wishes:

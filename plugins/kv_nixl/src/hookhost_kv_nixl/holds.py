@@ -33,6 +33,8 @@ class Entry:
     began: float
     deadline: float = 0.0
     holds: list[Hold] = field(default_factory=list)
+    prompts: set[bytes] = field(default_factory=set)
+    """Also those whose holds have ended."""
 
 
 class Holds:
@@ -57,6 +59,7 @@ class Holds:
         with self._lock:
             entry = self._entries.setdefault(token, Entry(self._clock()))
             entry.deadline = self._clock() + self._seconds
+            entry.prompts.add(prompt)
             entry.holds.append(hold := Hold(lease, prompt, self._fingerprint()))
             return hold.done
 
@@ -111,8 +114,10 @@ class Holds:
             logger.debug("A lease that had ended was released again")
             return
         ending = entry.holds[:]
+        if prompt in entry.prompts:
+            ending = [hold for hold in ending if hold.prompt == prompt]
         if prompt:  # Claims get a prompt's first hold, so that one must be the last to go.
-            ending = ([hold for hold in ending if hold.prompt == prompt] or ending)[-1:]
+            ending = ending[-1:]
         for hold in ending:
             entry.holds.remove(hold)
             hold.done.set_result(None)

@@ -19,6 +19,7 @@ CHAT_ONLY: Mapping[str, Sequence[object]] = {
     "add_special_tokens": [False],
     "continue_final_message": [False],
     "logprobs": [],
+    "messages": [],
     "reasoning_effort": [],
 }
 
@@ -97,6 +98,7 @@ class PassedOn(SamplingParams, frozen=True, kw_only=True):
     session_final: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None
 
 
 class ResponseBody(Struct, frozen=True, kw_only=True):

@@ -8,13 +8,17 @@ from fastapi.responses import JSONResponse
 
 from hookhost_openai_responses.body import Input, PassedOn, ResponseBody, split_body
 from hookhost_openai_responses.reply import ResponseWriter
+from hookhost_openai_responses.schemas import ResponseObject, StreamEvent
 from hookhost_openai_responses.store import Store
 from hookspecs import ApiContext, RequestError
-from hookspecs.validation import openapi_body
+from hookspecs.validation import openapi_body, openapi_reply
+
+LARGE_BODY = 2**18
 
 
 def response_routes(api: ApiContext) -> APIRouter:
     router = APIRouter()
+    large_bodies = asyncio.Lock()  # They take turns, and leave the other threads to small ones.
     store = Store(api.config.response_store_mb)
     model = api.config.served_model_name or api.config.model
 
@@ -32,11 +36,19 @@ def response_routes(api: ApiContext) -> APIRouter:
         chunks = writer.events(outputs) if body.stream else writer.whole(outputs)
         return api.reply(chunks, stream=body.stream, summary=writer.summary)
 
-    @router.post("/v1/responses", openapi_extra=openapi_body(PassedOn, ResponseBody, Input))
-    async def create_response(request: Request) -> Response:
-        return await asyncio.to_thread(prepare, await api.read_body(request))
+    schema = openapi_body(PassedOn, ResponseBody, Input) | openapi_reply(
+        ResponseObject, StreamEvent
+    )
 
-    @router.get("/v1/responses/{response_id}")
+    @router.post("/v1/responses", openapi_extra=schema)
+    async def create_response(request: Request) -> Response:
+        given = await api.read_body(request)
+        if len(await request.body()) < LARGE_BODY:
+            return await asyncio.to_thread(prepare, given)
+        async with large_bodies:
+            return await asyncio.to_thread(prepare, given)
+
+    @router.get("/v1/responses/{response_id}", openapi_extra=openapi_reply(ResponseObject))
     async def get_response(response_id: str, stream: bool = False) -> Response:
         if stream:
             raise RequestError("a stored response cannot be streamed again", "stream")

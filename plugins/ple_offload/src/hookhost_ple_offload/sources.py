@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from hookspecs import ConfigError
+from hookspecs.model_files import weight_files
 
 TABLE = re.compile(r".*\.(?:ngram_embedding|embed_tokens_per_layer)(?:\.shard_(\d+))?\.weight")
 LARGEST_HEADER = 100 << 20
@@ -87,9 +88,12 @@ def _table_name(key: str) -> str:
 
 def find_tables(folder: Path) -> list[Source]:
     """A checkpoint's tables, and the scales of those that have one for each row."""
-    single = folder / "model.safetensors"
-    paths = [single] if single.exists() else sorted(folder.glob("*.safetensors"))
-    places = {key: (path, entry) for path in paths for key, entry in _header(path)[1].items()}
+    places = {
+        key: (path, entry)
+        for path, listed in weight_files(folder).items()
+        for key, entry in _header(path)[1].items()
+        if listed is None or key in listed
+    }
     shards: dict[str, dict[int, str]] = defaultdict(dict)
     for key in places:
         if found := TABLE.fullmatch(key):

@@ -80,9 +80,12 @@ def fallback_config(raw: Mapping[str, Any]) -> ModelConfig:
     """Refuses what can be told from the config. `Decoder` tries the rest."""
     name, text = str(raw["model_type"]), json.dumps(raw, sort_keys=True)
     with refusing(name):
-        if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        configs = transformers.CONFIG_MAPPING  # With the models that plugins have registered.
+        if name not in configs or configs[name] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             version = transformers.__version__
             hint = suggest(name.lower(), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+            if "auto_map" in raw:
+                hint = "; the host runs no code from a model's folder, so a plugin must add it"
             raise Unsupported(f"transformers {version} has no such causal model{hint}")
         network = _outline(text).network
         config = network.config

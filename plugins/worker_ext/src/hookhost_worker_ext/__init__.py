@@ -5,6 +5,7 @@ worker for FastAPI.
 """
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
@@ -12,7 +13,16 @@ from msgspec import Meta
 import hookspecs
 from hookhost_worker_ext.control import Control
 from hookhost_worker_ext.extensions import Extensions
-from hookspecs import ApiContext, EngineContext, Model, Plugin, WorkerContext, hookimpl, option
+from hookspecs import (
+    ApiContext,
+    EngineContext,
+    Generate,
+    Model,
+    Plugin,
+    WorkerContext,
+    hookimpl,
+    option,
+)
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
@@ -21,7 +31,7 @@ if TYPE_CHECKING:
 class WorkerExt(Plugin):
     """Run your own code in the workers, and push new weights without a restart."""
 
-    requires_api = (1, 0)
+    requires_api = (1, 1)
 
     class Options(hookspecs.Options, frozen=True):
         worker_extension_cls: Annotated[
@@ -60,18 +70,19 @@ class WorkerExt(Plugin):
         engine.expose("kept_requests", lambda: engine.kept_requests)
 
     @hookimpl
+    def host_wrap_generate(self, api: ApiContext, generate: Generate) -> Generate:
+        self._control = Control(api, self.options.weight_transfer_timeout)
+        return partial(self._control.with_version, generate)
+
+    @hookimpl
     def host_routes(self, api: ApiContext) -> "APIRouter | None":
         from hookhost_worker_ext.routes import admin_routes
 
-        return (
-            admin_routes(Control(api, self.options.weight_transfer_timeout))
-            if api.config.admin
-            else None
-        )
+        return admin_routes(api, self._control) if api.config.admin else None
 
     @hookimpl
-    def host_llm_methods(self, api: ApiContext) -> dict[str, Callable[..., Awaitable[object]]]:
-        control = Control(api, self.options.weight_transfer_timeout)
+    def host_llm_methods(self) -> dict[str, Callable[..., Awaitable[object]]]:
+        control = self._control
         return {
             "collective_rpc": control.collective_rpc,
             "update_weights_from_disk": control.update_weights_from_disk,

@@ -5,13 +5,21 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from hookhost_worker_ext.bodies import InitInfo, Rpc, UpdateInfo, checked
-from hookspecs import ApiContext, RequestError
+from hookspecs import (
+    ApiContext,
+    Generate,
+    GenerateOutput,
+    GenerateRequest,
+    RequestError,
+)
 
 RPC_SECONDS = 300
 SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.001, 0.05
@@ -33,6 +41,19 @@ class Control:
         self._ids = itertools.count()
         self._finished = 0
         self._open: OpenUpdate | None = None
+
+    async def with_version(
+        self, generate: Generate, request: GenerateRequest
+    ) -> AsyncIterator[GenerateOutput]:
+        """A request never spans two versions, so the one at its first output holds for all."""
+        outputs, version = generate(request), None
+        try:
+            async for output in outputs:
+                version = version or {"weight_version": self.weight_version}
+                yield replace(output, extensions={**output.extensions, **version})
+        finally:
+            if isinstance(outputs, AsyncGenerator):
+                await outputs.aclose()
 
     async def collective_rpc(
         self,
@@ -84,18 +105,37 @@ class Control:
                 if update.begun:  # What has come must not be served without the rest.
                     await self._drop(update)
                 raise
+            except asyncio.CancelledError:
+                await self._drop(update)
+                raise
 
     async def finish(self, version: str | int | None, update: OpenUpdate | None = None) -> None:
         with self._working_on(update) as update:
             try:
                 await self._await(await self._begin("ping", update=update.id), self._timeout)
-            except RequestError:
+            except (RequestError, asyncio.CancelledError):
                 await self._drop(update)
                 raise
-            await self._api.call_workers("apply", {"update": update.id}, drain=True)
-            self._close(update)
-            self._finished += 1
-            self.weight_version = str(self._finished if version is None else version)
+            applying = asyncio.create_task(self._apply(update, version))
+            try:
+                await asyncio.shield(applying)
+            except asyncio.CancelledError:
+                await self._withdraw(update, applying)
+                raise
+
+    async def _apply(self, update: OpenUpdate, version: str | int | None) -> None:
+        await self._api.call_workers("apply", {"update": update.id}, drain=True)
+        self._close(update)
+        self._finished += 1
+        self.weight_version = str(self._finished if version is None else version)
+
+    async def _withdraw(self, update: OpenUpdate, applying: asyncio.Task[None]) -> None:
+        """Replies come in order, so an update that was applied before the drop has been counted."""
+        try:
+            await self._drop(update)
+        finally:
+            applying.cancel()
+            await asyncio.gather(applying, return_exceptions=True)
 
     @contextmanager
     def _working_on(self, update: OpenUpdate | None) -> Iterator[OpenUpdate]:

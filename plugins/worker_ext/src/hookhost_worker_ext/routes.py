@@ -1,5 +1,6 @@
 """vLLM's routes for RPC and weight updates."""
 
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
@@ -7,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from hookhost_worker_ext.bodies import Finish, FromDisk, Init, Rpc, Update, checked
 from hookhost_worker_ext.control import Control
-from hookspecs import RequestError
+from hookspecs import ApiContext, RequestError
 
 T = TypeVar("T")
 
@@ -27,8 +28,17 @@ def _reply(**fields: object) -> Response:
         raise RequestError(f"the result is not JSON: {error}", status=500) from None
 
 
-def admin_routes(control: Control) -> APIRouter:
+def admin_routes(api: ApiContext, control: Control) -> APIRouter:
     router = APIRouter()
+
+    def while_connected(update: Callable[[], Awaitable[None]]) -> Response:
+        """An update whose caller has left must neither hold requests nor be applied later."""
+
+        async def body() -> AsyncGenerator[bytes]:
+            await update()
+            yield msgspec.json.encode({"message": f"serving version {control.weight_version}"})
+
+        return api.reply(body(), stream=False)
 
     @router.post("/collective_rpc")
     async def collective_rpc(request: Request) -> Response:
@@ -60,13 +70,14 @@ def admin_routes(control: Control) -> APIRouter:
 
     @router.post("/finish_weight_update")
     async def finish_weight_update(request: Request) -> Response:
-        await control.finish((await _read(request, Finish)).weight_version)
-        return _reply(message=f"serving version {control.weight_version}")
+        version = (await _read(request, Finish)).weight_version
+        return while_connected(lambda: control.finish(version))
 
     @router.post("/update_weights_from_disk")
     async def update_weights_from_disk(request: Request) -> Response:
         body = await _read(request, FromDisk)
-        await control.update_weights_from_disk(body.model_path, body.weight_version)
-        return _reply(message=f"serving version {control.weight_version}")
+        return while_connected(
+            lambda: control.update_weights_from_disk(body.model_path, body.weight_version)
+        )
 
     return router

@@ -52,6 +52,12 @@ class A(Plain):
         return "secret"
 
 
+class Lags(A):
+    def init_worker_extension(self):
+        super().init_worker_extension()
+        time.sleep(self.rank)  # As if the machine had run something else just then.
+
+
 class B(Plain):
     def only_in_b(self):
         return hasattr(self, "describe")

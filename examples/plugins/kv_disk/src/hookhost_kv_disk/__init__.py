@@ -32,7 +32,7 @@ class Options(hookspecs.Options, frozen=True):
     kv_disk_mb: Annotated[Count, option("Most MiB of files for each rank.")] = 4096
     kv_disk_timeout: Annotated[
         Annotated[float, Meta(gt=0, le=3600)],
-        option("Seconds after which a prompt is computed and no longer waits for the disk."),
+        option("Seconds after which the disk counts as stuck, and prompts are computed instead."),
     ] = 10.0
 
 
@@ -56,7 +56,9 @@ class KVDisk(Plugin):
 
         if any(group.kind == "recurrent" for group in layout.groups):
             raise ConfigError("this model has recurrent state, which is not kept on disk")
-        return DiskTransport(worker, self.options.kv_disk_path, caches)
+        return DiskTransport(
+            worker, self.options.kv_disk_path, caches, self.options.kv_disk_timeout
+        )
 
     @hookimpl
     def host_kv_connector(

@@ -27,21 +27,21 @@ class Store:
         self.file_bytes = HEADER.size + block_bytes
         self._rank = rank
         self._folder = root / f"rank-{rank}"
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        except OSError as error:
-            raise ConfigError(f"--kv-disk-path {root}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise ConfigError(f"--kv-disk-path {root} is in use by another server") from None
+        self._lock = self._claim_folder()
         for unfinished in self._folder.glob(f"{ANY_KEY}.part"):
             unfinished.unlink()
 
     def close(self) -> None:
         os.close(self._lock)
+
+    def restore_folder(self) -> None:
+        """Make and lock it again, if someone has removed or replaced it."""
+        if not (
+            self._folder.is_dir() and os.path.samestat(self._folder.stat(), os.fstat(self._lock))
+        ):
+            lock = self._claim_folder()
+            self.close()
+            self._lock = lock
 
     def sizes(self) -> dict[str, int]:
         """By key, the least recently used first."""
@@ -85,6 +85,20 @@ class Store:
 
     def remove(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
+
+    def _claim_folder(self) -> int:
+        root = self._folder.parent
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise ConfigError(f"--kv-disk-path {root}: {error.strerror}") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            raise ConfigError(f"--kv-disk-path {root} is in use by another server") from None
+        return lock
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.kv"
