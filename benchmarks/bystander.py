@@ -8,9 +8,8 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from nuisances import NUISANCES, open_scene, watch
-
 from host.common.model_source import find_model
+from nuisances import NUISANCES, open_scene, watch
 
 TOKENS, SECONDS = 600, 5
 

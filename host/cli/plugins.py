@@ -1,8 +1,10 @@
 """`host plugins`."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import get_context
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,6 +14,8 @@ from host.common.keys import normalize
 from host.common.options import flag, options_of
 from host.plugins.claims import installed_claims
 from host.plugins.discovery import distribution, installed_plugins, is_bundled, load_plugins, scan
+
+T = TypeVar("T")
 
 IMPORT_SECONDS, HINT_SECONDS = 60, 10
 
@@ -40,40 +44,53 @@ def _describe(name: str) -> dict[str, Any]:
     }
 
 
-def _describe_apart(name: str, quiet: bool = False) -> dict[str, Any]:
-    """In a process of its own, since an import can crash, hang, or print into the listing."""
+def _apart(work: Callable[[], T], seconds: float) -> T:
+    """In a process of its own, since an import can crash (`EOFError`), hang, or print."""
     context = get_context("fork")
     reader, writer = context.Pipe(duplex=False)
 
-    def describe() -> None:
-        if quiet:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    def answer() -> None:
         os.dup2(2, 1)
-        writer.send(_describe(name))
+        writer.send(work())
 
-    process = context.Process(target=describe)
+    process = context.Process(target=answer)
     process.start()
     writer.close()
     try:
-        if not reader.poll(HINT_SECONDS if quiet else IMPORT_SECONDS):
-            return {"error": f"plugin {name} was still being imported after {IMPORT_SECONDS} s"}
-        return dict(reader.recv())
-    except EOFError:
-        return {"error": f"plugin {name} ended the process that imported it"}
+        if not reader.poll(seconds):
+            raise TimeoutError
+        result: T = reader.recv()
+        return result
     finally:
         process.kill()
         process.join()
         reader.close()
 
 
+def _describe_apart(name: str) -> dict[str, Any]:
+    try:
+        return _apart(lambda: _describe(name), IMPORT_SECONDS)
+    except TimeoutError:
+        return {"error": f"plugin {name} was still being imported after {IMPORT_SECONDS} s"}
+    except EOFError:
+        return {"error": f"plugin {name} ended the process that imported it"}
+
+
 def owner_of(word: str) -> str | None:
     """The installed plugin that has this flag or key, for the message that refuses it."""
     wanted = normalize(word.lstrip("-"))
-    for name, entries in installed_plugins().items():
-        if not all(map(is_bundled, entries)):
-            own = {one["name"] for one in _describe_apart(name, quiet=True).get("options", ())}
-            if own & {wanted, wanted.removeprefix("no_")}:
+
+    def search() -> str | None:
+        for output in 1, 2:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), output)
+        for name, entries in installed_plugins().items():
+            options = [] if all(map(is_bundled, entries)) else _describe(name).get("options", [])
+            if {one["name"] for one in options} & {wanted, wanted.removeprefix("no_")}:
                 return name
+        return None
+
+    with suppress(TimeoutError, EOFError):
+        return _apart(search, HINT_SECONDS)
     return None
 
 

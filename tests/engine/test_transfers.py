@@ -246,3 +246,44 @@ def test_a_failed_export_is_counted_and_names_its_plugin(caplog):
     assert rig.metrics.value("kv_export_failures_total") == 1
     assert "Plugin store could not export a prompt's KV: the disk is full" in caplog.text
     assert rig.metrics.value("kv_cache_usage_perc") == 0
+
+
+def export_many(rig, count=10):
+    for first in range(count):
+        rig.add(range(100 * first, 100 * first + 9), extensions={"export": True})
+        rig.drain()
+
+
+def test_exports_that_never_end_pin_only_half_of_the_cache():
+    rig = Rig(blocks=16)
+    store = Store(rig, "a", lambda _: 0)
+    export_many(rig)
+    assert (len(store.exports), rig.core.cache.usage) == (4, 0.5)
+    assert rig.metrics.value("kv_export_failures_total") == 6
+    store.read_out()
+    export_many(rig, 1)
+    assert len(store.exports) == 4
+
+
+def test_an_export_that_breaks_its_promise_counts_from_then_on():
+    rig = Rig(blocks=16)
+    store = Store(rig, "a", lambda _: 0)
+    store.export = lambda *_: Export(ticket=b"", timeout_seconds=100)
+    export_many(rig, 5)
+    rig.clock.advance(100)
+    export_many(rig, 1)
+    assert len(store.exports) == 5
+
+
+@pytest.mark.parametrize("required", [False, True])
+def test_loads_that_never_end_pin_only_half_of_the_cache_and_hold_up_no_other(required):
+    rig = Rig(blocks=16, max_num_seqs=8)
+    store = Store(rig, "a", lambda length: 16 if length == 17 else 0, required)
+    loads = [rig.add(range(100 * first, 100 * first + 17)) for first in range(3)]
+    other = rig.add([1])
+    rig.step()
+    assert (len(store.loads), len(rig.outputs[other])) == (2, 1)
+    rig.clock.advance(10)
+    rig.drain()
+    ends = [getattr(rig.outputs[ticket][0], "status", "computed") for ticket in loads]
+    assert (ends, rig.core.cache.usage) == ([502 if required else "computed"] * 3, 0.5)

@@ -65,6 +65,31 @@ def test_mistakes_raise_and_do_no_harm(llm):
     assert len(llm.generate([5, 6], max_tokens=1)) == 1
 
 
+def test_prompts_may_be_dicts_and_the_one_that_is_too_long_is_named(llm):
+    results = llm.generate([{"prompt_token_ids": [5, 6]}, {"prompt": "a"}], max_tokens=1)
+    assert [(one.prompt, one.prompt_token_ids) for one in results] == [(None, [5, 6]), ("a", [67])]
+    with pytest.raises(RequestError, match="prompt 1 of 3"):
+        llm.generate(["a", "a" * 60, "a"], max_tokens=9)
+    with pytest.raises(RequestError, match=r"extensions=\{'bend'"):
+        llm.generate("a", bend=1)
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_terminal_shows_progress(llm, capsys, monkeypatch, wanted):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    llm.generate(["a", "b"], max_tokens=1, use_tqdm=wanted)
+    assert ("2/2" in capsys.readouterr().err) == wanted
+
+
+def test_chat_takes_tools_and_the_logprobs_mode_applies_to_any_settings(tiny_checkpoint):
+    tools = [{"type": "function", "function": {"name": "ring"}}]
+    with LLM(tiny_checkpoint(), threads=1, logprobs_mode="processed_logprobs") as llm:
+        [called] = llm.chat([{"role": "user", "content": "a"}], tools=tools, tool_choice="required")
+        [scored] = llm.generate("a", SamplingParams(top_k=1, logprobs=0, max_tokens=1))
+    assert called.outputs[0].tool_calls[0]["function"] == {"name": "ring", "arguments": "{}"}
+    assert [one.logprob for one in scored.outputs[0].logprobs[0].values()] == [0]
+
+
 def test_closing_ends_the_engine(tiny_checkpoint):
     before = psutil.Process().children()
     llm = LLM(tiny_checkpoint(), ops="reference")

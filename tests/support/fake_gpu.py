@@ -47,6 +47,7 @@ class FakeGpu(TorchFunctionMode):
             "get_device_capability": lambda _: (9, 0),
             "get_device_properties": lambda _: SimpleNamespace(name="x", multi_processor_count=1),
             "mem_get_info": lambda _: (self.free, self.total),
+            "memory_reserved": lambda _: self.total - self.free,
             "is_current_stream_capturing": lambda: self._recording is not None,
             "synchronize": lambda _: self._wait("synchronize"),
             "current_stream": lambda _: SimpleNamespace(synchronize=partial(self._wait, "stream")),

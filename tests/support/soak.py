@@ -23,6 +23,7 @@ import psutil
 from hookspecs.testing import Server, wait_until
 from hookspecs.testing.server import PATIENCE_SECONDS
 from hookspecs.testing.tiny import build_tiny
+from nuisances import NUISANCES, open_scene, watch
 from support.soak_pool import INVALID, essence, keeps_its_constraint, make_pool
 
 FLAGS = [
@@ -39,6 +40,7 @@ FATES = [
 WARM_UP = 0.3
 """The share of the requests after which memory must stay flat."""
 MAX_GROWTH_MIB = 8
+BYSTANDER_TOKENS = 1000
 AT_REST = "kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"
 SIGNS_OF_STRESS = {
     "preemptions": ("num_preemptions_total", {}),
@@ -250,6 +252,21 @@ class Soak:
             fail(f"the log has a traceback: {server.log.partition('Traceback')[2][:3000]}")
 
 
+def beside_nuisances(model):
+    """Failures of a stream that must keep its bits beside each client or fault that stalls."""
+    flags = "--device=cpu", "--threads=1", "--kv-cache-tokens=8192"
+    with TemporaryDirectory() as disk, open_scene(model, Path(disk), *flags) as scene:
+        alone = watch(scene, BYSTANDER_TOKENS, PATIENCE_SECONDS).bits
+        failures = [
+            f"beside {name!r}, a stream changed or stopped"
+            for name, nuisance in NUISANCES.items()
+            if watch(scene, BYSTANDER_TOKENS, PATIENCE_SECONDS, nuisance).bits != alone
+        ]
+        if "Traceback" in scene.server.log:
+            failures.append(f"a traceback: {scene.server.log.partition('Traceback')[2][:3000]}")
+    return failures
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
@@ -261,10 +278,13 @@ def main():
 
     began = time.monotonic()
     with TemporaryDirectory() as folder:
-        soak = Soak(build_tiny("llama", Path(folder)), **vars(options))
+        model = build_tiny("llama", Path(folder))
+        soak = Soak(model, **vars(options))
+        soak.failures += beside_nuisances(model)
     print(f"{options.requests} requests, {options.clients} clients, seed {options.seed}")
     for name, count in sorted(soak.counts.items(), key=lambda item: item[0] not in FATES):
         print(f"{count:>9}  {name}")
+    print(f"{len(NUISANCES):>9}  clients and faults that could stall, each beside a stream")
     warm, *later = soak.memory
     for name, size in warm.items():
         growth = max((sizes[name] for sizes in later), default=size) - size

@@ -1,6 +1,7 @@
 """What clients see when a server is told to stop, gets stuck, or loses a process."""
 
 import json
+import shutil
 import signal
 import socket
 import tempfile
@@ -16,6 +17,7 @@ import pytest
 from hookspecs.testing import Server, wait_until
 from host.runtime.shutdown import DRAIN_NOTICE_SECONDS
 from support import events
+from support.oracle import edit_config
 
 ERROR_SECONDS = 5
 HEALTH_SECONDS = 1
@@ -135,10 +137,33 @@ def test_a_killed_process_gives_every_client_an_error(start, victim, ranks, reas
         assert scene.leaves_nothing()
         assert segments and not any(segment.exists() for segment in segments)
         assert all(scene.noted(f"clean {n}") for n in range(ranks) if victim != f"rank {n}")
-        assert "Traceback" not in scene.server.log
+        assert "Traceback" not in scene.server.log, scene.server.log
         if victim != "api":
             assert scene.server.process.wait() == 1
             assert scene.server.log.splitlines()[-1].startswith(f"error: {reason}")
+
+
+def test_a_suspended_rank_does_not_outlive_a_killed_server(start):
+    with start() as scene:
+        scene.processes["rank 0"].suspend()
+        wait_until(lambda: scene.processes["rank 0"].status() == psutil.STATUS_STOPPED)
+        scene.processes["api"].kill()
+        assert scene.leaves_nothing() and scene.noted("clean 0")
+
+
+@pytest.mark.slow
+def test_a_long_step_that_makes_progress_is_no_alarm(tiny_checkpoint, tmp_path):
+    shutil.copy(tiny_checkpoint() / "config.json", tmp_path)
+    edit_config(tmp_path, hidden_size=512, intermediate_size=2048, num_hidden_layers=48)
+    flags = "--load-format=dummy", "--threads=1", "--max-num-batched-tokens=4096"
+    with Server(tmp_path, *flags, "--health-timeout=2") as server, ThreadPoolExecutor() as pool:
+        for length in 500, 1000, 2000, 4000:  # Until a step is long on this machine.
+            began = time.monotonic()
+            reply = pool.submit(server.complete, [length % 99] * length, max_tokens=1)
+            wait_until(lambda r=reply: server.http.get("/health").raise_for_status() and r.done())
+            if time.monotonic() - began > 4:
+                return
+    pytest.skip("no step is long on this machine")
 
 
 def test_a_rank_that_alone_gets_sigterm_stops_the_server(start):
@@ -213,6 +238,7 @@ def test_a_policy_that_hangs_fails_health_until_it_returns(scene):
         assert complains_in_time(scene).startswith("the engine has made no progress")
     assert reply.result()["choices"]
     wait_until(lambda: not scene.complaint(), ERROR_SECONDS)
+    assert "ERROR /health fails: " in scene.server.log and "/health passes" in scene.server.log
 
 
 def test_a_long_call_and_a_pause_are_no_alarm(scene):

@@ -83,7 +83,7 @@ def test_a_destroy_that_raises_does_not_stop_the_others(scene):
 
 def test_an_init_that_raises_gets_no_destroy(scene):
     result = run_host("serve", scene.model, "--port", "0", *scene.flags, "--fault", "init_raises")
-    assert result.returncode == 1
+    assert result.returncode == 1, result.stderr
     assert result.stderr.endswith(
         "second_worker failed in host_worker_init: OSError: init went wrong\n"
     )

@@ -152,6 +152,9 @@ def test_the_pool_takes_what_is_free_after_the_largest_step(gpu, monkeypatch):
     config = llama().worker.config
     spare = gpu.total * 0.92 - 9 * 2**17
     assert (config.device, config.kv_cache_tokens) == ("cuda", spare // (32 * 128) * 32)
+    gpu.free, spare = gpu.total, gpu.total * 0.5 - 9 * 2**17
+    config = llama(gpu_memory_utilization=0.5).worker.config
+    assert config.kv_cache_tokens == spare // (32 * 128) * 32
 
 
 def test_what_does_not_fit_is_refused_in_a_line(gpu, monkeypatch):

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hookspecs.testing import Server, wait_until
+from hookspecs.testing import Server, only_error, run_host, wait_until
 
 ENV = {"PYTHONPATH": str(Path(__file__).parent / "site")}
 ENGINES = {
@@ -208,25 +206,8 @@ def test_the_api_key_applies(server):
     ],
 )
 def test_a_refused_start_says_why(tiny_checkpoint, flags, reason):
-    command = [
-        "-m",
-        "host",
-        "serve",
-        tiny_checkpoint(),
-        "--port",
-        "0",
-        "--plugins",
-        "engine_compat",
-    ]
-    result = subprocess.run(
-        [sys.executable, *command, *flags],
-        env=os.environ | ENV,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    [line] = result.stderr.splitlines()
-    assert result.returncode != 0 and reason in line
+    arguments = "serve", tiny_checkpoint(), "--port=0", "--plugins=engine_compat", *flags
+    assert reason in only_error(run_host(*arguments, env=os.environ | ENV))
 
 
 def test_a_dead_engine_stops_the_server_loudly(tiny_checkpoint, tmp_path):
@@ -244,3 +225,10 @@ def test_sigterm_waits_for_an_async_shutdown(tiny_checkpoint, tmp_path):
         assert server.child_lives
         assert server.stop() == 0
         assert not server.child_lives
+
+
+def test_the_engine_s_processes_do_not_outlive_a_killed_server(tiny_checkpoint, tmp_path):
+    with FakeServer(tiny_checkpoint(), tmp_path, "Vllm027") as server:
+        child = psutil.Process(server.notes("start")[0]["child"])
+        server.process.kill()
+        wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 60)

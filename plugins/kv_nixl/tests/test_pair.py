@@ -105,6 +105,14 @@ def test_every_choice_of_a_call_gets_its_kv(prefill, strict, alone):
     assert strict.answer(prompts, prefill.prefill(prompts, n=2), n=2) == (alone(prompts, n=2), 108)
 
 
+@pytest.mark.parametrize("lengths", [[100], [40, 70]])
+def test_decode_may_run_more_choices_than_prefill(prefill, strict, alone, lengths):
+    prompts, expired = [*map(fresh, lengths)], prefill.metric(EXPIRED)
+    assert strict.answer(prompts, prefill.prefill(prompts), n=3)[0] == alone(prompts, n=3)
+    prefill.await_rest()
+    assert prefill.metric(EXPIRED) == expired
+
+
 @pytest.mark.parametrize(
     "change",
     [

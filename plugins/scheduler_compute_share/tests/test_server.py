@@ -170,5 +170,5 @@ def test_a_bad_option_is_refused_by_name(options):
 def test_a_bad_flag_gives_one_line(flag):
     result = run_host("serve", "/no/model", "--port", "0", *PLUGIN, *flag.split())
     line = only_error(result)
-    assert result.returncode == 1
+    assert result.returncode == 1, result.stderr
     assert line.startswith(f"error: plugin scheduler_compute_share: {flag.split()[0]}")

@@ -1,9 +1,12 @@
 """RPC and weight updates on live servers."""
 
+import json
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -104,6 +107,35 @@ def test_a_broadcast_gives_the_bits_of_a_fresh_server(live, packed):
         assert live.server.http.get("/weight_info").json() == {"weight_version": "step 7"}
         sender.push(load_file(live.old / "model.safetensors"))
         assert live.version() == "old"
+
+
+def test_replies_say_which_version_made_them(live):
+    post(live.server, "/update_weights_from_disk", model_path=str(live.new), weight_version="v9")
+    assert live.server.complete(**ASKED)["weight_version"] == "v9"
+    stream = live.server.http.post("/v1/completions", json=ASKED | {"stream": True})
+    assert stream.text.count('"weight_version":"v9"') == 16
+    assert "typical_p" in post(live.server, "/v1/completions", 400, **ASKED, typical_p=0.5)
+
+
+def test_an_update_whose_caller_has_left_holds_no_request_and_is_never_applied(live):
+    server, update = live.server, {"model_path": str(live.new), "weight_version": "unwanted"}
+    long = ASKED | {"max_tokens": 4000, "logprobs": None, "stream": True}
+
+    def is_held():
+        probes.append(pool.submit(live.version))
+        wait_until(lambda: probes[-1].done() or server.metric("num_requests_waiting"))
+        return not probes[-1].done()
+
+    probes = []
+    with ThreadPoolExecutor() as pool, server.http.stream("POST", "/v1/completions", json=long):
+        with closing(HTTPConnection(server.url.removeprefix("http://"))) as caller:
+            caller.request("POST", "/update_weights_from_disk", json.dumps(update))
+            wait_until(is_held)
+        assert probes[-1].result() == "old"
+        assert server.metric("num_requests_running") == 1
+    wait_until(lambda: not server.metric("num_requests_running"))
+    assert live.version() == "old"
+    assert server.complete(**ASKED)["weight_version"] != "unwanted"
 
 
 def test_a_folder_gives_the_bits_of_a_fresh_server(live):

@@ -1,4 +1,6 @@
 import errno
+import os
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,11 +21,11 @@ FILE_BYTES = HEADER.size + 4 * WIDTH + 2 * 8  # Five fit into a MiB.
 class Halves(ExitStack):
     """One run of a server: the plugin's two halves, on a cache of random numbers."""
 
-    def __init__(self, folder, megabytes=100, layout=LAYOUT):
+    def __init__(self, folder, megabytes=100, layout=LAYOUT, timeout=10):
         super().__init__()
         self.engine, worker = FakeEngine(), self.enter_context(FakeWorker())
         self.caches = {"a": torch.randn(BLOCKS, WIDTH), "b": torch.randn(BLOCKS, 2, 4).bfloat16()}
-        plugin = KVDisk(Options(folder, megabytes))
+        plugin = KVDisk(Options(folder, megabytes, kv_disk_timeout=timeout))
         self.transport = plugin.host_kv_transport(worker, layout, self.caches)
         self.connector = plugin.host_kv_connector(self.engine, layout, [self.transport.handshake()])
 
@@ -58,6 +60,32 @@ def test_the_leased_blocks_come_back_after_a_restart(tmp_path):
     for group, cache in second.caches.items():
         same = [n for n in range(BLOCKS) if cache[n].equal(first.caches[group][n])]
         assert same == [1, 2]
+
+
+def test_a_folder_that_was_removed_is_made_again(tmp_path):
+    with Halves(tmp_path / "kv") as run:
+        shutil.rmtree(tmp_path / "kv")
+        run.save(prompt(2))
+        run.load(prompt(2))
+        assert len(files(tmp_path / "kv")) == 2
+
+
+def test_while_the_disk_hangs_other_jobs_fail_and_so_free_their_blocks(tmp_path):
+    with Halves(tmp_path, timeout=0.1) as run:
+        run.save(prompt(1))
+        [file] = files(tmp_path)
+        file.unlink()
+        os.mkfifo(file)
+        lease = lease_of(0, BLOCK)
+        stuck = run.transport.load(lease, run.connector.load(prompt(1), lease).ticket)
+        save = run.transport.export(lease, run.connector.export(prompt(1, 2), lease).ticket)
+        try:
+            assert "the disk has been stuck" in str(save.exception(60))
+        finally:
+            os.close(os.open(file, os.O_WRONLY))
+        assert stuck.exception(60)
+        run.save(prompt(2, 3))
+        run.load(prompt(2, 3))
 
 
 def test_other_tokens_salts_and_weights_match_nothing(tmp_path):
