@@ -1,12 +1,11 @@
 """A plugin's author is told what went wrong, and in which plugin."""
 
 import shutil
-from contextlib import closing
 
 import pytest
 
 from hookspecs.testing import wait_until
-from nuisances import COMPLETIONS, Call
+from nuisances import COMPLETIONS
 from support.oracle import edit_config
 
 
@@ -56,8 +55,6 @@ def test_an_error_in_its_own_thread_or_task_names_it(server, place):
 
 
 def test_a_wrapper_whose_clean_up_raises_leaks_no_place_in_the_queue(server):
-    body = {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "logprobs": 20, "stream": True}
-    with closing(Call(server.url, COMPLETIONS, body | {"fail_to_clean_up": True}, rate=0)):
-        wait_until(lambda: server.metric("generation_tokens_total") > 100)
+    with server.http.stream("GET", "/dawdle"):
         wait_until(lambda: server.metric("num_requests_waiting"))
     wait_until(lambda: server.http.post(COMPLETIONS, json={"prompt": "a", "n": 3}).is_success, 60)

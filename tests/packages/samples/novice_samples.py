@@ -3,10 +3,14 @@
 import asyncio
 import logging
 import threading
+from contextlib import aclosing
 
 from hookspecs import Export, Plugin, hookimpl
+from hookspecs.testing import make_request
 
 logger = logging.getLogger(__name__)
+
+BAD_END = {"fail_to_clean_up": True}
 
 
 def fail():
@@ -49,7 +53,7 @@ class Novice(Plugin):
                 async for output in generate(request):
                     yield output
             finally:
-                if "fail_to_clean_up" in request.extensions:
+                if request.extensions == BAD_END:
                     fail()
 
         return wrapper
@@ -71,6 +75,17 @@ class Novice(Plugin):
         async def stray():
             threading.Thread(target=fail).start()
             asyncio.get_running_loop().call_soon(fail)
+
+        @router.get("/dawdle")
+        async def dawdle():
+            async def chunks():
+                asked = make_request([5], max_tokens=3000, ignore_eos=True, extensions=BAD_END)
+                async with aclosing(api.generate(asked)) as outputs:
+                    await anext(outputs)
+                    yield b"begun"
+                    await asyncio.Future()
+
+            return api.reply(chunks(), stream=True)
 
         return router
 
