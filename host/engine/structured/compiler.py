@@ -19,7 +19,7 @@ from host.engine.structured.vocabulary import Vocabulary
 
 QUICK_SECONDS, SLOW_SECONDS = 0.5, 4.5
 """CPU time for a first and a second trial. With the real compilation, the sum is under 10 s."""
-SLOW_NICENESS = 5
+SLOW_NICENESS = 9
 CACHED_GRAMMARS = 32
 TOO_SLOW = "it takes too long to compile; use fewer rules, optional properties or tools"
 
