@@ -20,9 +20,8 @@ FLAGS = [
 VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    VARIANTS["avx512"] = VARIANTS["avx2"] + [
-        f"-mavx512{s}" for s in ("f", "bw", "dq", "vl", "vnni")
-    ]
+    VARIANTS["avx512bw"] = VARIANTS["avx2"] + [f"-mavx512{s}" for s in ("f", "bw", "dq", "vl")]
+    VARIANTS["avx512"] = [*VARIANTS["avx512bw"], "-mavx512vnni"]
 elif platform.machine() == "aarch64":
     VARIANTS["dotprod"] = ["-march=armv8.2-a+dotprod"]
 

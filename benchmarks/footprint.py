@@ -3,8 +3,10 @@
 Usage: python benchmarks/footprint.py PORT 'COMMAND' ['COMMAND' ...]
 
 Each command must serve OpenAI's API on 127.0.0.1:PORT. They run one at a time, in three rounds.
+The variable WORKLOADS chooses the load, which is A,B,C by default.
 """
 
+import os
 import shlex
 import statistics
 import subprocess
@@ -19,6 +21,7 @@ import psutil
 from hookspecs.testing import wait_until
 
 ROUNDS = 3
+WORKLOADS = os.environ.get("WORKLOADS", "A,B,C")
 IDLE_SECONDS = 10
 FIGURES = ("ready, s", "idle, % of a core", "peak, MiB")
 
@@ -42,7 +45,15 @@ def measure(command: str, url: str) -> tuple[float, float, float]:
         try:
             wait_until(healthy)
             ready = time.perf_counter() - began
-            bench = [sys.executable, "-m", "host", "bench", url, "--rounds=1", "--workloads=A,B,C"]
+            bench = [
+                sys.executable,
+                "-m",
+                "host",
+                "bench",
+                url,
+                "--rounds=1",
+                f"--workloads={WORKLOADS}",
+            ]
             subprocess.run(bench, check=True, capture_output=True)
             family = [server, *server.children(recursive=True)]
             before = sum(sum(process.cpu_times()[:2]) for process in family)

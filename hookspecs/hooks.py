@@ -7,9 +7,11 @@ hook says otherwise, an exception stops the start-up with a message that names t
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hookspecs.backend import Backend
+from hookspecs.checkpoints import Checkpoint
 from hookspecs.config import Config
 from hookspecs.context import ApiContext, EngineContext, WorkerContext
 from hookspecs.decoding import LogitsProcessor
@@ -49,6 +51,19 @@ def host_generate_backend(config: Config) -> Backend | None:
     """Launcher, once, after `host_check_config`. An answer replaces the built-in engine.
 
     Two answers are an error, and so is another plugin with a hook of the engine or the workers.
+    """
+
+
+@hookspec
+def host_model_source(config: Config, scratch: Path) -> Path | None:
+    """Launcher, before the host looks for `config.model`. Return its folder. Since API 1.1.
+
+    The folder has a config.json and the tokenizer's files, as a Hugging Face model's does, and all
+    that the plugin's `host_checkpoint` needs. It may be `scratch`, which is empty, and lasts as
+    long as the server. None declines. Two answers at one level are an error.
+
+    The claim `suffix.WORD` matches a model whose name ends with that word after `.`, `-` or `_`,
+    in any case. The claim `tagged` matches a name such as `owner/repo:TAG`.
     """
 
 
@@ -111,8 +126,20 @@ def host_kv_connector(
 
 
 @hookspec
+def host_checkpoint(
+    worker: WorkerContext, folder: Path, raw_config: Mapping[str, Any]
+) -> Checkpoint | None:
+    """Each worker, after `host_worker_prepare`. Return the model's tensors. Since API 1.1.
+
+    None declines, and then the host reads plain safetensors files. Two answers at one level are an
+    error. With an answer, families do not see the config's `quantization_config`, and the name
+    and version of the package become part of the KV fingerprint.
+    """
+
+
+@hookspec
 def host_model_family(worker: WorkerContext, raw_config: Mapping[str, Any]) -> ModelConfig | None:
-    """Each worker, after `host_worker_prepare`. Return the family for this config.json.
+    """Each worker, after `host_checkpoint`. Return the family for this config.json.
 
     Since API 1.1. None declines, and `ConfigError` refuses the model. Named plugins are asked
     first, then the host's and the bundled families, then those that claim `model_type.TYPE`, and

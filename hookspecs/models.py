@@ -57,7 +57,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
 
     quant_methods: ClassVar[tuple[str, ...]] = ()
-    """The values of `quantization_config.quant_method` that it accepts. Others are refused."""
+    """The values of `quantization_config.quant_method` that it accepts without a format plugin."""
+    keeps_quantized: ClassVar[bool] = True
+    """If not, a quantized checkpoint is dequantized, so that matmuls never round their inputs."""
 
     @classmethod
     def parse(cls, raw_config: Mapping[str, Any]) -> Self:

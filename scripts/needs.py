@@ -12,6 +12,11 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 
 
+def _has_claims(folder: Path) -> bool:
+    project = tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]
+    return "host.claims" in project["entry-points"]
+
+
 def needs(argv: Sequence[str], has_gpu: bool) -> list[str]:
     """It passes over mistakes in the arguments, which `host serve` then explains."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
@@ -29,7 +34,9 @@ def needs(argv: Sequence[str], has_gpu: bool) -> list[str]:
     names = {name.strip().replace("-", "_") for name in listed.split(",")}
     patterns = "plugins/*/pyproject.toml", "examples/plugins/*/pyproject.toml"
     folders = [file.parent for pattern in patterns for file in sorted(ROOT.glob(pattern))]
-    targets = [str(folder.relative_to(ROOT)) for folder in folders if folder.name in names]
+    # Only the host can tell which format a model has, so the plugins that claim one always come.
+    wanted = [one for one in folders if one.name in names or _has_claims(one)]
+    targets = [str(folder.relative_to(ROOT)) for folder in wanted]
     ops, device = settings.get("ops", "auto"), settings.get("device", "auto")
     if ops == "triton" or (has_gpu and ops == "auto" and device != "cpu"):
         targets.append("triton")

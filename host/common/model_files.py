@@ -14,5 +14,12 @@ def quant_method(config: Mapping[str, Any]) -> str | None:
     return None
 
 
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    if isinstance(text := config.get("text_config"), Mapping):
+        plain["text_config"] = without_quantization(text)
+    return plain
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / n).is_file() for n in ("tokenizer.json", "tokenizer.model", "vocab.json"))

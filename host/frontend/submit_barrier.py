@@ -39,4 +39,6 @@ class SubmitBarrier:
             return  # Its wrapper would wait for itself.
         async with self._turn:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._quiet.wait(), PATIENCE_SECONDS)
+                # In Python 3.11, `wait_for` can swallow the cancellation of a caller that left.
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    await self._quiet.wait()

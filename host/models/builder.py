@@ -9,14 +9,16 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from hookspecs.checkpoints import StoredTensor
 from hookspecs.models import FeedForward, Fused, ModelConfig, RopeParameters, Table
 from hookspecs.ops import Experts, Gate, Linear, Norm
 from host.models.mlp import Mixture, Mlp
 from host.models.parallel import Ranks, SplitExperts, SplitInputs, SplitVocabulary
 from host.models.rope import rope_table
 from host.models.table import EmbeddingTable
-from host.models.weight import Rows, RowsWanted, Stored, Weight
-from host.ops.interface import HostOps
+from host.models.weight import FLOATS, Rows, RowsWanted, Values, Weight, select
+from host.ops.interface import HostOps, LoadableLinear
+from host.ops.quantized import dequantize
 
 
 @dataclass
@@ -28,7 +30,11 @@ class ModelBuilder:
     max_positions: int
     ranks: Ranks
     quantized: bool = False
-    stored: Mapping[str, Stored] = field(default_factory=dict)
+    packs: bool = False
+    """Whether the checkpoint has quantized matrices, and the back end keeps them so."""
+    rounds: bool = True
+    """Whether, beside those, its other matrices are rounded to `dtype`, or keep their own."""
+    stored: Mapping[str, StoredTensor] = field(default_factory=dict)
     """The checkpoint's tensors."""
     provide: Callable[["ModelBuilder", RowsWanted], Rows | None] = lambda *_: None
     """Asks whether a plugin holds a table."""
@@ -54,17 +60,14 @@ class ModelBuilder:
         split = split if ranks.size > 1 else None
         width = inputs // ranks.size if split == "inputs" else inputs
         sizes = [n // ranks.size if split == "outputs" else n for n in parts.values()]
-        dtype = self.dtype if exact else self._matrix_dtype
-        layer = self.ops.linear(width, sizes, dtype, gate=gate)
+        layer = self.layer(width, sizes, gate, exact)
         if split == "inputs":
             layer = SplitInputs(layer, ranks)
         for part, (name, outputs) in enumerate(parts.items()):
             rows = (ranks.share(outputs),) if split == "outputs" else ()
             own = (slice(None), ranks.share(inputs)) if split == "inputs" else rows
             load = partial(layer.load, part)
-            self.weights[f"{name}.weight"] = Weight(
-                (outputs, inputs), self.dtype, load, own, quantized=dtype == torch.int8
-            )
+            self.matrix(f"{name}.weight", Weight((outputs, inputs), self.dtype, load, own), exact)
             if bias:
                 load = partial(layer.load_bias, part)
                 self.weights[f"{name}.bias"] = Weight((outputs,), torch.float32, load, rows)
@@ -93,21 +96,21 @@ class ModelBuilder:
     def experts(
         self, name: str, count: int, width: int, inner: int, gate: Gate = "silu"
     ) -> Experts:
-        experts = self.ops.experts(count, width, inner // self.ranks.size, self._matrix_dtype, gate)
+        sizes = count, width, inner // self.ranks.size
+        experts = self.ops.experts(*sizes, self._matrix_dtype(), gate)
         rows = (self.ranks.share(inner),) if self.ranks.size > 1 else ()
         columns = (slice(None), *rows) if rows else ()
         gate_up = partial(Fused, f"{name}.gate_up_proj", (count, 2 * inner, width))
         down = partial(Fused, f"{name}.down_proj", (count, width, inner))
-        place = partial(Weight, quantized=self.quantized)
         for e in range(count):
             for part, which in enumerate(["gate", "up"]):
                 load = partial(experts.gate_up[e].load, part)
                 fused = gate_up((e, slice(part * inner, (part + 1) * inner)))
-                weight = place((inner, width), self.dtype, load, rows, fused)
-                self.weights[f"{name}.{e}.{which}_proj.weight"] = weight
+                weight = Weight((inner, width), self.dtype, load, rows, fused)
+                self.matrix(f"{name}.{e}.{which}_proj.weight", weight)
             load = partial(experts.down[e].load, 0)
-            weight = place((width, inner), self.dtype, load, columns, down((e,)))
-            self.weights[f"{name}.{e}.down_proj.weight"] = weight
+            weight = Weight((width, inner), self.dtype, load, columns, down((e,)))
+            self.matrix(f"{name}.{e}.down_proj.weight", weight)
         return SplitExperts(experts, self.ranks) if rows else experts
 
     def mixture(
@@ -161,11 +164,14 @@ class ModelBuilder:
     ) -> None:
         targets = [self.weights[one] if one == name else self.weights.pop(one) for one in into]
 
-        def load(values: Tensor) -> None:
-            for target, piece in zip(targets, split(values), strict=True):
-                target.load(piece[target.own])
+        def load(values: Values) -> None:
+            for target, piece in zip(targets, _split(values, split), strict=True):
+                target.load(select(piece, target.own))
 
-        self.weights[name] = replace(targets[0], shape=shape, load=load, own=(), fused=None)
+        whole = replace(targets[0], shape=shape, load=load, own=(), fused=None, packed_bytes=0)
+        self.weights[name] = whole
+        if whole.packs:
+            self.matrix(name, replace(whole, packs=False), not all(one.packs for one in targets))
 
     def has_tensor(self, name: str) -> bool:
         return name in self.stored
@@ -173,19 +179,49 @@ class ModelBuilder:
     def when_loaded(self, callback: Callable[[], object]) -> None:
         self.callbacks.append(callback)
 
-    @property
-    def _matrix_dtype(self) -> torch.dtype:
-        return torch.int8 if self.quantized else self.dtype
+    def layer(
+        self, inputs: int, parts: Sequence[int], gate: Gate | None = None, exact: bool = False
+    ) -> LoadableLinear:
+        return self.ops.linear(inputs, parts, self._matrix_dtype(exact), gate=gate)
+
+    def matrix(self, name: str, weight: Weight, exact: bool = False) -> None:
+        """Record a `layer`'s weight. An exact one is dequantized, so its inputs stay floats."""
+        stored = self.stored.get(name) or self.stored.get(weight.fused.name if weight.fused else "")
+        weight = replace(weight, quantized=self.quantized and not exact)
+        if self.packs and not exact:
+            weight = replace(weight, packs=True, packed_bytes=stored.packed_bytes if stored else 0)
+        if self.packs and stored and not self.rounds:
+            weight = replace(
+                weight, dtype=stored.dtype if stored.dtype in FLOATS else torch.float32
+            )
+        self.weights[name] = weight
+
+    def _matrix_dtype(self, exact: bool = False) -> torch.dtype | None:
+        if self.packs:
+            return None
+        return torch.int8 if self.quantized and not exact else self.dtype
 
     def _vocabulary(self, name: str, tokens: int, width: int) -> Linear:
         """An embedding table or a head. It is split across the ranks, but gives whole results."""
         if self.ranks.size == 1:
             return self.linear(width, {name: tokens})
         length = math.ceil(tokens / self.ranks.size)
-        own = self.ops.linear(width, [length], self._matrix_dtype)
+        own = self.layer(width, [length])
         layer = SplitVocabulary(own, self.ranks, tokens, length)
         load, rows = partial(layer.load, 0), (self.ranks.share(tokens),)
-        self.weights[f"{name}.weight"] = Weight(
-            (tokens, width), self.dtype, load, rows, quantized=self.quantized
-        )
+        self.matrix(f"{name}.weight", Weight((tokens, width), self.dtype, load, rows))
         return layer
+
+
+def _split(values: Values, split: Callable[[Tensor], Sequence[Tensor]]) -> Sequence[Values]:
+    """A quantized matrix stays so, if `split` only deals out whole rows."""
+    if isinstance(values, Tensor):
+        return split(values)
+    rows, inputs = (torch.arange(size, dtype=torch.float32) for size in values.shape)
+    sources = [one[:, 0] for one in split(rows[:, None].expand(values.shape)) if one.ndim == 2]
+    if all(
+        one.ndim == 2 and one.shape[1] == len(inputs) and bool((one == inputs).all())
+        for one in split(inputs.expand(values.shape))
+    ):
+        return [values.take_rows(one.long()) for one in sources]
+    return split(dequantize(values))

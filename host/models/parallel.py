@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ class SplitLinear:
         self._own = own
         self._ranks = ranks
 
-    def load(self, part: int, weight: Tensor) -> None:
+    def load(self, part: int, weight: Any) -> None:
         self._own.load(part, weight)
 
     def load_bias(self, part: int, bias: Tensor) -> None:
@@ -73,8 +74,8 @@ class SplitVocabulary(SplitLinear):
         self._vocab_size = vocab_size
         self._length = length
 
-    def load(self, part: int, weight: Tensor) -> None:
-        if missing := self._length - len(weight):
+    def load(self, part: int, weight: Any) -> None:
+        if isinstance(weight, Tensor) and (missing := self._length - len(weight)):
             weight = torch.nn.functional.pad(weight, (0, 0, 0, missing))
         super().load(part, weight)
 

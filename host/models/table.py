@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from hookspecs.checkpoints import StoredTensor
 from hookspecs.models import Fused
-from host.models.weight import Rows, RowsWanted, Stored, Weight
+from hookspecs.ops import Linear
+from host.models.weight import Rows, RowsWanted, Weight
 from host.ops.memory import lazy_zeros
 
 if TYPE_CHECKING:
@@ -40,6 +42,19 @@ class HeldRows:
         return self._values.index_select(0, self._ids)
 
 
+class PackedRows:
+    """Implements `Rows` on a quantized matrix."""
+
+    def __init__(self, matrix: Linear) -> None:
+        self._matrix = matrix
+
+    def prefetch(self, ids: Tensor) -> None:
+        self._ids = ids.int()
+
+    def take(self) -> Tensor:
+        return self._matrix.rows(self._ids)
+
+
 class EmbeddingTable:
     """Implements `hookspecs.models.Table`. It holds no state of any request.
 
@@ -54,15 +69,20 @@ class EmbeddingTable:
         first = build.stored.get(next(iter(pieces)))
         self._dtype = dtype = FP8 if first and first.dtype == FP8 else build.dtype
 
-        held = HeldRows((rows, width), dtype, build.ops.device)
-        for piece, at in pieces.items():
-            fused = Fused(whole, (rows, width), (at,)) if piece != whole else None
-            load = partial(held.load, at)
-            build.weights[piece] = Weight((at.stop - at.start, width), dtype, load, fused=fused)
+        held: Rows
+        if build.packs and whole in pieces and first and first.packed_bytes:
+            held, self._dtype = PackedRows(layer := build.layer(width, [rows])), torch.float32
+            build.matrix(whole, Weight((rows, width), dtype, partial(layer.load, 0)))
+        else:
+            held = plain = HeldRows((rows, width), dtype, build.ops.device)
+            for piece, at in pieces.items():
+                fused = Fused(whole, (rows, width), (at,)) if piece != whole else None
+                load = partial(plain.load, at)
+                build.weights[piece] = Weight((at.stop - at.start, width), dtype, load, fused=fused)
         self._scale: Tensor | None = None
         self._scales: Rows | None = None
         if dtype == FP8:
-            shape = build.stored.get(scale, Stored((1,), None)).shape
+            shape = build.stored.get(scale, StoredTensor((1,), None)).shape
             if math.prod(shape) == 1:
                 self._scale = build.tensor(scale, *shape)
             else:

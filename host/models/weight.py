@@ -3,23 +3,31 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
+from hookspecs.checkpoints import QuantizedMatrix
 from hookspecs.models import Fused
+from host.ops.quantized import dequantize, take_inputs
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INT8_BYTES = 34 / 32
 """Of a weight, with its share of a scale."""
 
 
-class Stored(NamedTuple):
-    """A tensor of the checkpoint. Its type is None if no weight can have it."""
+Values = Tensor | QuantizedMatrix
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype | None
+
+def select(values: Values, at: tuple[int | slice, ...]) -> Values:
+    """`values[at]`."""
+    if not at:
+        return values
+    if isinstance(values, Tensor) or not all(isinstance(axis, slice) for axis in at):
+        return dequantize(values)[at]
+    rows, *inputs = cast(tuple[slice, ...], at)
+    return take_inputs(values.take_rows(rows), *inputs) if inputs else values.take_rows(rows)
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Weight:
     shape: tuple[int, ...]
     dtype: torch.dtype
     """What its values are rounded to."""
-    load: Callable[[Tensor], object]
+    load: Callable[[Any], object]
     own: tuple[slice, ...] = ()
     """The slice that this rank holds, which is what `load` takes."""
     fused: Fused | None = None
@@ -39,10 +47,16 @@ class Weight:
     provided: bool = False
     """Whether a plugin holds it, so that it is never loaded."""
     quantized: bool = False
+    """Whether `--quantization` applies to it."""
+    packs: bool = False
+    """Whether `load` takes a `QuantizedMatrix` too."""
+    packed_bytes: int = 0
+    """Its size, if the checkpoint has it as one and it is kept so."""
 
     @property
     def nbytes(self) -> int:
-        return int(math.prod(self.shape) * (INT8_BYTES if self.quantized else self.dtype.itemsize))
+        each = INT8_BYTES if self.quantized else self.dtype.itemsize
+        return self.packed_bytes or int(math.prod(self.shape) * each)
 
     @property
     def stored_types(self) -> tuple[torch.dtype, ...]:

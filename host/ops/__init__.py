@@ -52,14 +52,16 @@ def select_device(choice: str, ops: str, local_rank: int, local_ranks: int) -> t
     return device
 
 
-def select_ops(choice: str, threads: int, device: torch.device = CPU) -> HostOps:
-    """The back end that `--ops` asks for."""
+def select_ops(
+    choice: str, threads: int, device: torch.device = CPU, plain: bool = True
+) -> HostOps:
+    """The back end that `--ops` asks for. A checkpoint is `plain` if no plugin reads it."""
     torch.set_num_threads(threads)
     if choice == "triton" or device != CPU:
         return _triton(device)
     if choice != "reference":
         try:
-            return native.NativeOps(native.variants()[0], threads)
+            return native.NativeOps(native.best_variant(plain), threads)
         except ImportError as error:
             problem = (
                 f"the native kernels are missing ({error}); "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,7 +25,8 @@ class Sampling(NamedTuple):
 class LoadableLinear(Linear, Protocol):
     """Its values may come from any device."""
 
-    def load(self, part: int, weight: Tensor) -> None: ...
+    def load(self, part: int, weight: Any) -> None:
+        """A tensor, or in a layer without a dtype also a `QuantizedMatrix`."""
 
     def load_bias(self, part: int, bias: Tensor) -> None: ...
 
@@ -48,7 +49,10 @@ class HostOps(Ops, Protocol):
     overlaps: bool = False
     """Whether calls are asynchronous, so that overlapping steps pays."""
     quantizes: bool = False
-    """Whether matrices may be of the type int8. They still load and give floats."""
+    """Whether matrices may be of the type int8, which still loads and gives floats, or of None.
+
+    With None, each part stays as it is first loaded: in its own type, or quantized.
+    """
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A quicker way to call `step`, which may be run a few times to find it.
@@ -66,11 +70,11 @@ class HostOps(Ops, Protocol):
         return nullcontext()
 
     def linear(
-        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
+        self, inputs: int, parts: Sequence[int], dtype: Any, *, gate: Gate | None = None
     ) -> LoadableLinear: ...
 
     def experts(
-        self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
+        self, count: int, width: int, inner: int, dtype: Any, gate: Gate
     ) -> LoadableExperts: ...
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...

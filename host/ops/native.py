@@ -26,6 +26,7 @@ from hookspecs.ops import (
     Routes,
 )
 from host.ops import tape
+from host.ops.coded import CodedExperts, CodedLinear, Stack
 from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling
 from host.ops.memory import Arena
 
@@ -38,6 +39,11 @@ def variants() -> list[str]:
     """The builds that this processor runs, best first. Raises ImportError if none was built."""
     portable = importlib.import_module("host.ops._portable")
     return [name for name in portable.variants() if find_spec(f"host.ops._{name}")]
+
+
+def best_variant(plain: bool = True) -> str:
+    """For `plain` safetensors, a CPU without VNNI keeps to AVX2, whose KV may be on disk."""
+    return next(name for name in variants() if not (plain and name == "avx512bw"))
 
 
 def _require_at_most(name: str, value: int, most: int) -> None:
@@ -158,15 +164,26 @@ class NativeOps(HostOps):
         return self._arena.zeros((count, panels, length), dtype)
 
     def linear(
-        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
+        self,
+        inputs: int,
+        parts: Sequence[int],
+        dtype: torch.dtype | None,
+        *,
+        gate: Gate | None = None,
     ) -> LoadableLinear:
+        if dtype is None:
+            _require_at_most("a matrix's input width", inputs, self.kernels.MAX_INT8_INPUTS)
+            stacks = [Stack(self.kernels, self._arena, 1, outputs) for outputs in parts]
+            return CodedLinear(self.kernels, stacks, inputs, parts, gate)
         [matrix] = self._matrices(1, inputs, sum(parts), dtype)
         return PackedLinear(self.kernels, matrix, inputs, parts, gate)
 
     def experts(
-        self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
+        self, count: int, width: int, inner: int, dtype: torch.dtype | None, gate: Gate
     ) -> LoadableExperts:
         _require_at_most("num_experts", count, self.kernels.MAX_EXPERTS)
+        if dtype is None:
+            return CodedExperts(self.kernels, self._arena, count, width, inner, gate)
         gate_up = self._matrices(count, width, 2 * inner, dtype)
         down = self._matrices(count, inner, width, dtype)
         return PackedExperts(self.kernels, gate_up, down, width, inner, gate)

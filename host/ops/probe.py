@@ -25,7 +25,7 @@ def _best_rate(work: Callable[[], float]) -> float:
 
 def main() -> None:
     threads = machine.usable_cores()
-    ops = native.NativeOps(native.variants()[0], threads)
+    ops = native.NativeOps(native.best_variant(), threads)
     memory = lazy_zeros((READ_BYTES // 4,), torch.float32).fill_(1)
     limits = {
         "threads": threads,

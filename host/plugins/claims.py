@@ -1,6 +1,7 @@
 """Activates the plugins that claim a model or a command. Finding them imports none."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -52,6 +53,13 @@ def claims_of(raw_config: Mapping[str, Any]) -> set[str]:
     """The claims that a model's config.json matches."""
     keys = {"model_type": raw_config.get("model_type"), "quant_method": quant_method(raw_config)}
     return {ALWAYS, *(f"{key}.{value}" for key, value in keys.items() if value)}
+
+
+def claims_of_name(model: str) -> set[str]:
+    """The claims that a model's name matches, before anything has been read."""
+    suffix = re.search(r"[.\-_]([^\W_]+)/*$", model)
+    claims = {f"suffix.{suffix[1].lower()}"} if suffix else set()
+    return claims | ({"tagged"} if re.fullmatch(r"[\w.-]+/[\w.-]+:.*", model) else set())
 
 
 def with_claimants(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from hookspecs import Backend, ConfigError
 from hookspecs.model_files import read_json
 from host.common.model_source import find_model, find_tokenizer
-from host.plugins.claims import claims_of, with_claimants
+from host.plugins.claims import claims_of, claims_of_name, with_claimants
 from host.plugins.manager import Plugins
 from host.plugins.settings import Settings
 from host.runtime.ranks import RankProcesses
@@ -27,6 +27,7 @@ API_HOOKS = {
     "host_generate_backend",
     "host_llm_methods",
     "host_middleware",
+    "host_model_source",
     "host_routes",
     "host_wrap_generate",
 }
@@ -41,16 +42,20 @@ class Launcher:
         for name in self.plugins.names:
             self.plugins.call(name, "host_check_config", config=config)
         self._backend = backend = self._find_backend()
-        dummy = config.load_format == "dummy"
-        self.tokenizer_dir = find_tokenizer(config.tokenizer) if config.tokenizer else None
-        self.model_dir = find_model(
-            config.model, not (backend or dummy), tokenizer=not (dummy or config.tokenizer)
-        )
-        settings = self._add_claimants(settings)
-
         short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PATH
         self.runtime_dir = Path(tempfile.mkdtemp(prefix="hookhost-", dir=None if short else "/tmp"))
-        self.ranks = None if backend else RankProcesses(settings, self.model_dir, self.runtime_dir)
+        self.ranks: RankProcesses | None = None
+        try:
+            self.tokenizer_dir = find_tokenizer(config.tokenizer) if config.tokenizer else None
+            settings = self._add_claimants(settings, claims_of_name(config.model))
+            self.model_dir = self._find_model()
+            raw_config = read_json(self.model_dir / "config.json")
+            settings = self._add_claimants(settings, claims_of(raw_config))
+            if not backend:
+                self.ranks = RankProcesses(settings, self.model_dir, self.runtime_dir)
+        except BaseException:
+            self.close()
+            raise
 
     def connect(self) -> "EngineHandle":
         """Call it on the event loop that will use the engine."""
@@ -67,9 +72,25 @@ class Launcher:
             self.ranks.close()
         shutil.rmtree(self.runtime_dir, ignore_errors=True)
 
-    def _add_claimants(self, settings: Settings) -> Settings:
+    def _find_model(self) -> Path:
+        config = self.config
+
+        def ask(name: str) -> object:
+            if name not in self.plugins.having("host_model_source"):
+                return None
+            (scratch := self.runtime_dir / "sources" / name).mkdir(parents=True)
+            return self.plugins.call(name, "host_model_source", config=config, scratch=scratch)
+
+        dummy = config.load_format == "dummy"
+        needs_tokenizer = not (dummy or config.tokenizer)
+        if not (found := self.plugins.ask_one(f"the model {config.model}", ask)):
+            return find_model(config.model, not (self._backend or dummy), needs_tokenizer)
+        if not (isinstance(folder := found[1], Path) and folder.is_dir()):
+            raise ConfigError(f"plugin {found[0]}: host_model_source must return a folder's Path")
+        return find_model(str(folder), weights=False, tokenizer=needs_tokenizer)
+
+    def _add_claimants(self, settings: Settings, matched: set[str]) -> Settings:
         """Every rank gets the result. Those that need the built-in engine load only with it."""
-        matched = claims_of(read_json(self.model_dir / "config.json"))
         settings = with_claimants(
             settings, matched, lambda one: not self._backend or {*one.hooks} <= API_HOOKS
         )

@@ -1,107 +1,102 @@
-"""Reads safetensors files, one tensor at a time."""
+"""Matches a checkpoint's tensors with a model's weights, and reads them one at a time."""
 
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import track
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hookspecs import ConfigError
-from hookspecs.model_files import weight_files
+from hookspecs.checkpoints import Checkpoint, QuantizedMatrix, StoredTensor
 from hookspecs.models import Fused
+from hookspecs.tensor_files import TensorFiles
 from hookspecs.validation import suggest
-from host.models.weight import FLOATS, Stored, Weight
+from host.models.weight import FLOATS, Values, Weight, select
+from host.ops.quantized import dequantize, digest
 
 CHUNK_BYTES = 4 << 20
-DTYPES = {
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "I64": torch.int64,
-}
 
 
-def spell(types: Sequence[torch.dtype]) -> str:
-    *others, last = (str(dtype).removeprefix("torch.") for dtype in types)
+def spell(types: Sequence[torch.dtype | None]) -> str:
+    *others, last = (str(dtype or "of an unknown type").removeprefix("torch.") for dtype in types)
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def check_values(name: str, weight: Weight, values: Tensor, error: type[Exception]) -> None:
-    if weight.fixed is not None and not torch.equal(values.cpu(), weight.fixed):
+def check_values(name: str, weight: Weight, values: Values, error: type[Exception]) -> None:
+    if weight.fixed is not None and not torch.equal(dequantize(values).cpu(), weight.fixed):
         raise error(f"the tensor {name} does not hold the values that config.json implies")
 
 
-class Checkpoint:
+class Reader:
     """Its tensors go by the names that `naming` gives them. Those it gives none are left out."""
 
-    def __init__(self, folder: Path, naming: Callable[[str], str | None]) -> None:
-        self.stored: dict[str, Stored] = {}
-        self._files: dict[str, Any] = {}
-        self._paths: dict[str, Path] = {}
+    def __init__(self, checkpoint: Checkpoint, naming: Callable[[str], str | None]) -> None:
+        self.stored: dict[str, StoredTensor] = {}
+        self._checkpoint = checkpoint
         self._keys: dict[str, str] = {}
-        for path, listed in weight_files(folder).items():
-            try:
-                # Mapped pages would count as a second copy of the weights.
-                file = safe_open(path, "pt", backend="pread")
-            except (SafetensorError, OSError) as error:
-                raise ConfigError(f"cannot read {path}: {error}") from None
-            held = set(file.keys())
-            if absent := [key for key in (listed or held) - held if naming(key) is not None]:
-                raise ConfigError(f"the index puts {min(absent)} in {path.name}, which lacks it")
-            for key in sorted(held & (listed or held)):
-                if (name := naming(key)) is None:
-                    continue
+        misplaced = checkpoint.misplaced if isinstance(checkpoint, TensorFiles) else {}
+        for key in sorted(key for key in misplaced if naming(key) is not None):
+            raise ConfigError(f"the index puts {key} in {misplaced[key].name}, which lacks it")
+        for key, stored in checkpoint.stored.items():
+            if (name := naming(key)) is not None:
                 if self._keys.setdefault(name, key) != key:
                     raise ConfigError(f"the checkpoint has both {self._keys[name]} and {key}")
-                if name in self._paths:
-                    files = f"{self._paths[name].name} and {path.name}"
-                    raise ConfigError(f"{files} both hold {key}, and no index says which to use")
-                self._files[name], self._paths[name] = file, path
-                view = file.get_slice(key)
-                self.stored[name] = Stored(tuple(view.get_shape()), DTYPES.get(view.get_dtype()))
+                self.stored[name] = stored
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(stored.packed_bytes for stored in self.stored.values())
 
     def shapes(self, without: Collection[str] = ()) -> dict[str, tuple[int, ...]]:
         """By the names in the files."""
         return {self._keys[n]: t.shape for n, t in self.stored.items() if n not in without}
 
     def dtype(self, name: str, allowed: Sequence[torch.dtype] = FLOATS) -> torch.dtype:
-        found = self._slice(name).get_dtype()
-        if DTYPES.get(found) not in allowed:
-            raise ConfigError(f"the tensor {self._keys[name]} is {found}, not {spell(allowed)}")
-        return DTYPES[found]
+        """A quantized matrix counts as float32."""
+        stored = self._require(name)
+        found = torch.float32 if stored.packed_bytes else stored.dtype
+        if found is None or found not in allowed:
+            key = self._keys[name]
+            raise ConfigError(f"the tensor {key} is {spell([found])}, not {spell(allowed)}")
+        return found
 
-    def place(self, name: str) -> tuple[Path, str]:
-        """A tensor's file, and its key there."""
-        return self._paths[name], self._keys[name]
+    def place(self, name: str) -> tuple[Path, str] | None:
+        """The safetensors file that holds a tensor as it is, and its key there."""
+        file = self.stored[name].file
+        return (file, self._keys[name]) if file else None
 
     def stream(self, name: str) -> Iterator[Tensor]:
         """A tensor's values, a few MiB at a time. The library would read all of it for a slice."""
-        path, key = self.place(name)
+        path, dtype = self.stored[name].file, self.stored[name].dtype
+        assert path and dtype
         with path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            begin, end = header[key]["data_offsets"]
+            begin, end = header[self._keys[name]]["data_offsets"]
             file.seek(begin, os.SEEK_CUR)
             for at in range(begin, end, CHUNK_BYTES):
-                data = bytearray(file.read(min(CHUNK_BYTES, end - at)))
-                yield torch.frombuffer(data, dtype=DTYPES[header[key]["dtype"]])
+                yield torch.frombuffer(
+                    bytearray(file.read(min(CHUNK_BYTES, end - at))), dtype=dtype
+                )
 
     def differs(self, name: str, other: str) -> bool:
         """Whether it has the tensor `name`, with other values than `other`."""
-        return name in self and not torch.equal(self._tensor(name), self._tensor(other))
+        if name not in self:
+            return False
+        first, second = self._values(name), self._values(other)
+        if isinstance(first, QuantizedMatrix) or isinstance(second, QuantizedMatrix):
+            return digest(first) != digest(second)
+        return not torch.equal(first, second)
 
     def read(
         self, weights: Mapping[str, Weight], progress: bool = False, unread: Collection[str] = ()
-    ) -> Iterator[tuple[str, Tensor]]:
+    ) -> Iterator[tuple[str, Values]]:
         """This rank's slice of each weight, once the checkpoint is known to match them.
 
         Beside them, it may hold only the tensors in `unread`.
@@ -118,17 +113,19 @@ class Checkpoint:
 
         console = Console(stderr=True)
         quiet = not (progress and console.is_terminal)
-        fused: dict[str, Tensor] = {}  # The one in hand: reading a slice can read all of it.
+        held: dict[str, Values] = {}  # The one in hand, which may hold several weights.
         order = sorted(
             (n for n in parts if not weights[n].provided), key=lambda name: parts[name].name
         )
         for name in track(order, "Loading weights", console=console, disable=quiet):
             part, weight = parts[name], weights[name]
-            if part.name not in fused:
-                fused = {part.name: self._tensor(part.name)} if part.at else {}
-            own = fused[part.name][part.at][weight.own] if fused else self._tensor(name, weight.own)
+            if part.name not in held:
+                held.clear()
+                held[part.name] = self._values(part.name)
+            own = select(select(held[part.name], part.at), weight.own)
             check_values(self._keys[part.name], weight, own, ConfigError)
             yield name, own
+            del own
 
     def find(self, name: str, weight: Weight) -> Fused:
         """The tensor that holds a weight, whose type and shape must be right."""
@@ -143,15 +140,11 @@ class Checkpoint:
             )
         return part
 
-    def _slice(self, name: str) -> Any:
+    def _require(self, name: str) -> StoredTensor:
         if name not in self:
             raise ConfigError(f"the checkpoint lacks the tensor {name}")
-        return self._files[name].get_slice(self._keys[name])
+        return self.stored[name]
 
-    def _tensor(self, name: str, own: tuple[slice, ...] = ()) -> Tensor:
-        view = self._slice(name)
-        try:
-            tensor: Tensor = view[own] if own else self._files[name].get_tensor(self._keys[name])
-        except (SafetensorError, OSError) as error:
-            raise ConfigError(f"cannot read the tensor {self._keys[name]}: {error}") from None
-        return tensor
+    def _values(self, name: str) -> Values:
+        self._require(name)
+        return self._checkpoint.read(self._keys[name])

@@ -44,7 +44,8 @@ def find_family(raw: Mapping[str, Any], plugins: Plugins, ask: Callable[[str], A
             passed_over = True
     if passed_over:
         raise ConfigError(
-            f"the checkpoint is quantized ({method}); use one with 16-bit or float32 weights"
+            f"the checkpoint is quantized ({method}), and no loaded plugin reads it; "
+            "install one that does, or use a checkpoint with 16-bit weights"
         )
     raise ConfigError(f"no plugin gives a family for {raw['model_type']}; install hookhost again")
 

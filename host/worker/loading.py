@@ -1,5 +1,6 @@
 """Builds a model, and fills it from its checkpoint."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -8,17 +9,21 @@ import msgspec
 import torch
 
 from hookspecs import Config, ConfigError
+from hookspecs.checkpoints import Checkpoint
 from hookspecs.models import ModelConfig, Network
+from hookspecs.tensor_files import TensorFiles
 from host.models.builder import ModelBuilder
 from host.models.parallel import Ranks
 from host.ops.interface import HostOps
 from host.plugins.errors import BlamedNetwork, blame_network
 from host.worker import dummy, sizing
-from host.worker.checkpoint import Checkpoint
+from host.worker.checkpoint import Reader
 from host.worker.family import Family
 from host.worker.offload import Ask, provide
 from host.worker.orders import Place
 from host.worker.weights import Weights
+
+logger = logging.getLogger(__name__)
 
 
 class Loaded(NamedTuple):
@@ -38,8 +43,12 @@ def load_model(
     place: Place,
     ask: Ask = lambda _: None,
     exact_digest: bool = True,
+    given: Checkpoint | None = None,
 ) -> Loaded:
-    """`ask` finds a table's provider. Without `exact_digest`, such a table is never read."""
+    """`ask` finds a table's provider. Without `exact_digest`, such a table is never read.
+
+    `given` is a plugin's checkpoint, in place of the folder's safetensors files.
+    """
     if config.quantization and not ops.quantizes:
         raise ConfigError(
             f"--quantization needs the CPU's native kernels, and these are {ops.name}"
@@ -48,20 +57,27 @@ def load_model(
     embedding, head = model_config.embedding_names
     checkpoint = None
     if config.load_format != "dummy":
-        checkpoint = Checkpoint(folder, model_config.weight_name)
+        checkpoint = Reader(given or TensorFiles(folder), model_config.weight_name)
         # Some tied checkpoints store the head too, and some that claim to be tied are not.
         tied = model_config.tie_word_embeddings and not checkpoint.differs(head, embedding)
         model_config = msgspec.structs.replace(model_config, tie_word_embeddings=tied)
     twins = {head: embedding} if model_config.tie_word_embeddings else {}
+    quantized = checkpoint is not None and checkpoint.is_quantized
+    if quantized and config.quantization:
+        raise ConfigError("the checkpoint is quantized already; leave out --quantization")
     if config.dtype != "auto":
         dtype = getattr(torch, config.dtype)
+    elif checkpoint and not quantized:
+        dtype = checkpoint.dtype(embedding)
     else:
-        dtype = checkpoint.dtype(embedding) if checkpoint else dummy.declared_dtype(folder)
+        dtype = dummy.declared_dtype(folder)
 
     positions = config.max_model_len or model_config.max_position_embeddings
     builder = ModelBuilder(ops, dtype, positions, ranks, quantized=bool(config.quantization))
     if checkpoint:
         builder.stored = checkpoint.stored
+        builder.packs = quantized and ops.quantizes and model_config.keeps_quantized
+        builder.rounds = config.dtype != "auto"
         builder.provide = partial(provide, ask, checkpoint, config.max_num_batched_tokens)
     if family.plugin and family.package:
         with blame_network(family.plugin):
@@ -69,6 +85,13 @@ def load_model(
     else:
         model = model_config.build(builder)
     size = sum(weight.nbytes for weight in builder.weights.values() if not weight.provided)
+    if quantized and not (builder.packs or place.rank):
+        what = f"ops {ops.name}" if not ops.quantizes else "this model's family"
+        logger.warning(
+            "Dequantizing the checkpoint, which %s cannot run as it is: the weights take %.2f GiB",
+            what,
+            size / sizing.GIB,
+        )
     memory = sizing.Memory(ops.device, place.local_ranks, config.gpu_memory_utilization)
     memory.require("the model", size // place.world_size)
 

@@ -10,7 +10,7 @@ from hookspecs import ConfigError, EmbeddingProvider, TableSpec
 from host.models.builder import ModelBuilder
 from host.models.weight import Rows, RowsWanted
 from host.ops.device import CPU, synchronize
-from host.worker.checkpoint import Checkpoint
+from host.worker.checkpoint import Reader
 
 Ask = Callable[[TableSpec], EmbeddingProvider | None]
 
@@ -37,18 +37,19 @@ class ProvidedRows:
 
 
 def provide(
-    ask: Ask, checkpoint: Checkpoint, max_tokens: int, build: ModelBuilder, wanted: RowsWanted
+    ask: Ask, checkpoint: Reader, max_tokens: int, build: ModelBuilder, wanted: RowsWanted
 ) -> Rows | None:
     """A provider's rows. The checkpoint's tensors are checked first, as if to be loaded."""
     stored = {checkpoint.find(name, build.weights[name]).name: None for name in wanted.weights}
     dtypes = {checkpoint.stored[name].dtype for name in stored}
     dtype = checkpoint.dtype(next(iter(stored)), build.weights[wanted.weights[0]].stored_types)
+    places = [place for name in stored if (place := checkpoint.place(name))]
     table = TableSpec(
         name=wanted.name,
         rows=wanted.rows,
         width=wanted.width,
         dtype=dtype,
-        tensors=[checkpoint.place(name) for name in stored],
+        tensors=places if len(places) == len(stored) else [],
         max_rows_per_step=max_tokens * wanted.rows_per_token,
     )
     if (provider := ask(table)) is None:

@@ -17,14 +17,12 @@ from torch import Tensor
 
 from hookspecs import ConfigError, RequestError
 from hookspecs.models import Fused
+from hookspecs.tensor_files import TensorFiles
 from hookspecs.validation import suggest
-from host.models.weight import Weight
+from host.models.weight import Values, Weight
 from host.ops.memory import ALIGNMENT
-from host.worker.checkpoint import Checkpoint, check_values, spell
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+from host.ops.quantized import bytes_of, dequantize, digest
+from host.worker.checkpoint import Reader, check_values, spell
 
 
 class Weights:
@@ -55,22 +53,25 @@ class Weights:
             for part in filter(None, [Fused(name, place.shape, ()), place.fused]):
                 self.parts.setdefault(part.name, {})[name] = part
 
-    def load(self, slices: Iterable[tuple[str, Tensor]]) -> None:
+    def load(self, slices: Iterable[tuple[str, Values]]) -> None:
         for name, own in slices:
-            own = own.to(self.places[name].dtype).contiguous()
-            self.places[name].load(own)
-            self.digests[name] = xxhash.xxh3_128_digest(_bytes(own))
+            place = self.places[name]
+            if isinstance(own, Tensor) or not place.packs:
+                own = dequantize(own, place.dtype).contiguous()
+            place.load(own)
+            self.digests[name] = digest(own)
+            del own  # Before the next is read.
 
-    def note_provided(self, checkpoint: Checkpoint, exact: bool) -> None:
+    def note_provided(self, checkpoint: Reader, exact: bool) -> None:
         """Digest what plugins hold. Only if `exact` is it read, and comparable across machines."""
         for name, place in self.places.items():
-            if place.provided:
-                digest, status = xxhash.xxh3_128(), checkpoint.place(name)[0].stat()
+            if place.provided and (file := checkpoint.stored[name].file):
+                hashed, status = xxhash.xxh3_128(), file.stat()
                 for values in checkpoint.stream(name) if exact else ():
-                    digest.update(_bytes(values.to(place.dtype)))
+                    hashed.update(bytes_of(values.to(place.dtype)))
                 if not exact:
-                    digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ino}".encode())
-                self.digests[name] = digest.digest()
+                    hashed.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ino}".encode())
+                self.digests[name] = hashed.digest()
 
     def digest(self, *, split: bool = True) -> str:
         """Of this rank's values; without `split`, only of those that every rank holds."""
@@ -160,10 +161,10 @@ class Update:
         for name in self.weights.places:
             self._require_own(name)
         try:
-            checkpoint = Checkpoint(folder, self.weights.naming)
+            checkpoint = Reader(TensorFiles(folder), self.weights.naming)
             twins = {name: self._place(name) for name in self.weights.twins if name in checkpoint}
             for name, own in checkpoint.read({**self.weights.places, **twins}):
-                self._stage(name, own)
+                self._stage(name, dequantize(own))
         except ConfigError as error:
             raise RequestError(str(error)) from None
 
@@ -172,7 +173,7 @@ class Update:
 
     def load(self) -> None:
         """Only one tensor is mapped at a time, so the file never counts as a second copy."""
-        for name, (offset, shape, digest) in self.staged.items():
+        for name, (offset, shape, hashed) in self.staged.items():
             place, skipped = self._place(name), offset % mmap.ALLOCATIONGRANULARITY
             own = torch.empty(shape, dtype=place.dtype)
             if own.numel():
@@ -181,7 +182,7 @@ class Update:
                 )
                 own = torch.frombuffer(pages, dtype=own.dtype, offset=skipped).view(shape)
             place.load(own)
-            self.weights.digests[name] = digest
+            self.weights.digests[name] = hashed
 
     def _parts(self, name: str) -> Mapping[str, Fused]:
         if (known := self.weights.naming(name)) is None:
@@ -194,27 +195,28 @@ class Update:
     def _require_own(self, name: str) -> None:
         if self._place(name).provided:
             raise RequestError(f"{name} is held by a plugin, and changes only with a restart")
+        if self._place(name).packed_bytes:
+            raise RequestError(f"{name} is quantized, and changes only with a restart")
 
     def _place(self, name: str) -> Weight:
         return self.weights.places[self.weights.twins.get(name, name)]
 
     def _stage(self, name: str, own: Tensor) -> None:
         own = own.to("cpu", self._place(name).dtype).contiguous()
-        digest = xxhash.xxh3_128_digest(_bytes(own))
         if name in self.weights.twins:
-            self.twin_digests[name] = digest
+            self.twin_digests[name] = digest(own)
             return
         end = self._file.seek(0, os.SEEK_END)
         offset = self._file.seek(end + -end % ALIGNMENT)
-        self._file.write(_bytes(own))
+        self._file.write(bytes_of(own))
         self._file.flush()  # A full disk must show now, while nothing has changed.
-        self.staged[name] = Staged(offset, own.shape, digest)
+        self.staged[name] = Staged(offset, own.shape, digest(own))
 
 
 def require_tied(updates: Sequence[Update]) -> None:
     """Once a call has applied all of its updates, since a twin may come before or after."""
     for weights in {update.weights for update in updates}:
         digests = weights.digests | {n: s.digest for one in updates for n, s in one.staged.items()}
-        for twin, digest in chain.from_iterable(one.twin_digests.items() for one in updates):
-            if digest != digests[name := weights.twins[twin]]:
+        for twin, hashed in chain.from_iterable(one.twin_digests.items() for one in updates):
+            if hashed != digests[name := weights.twins[twin]]:
                 raise RequestError(f"{twin} differs from {name}, but this model ties them")

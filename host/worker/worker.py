@@ -25,6 +25,7 @@ from hookspecs.model_files import read_json
 from hookspecs.models import ModelConfig
 from hookspecs.ops import BLOCK_TOKENS
 from host.common import machine
+from host.common.model_files import without_quantization
 from host.ops import select_device, select_ops
 from host.ops.device import CPU, synchronize
 from host.ops.memory import lazy_zeros
@@ -34,6 +35,7 @@ from host.worker import orders, sizing
 from host.worker.calls import Calls
 from host.worker.captured import CapturedDecodes
 from host.worker.family import find_family
+from host.worker.formats import find_checkpoint
 from host.worker.group import barrier, join_group
 from host.worker.loading import load_model
 from host.worker.profiling import profile_step
@@ -71,6 +73,10 @@ class Worker:
         for name in self._contexts:
             self._call(name, "host_worker_prepare")
         raw = read_json(folder / "config.json")
+        ask = partial(self._call, hook="host_checkpoint", folder=folder, raw_config=raw)
+        dummy = config.load_format == "dummy"
+        if checkpoint := None if dummy else find_checkpoint(self._plugins, ask):
+            raw = without_quantization(raw)
         ask = partial(self._call, hook="host_model_family", raw_config=raw)
         self.family = family = find_family(raw, self._plugins, ask)
         _require_fit(config, family.config)
@@ -78,7 +84,7 @@ class Worker:
 
         threads = config.threads or max(machine.usable_cores() // place.local_ranks, 1)
         device = select_device(config.device, config.ops, place.local_rank, place.local_ranks)
-        ops = select_ops(config.ops, threads, device)
+        ops = select_ops(config.ops, threads, device, plain=checkpoint is None)
         self._ranks = ranks = join_group(place, device)
         for name, context in self._contexts.items():
             context.device = device
@@ -89,10 +95,11 @@ class Worker:
 
         compared = bool(self._plugins.having("host_kv_connector"))
         model_config, dtype, model, self._weights = load_model(
-            folder, family, config, ops, ranks, place, self._find_provider, compared
+            folder, family, config, ops, ranks, place, self._find_provider, compared, checkpoint
         )
         self._kind = f"{model_config} {dtype} {config.quantization}"
         self._kind += f" {family.package}" if family.package else ""
+        self._kind += f" {checkpoint.package}" if checkpoint else ""
         self._require_one_model()
         self._announce_model()
         self.logits_processors = {} if place.rank else self._find_processors()
@@ -164,6 +171,11 @@ class Worker:
         return self._plugins.call(name, hook, worker=self._contexts[name], **arguments)
 
     def _find_provider(self, table: TableSpec) -> EmbeddingProvider | None:
+        for name in self._plugins.having("host_embedding_provider") if not table.tensors else ():
+            raise ConfigError(
+                f"plugin {name} reads tables from safetensors files, and this checkpoint holds "
+                f"{table.name} in another form; leave the plugin out"
+            )
         ask = partial(self._call, hook="host_embedding_provider", table=table)
         found = self._plugins.ask_one(f"the table {table.name}", ask)
         return BlamedProvider(*found) if found else None

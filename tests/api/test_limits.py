@@ -96,9 +96,8 @@ def test_a_stream_waits_for_a_client_that_does_not_read_and_loses_nothing(server
         slow.request("POST", "/v1/completions", json.dumps(body), {"Authorization": "Bearer k"})
         reply = slow.getresponse()
         wait_until(lambda: server.metric("generation_tokens_total") > before + 300)
-        wait_until(lambda: server.metric("num_requests_running") == 0)
-        assert server.metric("num_requests_waiting") > 0
-        assert server.metric("kv_cache_usage_perc") == 0
+        gauges = "num_requests_running", "kv_cache_usage_perc", "num_requests_waiting"
+        wait_until(lambda: [bool(server.metric(name)) for name in gauges] == [False, False, True])
         pieces = [event["choices"][0] for event in events(reply.read().decode().splitlines())]
     [last] = server.complete(**body | {"stream": False, "n": 1, "seed": 3})["choices"]
     odds = [piece["logprobs"]["token_logprobs"][0] for piece in pieces if piece["index"] == 2]

@@ -72,16 +72,23 @@ class Server:
         return answer
 
     def _call(self, module, function, *arguments):
-        sent, copies, end = list(arguments), [], 0
-        for index, tensor in enumerate(arguments):
-            if isinstance(tensor, torch.Tensor):
-                ours = bytes_of(tensor)
-                copies.append((ours, self._shared[end : end + len(ours)].copy_(ours)))
-                kind = str(tensor.dtype).removeprefix("torch.")
-                layout = {"shape": tuple(tensor.shape), "strides": tensor.stride()}
-                sent[index] = SimpleNamespace(offset=end, kind=kind, **layout)
-                end += len(ours) + -len(ours) % ALIGNMENT
-        answer = self._ask(module, function, sent)
+        copies, end = [], 0
+
+        def share(value):
+            nonlocal end
+            if isinstance(value, tuple):
+                return tuple(map(share, value))
+            if not isinstance(value, torch.Tensor):
+                return value
+            ours, offset = bytes_of(value), end
+            copies.append((ours, self._shared[end : end + len(ours)].copy_(ours)))
+            end += len(ours) + -len(ours) % ALIGNMENT
+            layout = {"shape": tuple(value.shape), "strides": value.stride()}
+            return SimpleNamespace(
+                offset=offset, kind=str(value.dtype).removeprefix("torch."), **layout
+            )
+
+        answer = self._ask(module, function, share(arguments))
         # An input may overlap an output, and its stale copy must not come back.
         for ours, theirs in [pair for pair in copies if not torch.equal(*pair)]:
             ours.copy_(theirs)

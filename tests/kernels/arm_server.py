@@ -37,13 +37,19 @@ class Tensor:
         self.view = struct.pack("P3i2BH2PQ", base, CPU, 0, dims, *kind, *arrays, sent.offset)
 
 
+def received(base, value):
+    if isinstance(value, tuple):
+        return tuple(received(base, one) for one in value)
+    return Tensor(base, value) if type(value) is SimpleNamespace else value
+
+
 def answer(base, module, function, sent):
     """The function's result, or without a function, the module's constants and functions."""
     members = vars(importlib.import_module(module))
     if function is None:
         constants = {name: value for name, value in members.items() if name.isupper()}
         return constants, [name for name, value in members.items() if callable(value)]
-    return members[function](*(Tensor(base, a) if type(a) is SimpleNamespace else a for a in sent))
+    return members[function](*received(base, sent))
 
 
 def main(folder, file):

@@ -28,6 +28,8 @@ PLUGINS = {
     "ple_offload": ["gemma4"],
     "engine_compat": ["llama", "--engine=fake_engines:Vllm032", '--engine-args={"journal": "j"}'],
     "kv_nixl": ["llama"],
+    "gguf": ["llama"],
+    "quantized": ["llama"],
     "fair_share": ["llama"],
     "kv_disk": ["llama", "--kv-disk-path=kv"],
     "watermark": ["llama", "--watermark-key=secret"],

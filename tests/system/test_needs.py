@@ -7,7 +7,16 @@ import pytest
 
 from surface.source import ROOT, projects
 
-needs = runpy.run_path(ROOT / "scripts/needs.py")["needs"]
+everything = runpy.run_path(ROOT / "scripts/needs.py")["needs"]
+FORMATS = ["plugins/gguf", "plugins/quantized"]
+
+
+def needs(*arguments):
+    return [part for part in everything(*arguments) if part not in FORMATS]
+
+
+def test_the_plugins_for_weight_formats_always_come():
+    assert everything([], False) == FORMATS
 
 
 @pytest.mark.parametrize(
@@ -39,7 +48,7 @@ def test_a_config_file_names_plugins_unless_the_flag_does(tmp_path, text):
 
 def test_the_makefile_can_install_each_part_alone(tmp_path):
     every = ",".join(f.name for f in projects("plugins/*") | projects("examples/plugins/*"))
-    parts = needs(["--plugins", every], True)
+    parts = everything(["--plugins", every], True)
     assert len(parts) == len((ROOT / "requirements.txt").read_text().splitlines())
     for part in parts:
         command = ["make", "--dry-run", f"DONE={tmp_path}", f"{tmp_path}/{part}"]

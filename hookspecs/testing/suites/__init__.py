@@ -4,6 +4,7 @@ class TestConformance(PolicySuite):
     plugin = "shortest_first"
 """
 
+from hookspecs.testing.suites.checkpoint import CheckpointSuite
 from hookspecs.testing.suites.command import CommandSuite
 from hookspecs.testing.suites.connector import ConnectorSuite
 from hookspecs.testing.suites.generate import GenerateSuite
@@ -14,6 +15,7 @@ from hookspecs.testing.suites.policy import PolicySuite
 from hookspecs.testing.suites.worker import WorkerSuite
 
 __all__ = [
+    "CheckpointSuite",
     "CommandSuite",
     "ConnectorSuite",
     "GenerateSuite",

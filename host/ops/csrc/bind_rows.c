@@ -48,17 +48,20 @@ static PyObject *py_route(PyObject *self, PyObject *args) {
 }
 
 static PyObject *py_experts(PyObject *self, PyObject *args) {
-    Tensor out = {2, F32}, x = out, ids = {2, I32}, weights = out, gate_up = {3, WEIGHTS}, down = gate_up;
+    Tensor out = {2, F32}, x = out, ids = {2, I32}, weights = out;
+    MatrixArgument gate_up = {{3}}, down = gate_up, up = {{3, NONE}};
     int inner, gate;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&ii", ARG(out), ARG(x), ARG(ids), ARG(weights), ARG(gate_up),
-                          ARG(down), &inner, &gate))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&ii|O&", ARG(out), ARG(x), ARG(ids), ARG(weights), to_matrix, &gate_up,
+                          to_matrix, &down, &inner, &gate, to_matrix, &up))
         return NULL;
-    const int rows = x.shape[0], width = x.shape[1], experts = gate_up.shape[0];
-    REQUIRE(is_gate(gate) && is_shaped(out, rows, width) && inner >= 1);
-    REQUIRE(is_matrix(gate_up, width, 2L * inner) && is_matrix(down, inner, width) && down.shape[0] == experts);
+    const int rows = x.shape[0], width = x.shape[1], experts = gate_up.tensor.shape[0];
+    const bool apart = up.tensor.data;
+    REQUIRE((apart ? gate == SILU_TIMES || gate == GELU_TIMES : is_gate(gate)) && is_shaped(out, rows, width) && inner >= 1);
+    REQUIRE(is_matrix(&gate_up, width, (apart ? 1L : 2L) * inner) && is_matrix(&down, inner, width));
+    REQUIRE(down.tensor.shape[0] == experts && (!apart || (is_matrix(&up, width, inner) && up.tensor.shape[0] == experts)));
     REQUIRE(routes_fit(ids, weights, rows, experts) && all_below(ids.data, rows * ids.step, experts));
-    const Experts work = {as_routes(ids, weights, experts), as_matrix(gate_up, width), as_matrix(down, inner),
-                          gate, x.data, out.data};
+    const Experts work = {as_routes(ids, weights, experts), as_matrix(&gate_up, width), as_matrix(&up, width),
+                          as_matrix(&down, inner), gate, x.data, out.data};
     bool done;
     WITHOUT_GIL(done = run_experts(&work));
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
@@ -98,7 +101,7 @@ PyMethodDef row_methods[] = {
     {"normalize", py_normalize, METH_VARARGS, "normalize(out, x, weight, width, eps, add, scale)"},
     {"activate", py_activate, METH_VARARGS, "activate(out, x, activation, scale, times)"},
     {"route", py_route, METH_VARARGS, "route(ids, weights, logits, renormalize)"},
-    {"experts", py_experts, METH_VARARGS, "experts(out, x, ids, weights, gate_up, down, inner, gate)"},
+    {"experts", py_experts, METH_VARARGS, "experts(out, x, ids, weights, gate_up, down, inner, gate[, up])"},
     {"blend_streams", py_blend_streams, METH_VARARGS, "blend_streams(out, streams, gates)"},
     {"add_to_streams", py_add_to_streams, METH_VARARGS, "add_to_streams(streams, update, gates)"},
     {"match_streams", py_match_streams, METH_VARARGS, "match_streams(out, streams, keys)"},

@@ -18,7 +18,7 @@
 
 extern _Thread_local double kernel_seconds;  // For benchmarks, which compare it with a step's time.
 extern _Thread_local PyObject *recording;
-extern PyMethodDef row_methods[], state_methods[], tape_methods[];
+extern PyMethodDef coded_methods[], row_methods[], state_methods[], tape_methods[];
 
 // tape.c: a call that may be recorded. It checks its own indices, which change between replays.
 typedef enum { DONE, OUT_OF_MEMORY, OUT_OF_BOUNDS } Outcome;
@@ -35,14 +35,15 @@ static inline bool is_shaped(Tensor t, int64_t rows, int64_t width) {
 }
 static inline bool is_none_or(Tensor t, int length) { return !t.data || t.shape[0] == length; }
 
-// Whether a tensor's last two dimensions are a matrix for `inputs`: [panels][a panel's elements].
-static inline bool is_matrix(Tensor t, int inputs, int64_t outputs) {
-    const int panels = t.shape[t.dims - 2];
-    return panels % PANEL_GROUP == 0 && panels <= INT32_MAX / PANEL && outputs <= panels * PANEL &&
-           (t.type != INT8 || inputs <= MAX_INT8_INPUTS) &&
-           (size_t)t.shape[t.dims - 1] * type_size(t.type) == panel_bytes(inputs, t.type);
-}
-static inline Matrix as_matrix(Tensor t, int inputs) { return (Matrix){t.data, t.type, t.shape[t.dims - 2], inputs}; }
+// bind_coded.c. A matrix is a tensor whose last two dimensions are [panels][a panel's elements], or
+// a tuple of such a tensor and its coding. `to_matrix` is a converter for "O&".
+typedef struct {
+    Tensor tensor;  // The caller sets its `dims`, and NONE among its `types` if it may be None.
+    Coding coding;
+} MatrixArgument;
+int to_matrix(PyObject *object, void *argument);
+bool is_matrix(const MatrixArgument *m, int inputs, int64_t outputs);
+Matrix as_matrix(const MatrixArgument *m, int inputs);
 
 static inline bool all_below(const int32_t *indices, size_t count, int limit) {
     uint32_t highest = 0;

@@ -89,7 +89,7 @@ static bool multiply(float *out, int width, const float *x, Matrix matrix, Endin
     for (int expert = 0, first = 0; expert < experts; first = ends[expert++]) {
         if (ends[expert] > first)
             linears[count++] = (Linear){matrix, inputs + first * input_bytes(matrix), NULL,
-                                        out + (size_t)first * width, ends[expert] - first, width, ending};
+                                        {out + (size_t)first * width, width}, ends[expert] - first, width, ending};
         matrix.data = panel_at(matrix, matrix.panels);
     }
     linear(linears, count);
@@ -112,7 +112,8 @@ bool run_experts(const Experts *e) {
 
     const Work work = {e, places, sorted};
     for_each_task(ceil_div(routes.rows, TASK_ROWS), spread_task, &work);
-    const bool done = multiply(gated, inner, sorted, e->gate_up, e->gate, ends, routes.experts) &&
+    const bool done = multiply(gated, inner, sorted, e->gate_up, e->up.data ? STORE : e->gate, ends, routes.experts) &&
+                      (!e->up.data || multiply(gated, inner, sorted, e->up, e->gate, ends, routes.experts)) &&
                       multiply(sorted, width, gated, e->down, STORE, ends, routes.experts);
     if (done) for_each_task(ceil_div(routes.rows, TASK_ROWS), collect_task, &work);
     free(sorted);

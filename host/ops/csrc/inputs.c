@@ -8,6 +8,8 @@ typedef struct {
     char *out;
 } Work;
 
+static bool is_plain(Matrix matrix) { return matrix.type != INT8 && matrix.type != CODED; }
+
 static void run_task(const void *argument, int index) {
     const Work *work = argument;
     const Inputs *in = work->inputs;
@@ -15,18 +17,19 @@ static void run_task(const void *argument, int index) {
     for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, in->rows); row++) {
         const float *x = in->x + (size_t)row * width;
         void *out = work->out + row * input_bytes(in->matrix);
-        if (in->matrix.type != INT8) rms_norm(out, x, in->norm, in->eps, width);
-        else if (!in->norm) quantize_inputs(out, x, width);
-        else {
-            float normed[width];
-            rms_norm(normed, x, in->norm, in->eps, width);
-            quantize_inputs(out, normed, width);
+        if (is_plain(in->matrix)) {
+            rms_norm(out, x, in->norm, in->eps, width);
+            continue;
         }
+        float normed[in->norm ? width : 1];
+        if (in->norm) rms_norm(normed, x, in->norm, in->eps, width);
+        if (in->matrix.type == CODED) code_inputs(out, in->norm ? normed : x, &in->matrix);
+        else quantize_inputs(out, in->norm ? normed : x, width);
     }
 }
 
 const void *prepare_inputs(const Inputs *in) {
-    if (!in->norm && in->matrix.type != INT8) return in->x;
+    if (!in->norm && is_plain(in->matrix)) return in->x;
     char *out = scratch(in->rows * input_bytes(in->matrix));
     if (out) for_each_task(ceil_div(in->rows, TASK_ROWS), run_task, &(Work){in, out});
     return out;

@@ -17,9 +17,9 @@ enum {
     MAX_INT8_INPUTS = 1 << 17,           // A row is quantized on the stack.
 };
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT16, INT32 } Type;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT16, INT32, CODED } Type;
 
-static inline int type_size(Type type) { return type == FLOAT32 || type == INT32 ? 4 : type == INT8 ? 1 : 2; }
+static inline int type_size(Type type) { return type == FLOAT32 || type == INT32 ? 4 : type == INT8 || type == CODED ? 1 : 2; }
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -50,6 +50,31 @@ void quantize_inputs(Group *groups, const float *row, int inputs);
 void quantize_weights(Group *groups, const float *row, int inputs);  // Their scales fit bfloat16.
 void restore_weights(float *row, const Group *groups, int inputs);
 
+// coded.h has the layout of a matrix that stays as its checkpoint has quantized it.
+typedef struct {
+    int bits;    // 4, 5, 6 or 8
+    int groups;  // Of a row, and
+    int block_groups;  // of a block.
+    int zero;
+    Type scale_type;
+    int group_scales;  // How many a group has: 0, 1, or one for each half.
+    bool fp8, has_table, zeros, offsets, group_offsets;
+    uint8_t table[16];     // What each code stands for, before `zero` is taken off.
+    const int32_t *order;  // [groups * GROUP]: the input that each column multiplies, or NULL.
+} Coding;
+typedef struct {
+    uint32_t quads[QUADS];
+    int32_t starts[2];  // What the sum of its products, or of each half's, begins with.
+    float scale, total;
+} CodedInputs;
+static inline int header_bytes(const Coding *c) {
+    return PANEL * (type_size(c->scale_type) * (1 + c->offsets) + c->zeros);
+}
+static inline int group_bytes(const Coding *c) { return PANEL * (4 * c->bits + c->group_scales + c->group_offsets); }
+static inline size_t coded_panel_bytes(const Coding *c) {
+    return (size_t)ceil_div(c->groups, c->block_groups) * header_bytes(c) + (size_t)c->groups * group_bytes(c);
+}
+
 // pack.c: a matrix of floats is stored as [panels][inputs][PANEL], one in int8 as [panels][groups].
 typedef struct {
     uint32_t quads[QUADS][PANEL];
@@ -59,16 +84,27 @@ typedef struct {
     void *data;
     Type type;
     int panels, inputs;
+    Coding coding;  // If its type is CODED.
 } Matrix;
 static inline size_t panel_bytes(int inputs, Type type) {
     return type == INT8 ? ceil_div(inputs, GROUP) * sizeof(GroupPanel) : (size_t)inputs * PANEL * type_size(type);
 }
 static inline char *panel_at(Matrix matrix, int panel) {
-    return (char *)matrix.data + panel * panel_bytes(matrix.inputs, matrix.type);
+    const size_t bytes = matrix.type == CODED ? coded_panel_bytes(&matrix.coding) : panel_bytes(matrix.inputs, matrix.type);
+    return (char *)matrix.data + panel * bytes;
 }
 // `rows` are of the matrix's type, but float32 for one in int8.
 void pack_rows(Matrix matrix, const void *rows, const int32_t *outputs, int count);
 void unpack_rows(Matrix matrix, float *rows, const int32_t *outputs, int count);
+
+// coded_pack.c: the tensors of hookspecs' QuantizedMatrix. Those that the coding lacks are NULL.
+typedef struct {
+    Matrix matrix;
+    const uint8_t *codes, *scales, *offsets, *zeros, *group_scales, *group_offsets;
+    int rows;
+} CodedRows;
+void pack_coded(const CodedRows *work);
+void unpack_coded_row(const Matrix *matrix, int output, float *row);
 
 // Rows that may be some columns of a wider matrix.
 typedef struct {
@@ -102,18 +138,23 @@ typedef struct {
 void activate_rows(const Activate *work);
 
 // linear.c: x @ matrix + bias is stored in `out`, added to it, or gated: the first half of each
-// panel then goes through an activation and multiplies the second.
-typedef enum { STORE, ADD, SILU_GATE, GELU_GATE } Ending;
+// panel then goes through an activation and multiplies the second. Where a gate is a matrix of its
+// own, it is stored first, and then `out` goes through the activation and is multiplied.
+typedef enum { STORE, ADD, SILU_GATE, GELU_GATE, SILU_TIMES, GELU_TIMES, ENDINGS } Ending;
 static inline bool is_gate(Ending ending) { return ending == SILU_GATE || ending == GELU_GATE; }
 typedef struct {
     Matrix matrix;
-    const void *x;      // [rows][inputs] floats, or [rows][groups] for a matrix in int8.
+    const void *x;      // [rows][inputs] floats, or [rows][groups] for a matrix of integers.
     const float *bias;  // [panels][PANEL], or NULL
-    float *out;         // [rows][width]
+    Slice out;          // [rows][width]
     int rows, width;
     Ending ending;
 } Linear;
 void linear(const Linear *works, int count);  // Their matrices are of one type.
+
+// coded_linear.c: some rows times one panel.
+enum { MOST_CODED_ROWS = 132 };
+void multiply_coded(const Linear *work, int first_row, int rows, int panel);
 
 // inputs.c: makes a `Linear`'s x from rows of floats, which are normalised if there is a `norm`.
 typedef struct {
@@ -123,9 +164,11 @@ typedef struct {
     int rows;
 } Inputs;
 static inline size_t input_bytes(Matrix m) {
+    if (m.type == CODED) return m.coding.groups * (m.coding.fp8 ? GROUP * sizeof(float) : sizeof(CodedInputs));
     return m.type == INT8 ? ceil_div(m.inputs, GROUP) * sizeof(Group) : m.inputs * sizeof(float);
 }
 const void *prepare_inputs(const Inputs *work);  // It may be `scratch`.
+void code_inputs(void *out, const float *row, const Matrix *matrix);  // coded_inputs.c
 
 // experts.c: a mixture of gated MLPs, whose matrices lie end to end.
 enum { MAX_EXPERTS = 4096 };
@@ -136,7 +179,7 @@ typedef struct {
 } Routes;
 typedef struct {
     Routes routes;
-    Matrix gate_up, down;  // The first expert's.
+    Matrix gate_up, up, down;  // The first expert's. If `up` has data, `gate_up` is only the gate.
     Ending gate;
     const float *x;  // [rows][gate_up.inputs], as is `out`.
     float *out;

@@ -3,8 +3,7 @@
 // A task is one band of rows times a few panels. The band stays in the L2 cache while the weights
 // stream past it, and each tile prefetches its share of the next panel. A band of one tile waits
 // for memory alone, and does best by fetching only a little ahead of itself.
-#include "activate.h"
-#include "tile.h"
+#include "ending.h"
 
 enum { BAND_BYTES = 192 << 10, MIN_BAND_ROWS = 8 * TILE_ROWS };
 enum { TASK_PANELS = PANEL_GROUP / 2, AHEAD_BYTES = 1280 };
@@ -16,28 +15,13 @@ typedef struct {
 } Work;
 
 static int bands_of(const Linear *l) {
-    return ceil_div(l->rows, max(BAND_BYTES / input_bytes(l->matrix), MIN_BAND_ROWS));
+    const int rows = max(BAND_BYTES / input_bytes(l->matrix), MIN_BAND_ROWS);
+    if (l->matrix.type != CODED) return ceil_div(l->rows, rows);
+    return ceil_div(l->rows, min(2 * rows, MOST_CODED_ROWS) / TILE_ROWS * TILE_ROWS);
 }
 
 static void finish(const Linear *l, Sums sums, int row, int rows, int panel) {
-    const int width = l->width;
-    const Ending ending = l->ending;
-    for (int r = 0; r < rows; r++) {
-        float *out = l->out + (size_t)(row + r) * width;
-        const vec *sum = sums[r][0];
-        if (is_gate(ending))
-            UNROLL for (int v = 0; v < PANEL_VECS / 2; v++) {
-                const int at = panel * PANEL / 2 + v * LANES;
-                const vec gate = activate(sum[v], ending == GELU_GATE ? GELU : SILU);
-                if (at < width) store_some(out + at, gate * sum[v + PANEL_VECS / 2], width - at);
-            }
-        else
-            UNROLL for (int v = 0; v < PANEL_VECS; v++) {
-                const int at = panel * PANEL + v * LANES, count = width - at;
-                if (at < width)
-                    store_some(out + at, ending == ADD ? load_some(out + at, count, 0) + sum[v] : sum[v], count);
-            }
-    }
+    for (int r = 0; r < rows; r++) finish_row(l, sums[r][0], row + r, panel);
 }
 
 // Rows from `row` on, times a panel. It is tile `index` of `tiles` for that panel.
@@ -72,22 +56,26 @@ INLINE void run_task(const Work *work, int index, Type type) {
     const int rows = min(tile_start(all_tiles, bands, band + 1) * TILE_ROWS, l->rows) - first_row;
     const int first = index % groups * TASK_PANELS, tiles = ceil_div(rows, TILE_ROWS);
 
-    for (int panel = first; panel < first + TASK_PANELS; panel++)
-        for (int t = 0; t < tiles; t++) {
+    for (int panel = first; panel < first + TASK_PANELS; panel++) {
+        if (type == CODED) multiply_coded(l, first_row, rows, panel);
+        for (int t = 0; t < tiles && type != CODED; t++) {
             const int row = tile_start(rows, tiles, t);
             WITH_ROWS(tile_start(rows, tiles, t + 1) - row,
                       tile(l, ROWS, type, first_row + row, panel, t, tiles));
         }
+    }
 }
 
 static void float32_task(const void *work, int index) { run_task(work, index, FLOAT32); }
 static void float16_task(const void *work, int index) { run_task(work, index, FLOAT16); }
 static void bfloat16_task(const void *work, int index) { run_task(work, index, BFLOAT16); }
 static void int8_task(const void *work, int index) { run_task(work, index, INT8); }
+static void coded_task(const void *work, int index) { run_task(work, index, CODED); }
 
 void linear(const Linear *linears, int count) {
     static void (*const TASKS[])(const void *, int) = {
-        [FLOAT32] = float32_task, [FLOAT16] = float16_task, [BFLOAT16] = bfloat16_task, [INT8] = int8_task};
+        [FLOAT32] = float32_task, [FLOAT16] = float16_task, [BFLOAT16] = bfloat16_task, [INT8] = int8_task,
+        [CODED] = coded_task};
     int first_tasks[count], tasks = 0;
     for (int i = 0; i < count; i++) {
         first_tasks[i] = tasks;

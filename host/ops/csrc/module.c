@@ -34,11 +34,12 @@ static Outcome run_product(const void *work) {
 }
 
 static PyObject *move_rows(PyObject *args, bool packing) {
-    Tensor packed = {2, WEIGHTS}, rows = {2, FLOATS}, outputs = {1, I32};
-    if (!PyArg_ParseTuple(args, "O&O&O&", ARG(packed), ARG(rows), ARG(outputs))) return NULL;
-    REQUIRE(is_matrix(packed, rows.shape[1], 0) && rows.shape[0] == outputs.shape[0]);
-    REQUIRE(rows.type == (packing && packed.type != INT8 ? packed.type : FLOAT32));
-    const Move work = {as_matrix(packed, rows.shape[1]), rows.data, outputs.data, rows.shape[0], packing};
+    MatrixArgument packed = {{2}};
+    Tensor rows = {2, FLOATS}, outputs = {1, I32};
+    if (!PyArg_ParseTuple(args, "O&O&O&", to_matrix, &packed, ARG(rows), ARG(outputs))) return NULL;
+    REQUIRE(is_matrix(&packed, rows.shape[1], 0) && rows.shape[0] == outputs.shape[0]);
+    REQUIRE(rows.type == (packing && packed.tensor.type != INT8 ? packed.tensor.type : FLOAT32));
+    const Move work = {as_matrix(&packed, rows.shape[1]), rows.data, outputs.data, rows.shape[0], packing};
     RETURN_LAUNCH(run_move, work);
 }
 
@@ -46,21 +47,22 @@ static PyObject *py_pack(PyObject *self, PyObject *args) { return move_rows(args
 static PyObject *py_unpack(PyObject *self, PyObject *args) { return move_rows(args, false); }
 
 static PyObject *py_linear(PyObject *self, PyObject *args) {
-    Tensor out = {2, F32}, x = {2, F32}, matrix = {2, WEIGHTS};
+    MatrixArgument matrix = {{2}};
+    Tensor out = {2, F32}, x = {2, F32};
     Tensor bias = {1, F32 | NONE}, norm = {1, F32 | NONE};
     float eps;
-    int ending;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&fi", ARG(out), ARG(x), ARG(matrix), ARG(bias), ARG(norm), &eps,
-                          &ending))
+    int ending, start = 0, stop = INT32_MAX;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&fi|ii", ARG(out), ARG(x), to_matrix, &matrix, ARG(bias), ARG(norm), &eps,
+                          &ending, &start, &stop))
         return NULL;
-    const int rows = x.shape[0], inputs = x.shape[1], width = out.shape[1];
-    REQUIRE(ending == STORE || ending == ADD || is_gate(ending));
-    REQUIRE(out.shape[0] == rows && is_matrix(matrix, inputs, is_gate(ending) ? 2L * width : width));
-    REQUIRE(is_none_or(bias, matrix.shape[0] * PANEL) && is_none_or(norm, inputs));
+    REQUIRE(ending >= 0 && ending < ENDINGS && start >= 0 && start < min(stop, out.shape[1]));
+    const int rows = x.shape[0], inputs = x.shape[1], width = min(stop, out.shape[1]) - start;
+    REQUIRE(out.shape[0] == rows && is_matrix(&matrix, inputs, is_gate(ending) ? 2L * width : width));
+    REQUIRE(is_none_or(bias, matrix.tensor.shape[0] * PANEL) && is_none_or(norm, inputs));
 
-    const Matrix weights = as_matrix(matrix, inputs);
+    const Matrix weights = as_matrix(&matrix, inputs);
     const Product work = {{weights, x.data, norm.data, eps, rows},
-                          {weights, NULL, bias.data, out.data, rows, width, ending}};
+                          {weights, NULL, bias.data, {(float *)out.data + start, out.step}, rows, width, ending}};
     RETURN_LAUNCH(run_product, work);
 }
 
@@ -119,9 +121,11 @@ static PyObject *py_variants(PyObject *self, PyObject *unused) {
 #if defined(__x86_64__)
     // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-        return Py_BuildValue("[sss]", "avx512", "avx2", "portable");
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl");
+    if (avx512 && __builtin_cpu_supports("avx512vnni"))
+        return Py_BuildValue("[ssss]", "avx512", "avx512bw", "avx2", "portable");
+    if (avx512) return Py_BuildValue("[sss]", "avx512bw", "avx2", "portable");
     if (avx2) return Py_BuildValue("[ss]", "avx2", "portable");
 #elif defined(__aarch64__) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return Py_BuildValue("[ss]", "dotprod", "portable");
@@ -132,7 +136,7 @@ static PyObject *py_variants(PyObject *self, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"pack", py_pack, METH_VARARGS, "pack(matrix, rows, outputs)"},
     {"unpack", py_unpack, METH_VARARGS, "unpack(matrix, rows, outputs)"},
-    {"linear", py_linear, METH_VARARGS, "linear(out, x, matrix, bias, norm, eps, ending)"},
+    {"linear", py_linear, METH_VARARGS, "linear(out, x, matrix, bias, norm, eps, ending[, start, stop]), into out[:, start:stop]"},
     {"int8_panel_bytes", py_int8_panel_bytes, METH_VARARGS, "int8_panel_bytes(inputs)"},
     {"log_softmax", py_log_softmax, METH_VARARGS, "log_softmax(out, logits)"},
     {"sample", py_sample, METH_VARARGS, "sample(tokens, logits, settings)"},
@@ -153,7 +157,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernels", NULL, 
 PyMODINIT_FUNC INIT_FUNCTION(MODULE)(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, row_methods) || PyModule_AddFunctions(module, state_methods) ||
-                   PyModule_AddFunctions(module, tape_methods) || EXPORT(MAX_INT8_INPUTS) ||
+                   PyModule_AddFunctions(module, coded_methods) || PyModule_AddFunctions(module, tape_methods) ||
+                   EXPORT(SILU_TIMES) || EXPORT(GELU_TIMES) || EXPORT(MAX_INT8_INPUTS) ||
                    EXPORT(PANEL) || EXPORT(PANEL_GROUP) || EXPORT(MAX_HEAD_DIM) || EXPORT(MAX_EXPERTS) ||
                    EXPORT(STORE) || EXPORT(ADD) || EXPORT(SILU_GATE) || EXPORT(GELU_GATE) ||
                    EXPORT(SILU) || EXPORT(GELU) || EXPORT(SIGMOID) || EXPORT(TANH)))

@@ -64,7 +64,8 @@ static void unpack_task(const void *argument, int index) {
         const char *panel = panel_at(matrix, work->outputs[i] / PANEL);
         const int column = work->outputs[i] % PANEL;
         float *row = (float *)work->rows + (size_t)i * matrix.inputs;
-        if (matrix.type == INT8) unpack_int8((const GroupPanel *)panel, column, row, matrix.inputs);
+        if (matrix.type == CODED) unpack_coded_row(&matrix, work->outputs[i], row);
+        else if (matrix.type == INT8) unpack_int8((const GroupPanel *)panel, column, row, matrix.inputs);
         else unpack_floats(matrix, panel, column, row);
     }
 }

@@ -29,7 +29,9 @@ typedef uint16_t hvec __attribute__((vector_size(LANES * 2)));
 #define ROUNDER 0x1.8p23f
 
 // Keeps a vector in a register, and its value from the compiler.
-#if defined(__x86_64__)
+#if defined(__AVX512F__)
+#define HIDE(v) __asm__ volatile("" : "+v"(v))
+#elif defined(__x86_64__)
 #define HIDE(v) __asm__ volatile("" : "+x"(v))
 #elif defined(__aarch64__)
 #define HIDE(v) __asm__ volatile("" : "+w"(v))

@@ -41,8 +41,8 @@ async def warm_up(load: Load) -> None:
     await load.finish(load.start(32, 8))
 
 
-async def throughput(clients: int, load: Load) -> dict[Figure, float]:
-    streams = [load.start(SHORT, SHORT) for _ in range(clients)]
+async def throughput(clients: int, prompt: int, reply: int, load: Load) -> dict[Figure, float]:
+    streams = [load.start(prompt, reply) for _ in range(clients)]
     await load.finish(*streams)
     seconds = max(stream.arrivals[-1] for stream in streams) - streams[0].sent
     return {OUTPUT: sum(s.output_tokens for s in streams) / seconds}
@@ -121,12 +121,12 @@ async def agents(load: Load) -> dict[Figure, float]:
     }
 
 
-def _clients(summary: str, count: int) -> Workload:
+def _clients(summary: str, count: int, prompt: int = SHORT, reply: int = SHORT) -> Workload:
     def best(limits: Limits) -> dict[Figure, float]:
-        decodes = sum(limits.decode(count, SHORT + token) for token in range(1, SHORT))
-        return {OUTPUT: count * SHORT / (limits.prefill(SHORT, count) + decodes)}
+        decodes = sum(limits.decode(count, prompt + token) for token in range(1, reply))
+        return {OUTPUT: count * reply / (limits.prefill(prompt, count) + decodes)}
 
-    return Workload(summary, partial(throughput, count), best)
+    return Workload(summary, partial(throughput, count, prompt, reply), best)
 
 
 def _one_prompt(tokens: int) -> Workload:
@@ -150,5 +150,8 @@ WORKLOADS = {
     "F": Workload("agents with and without session ids; needs a cache of 4,096 tokens", agents),
     "G": _clients("128 clients like A's at once", 128),
     "H": _one_prompt(LONGEST),
+    "LA": _clients("for larger models: 1 client, 32 tokens in and 64 out", 1, 32, 64),
+    "LB": _clients("for larger models: 16 clients, 32 tokens in and 48 out", 16, 32, 48),
+    "LC": _one_prompt(1024),
 }
 DEFAULT_WORKLOADS = "A,B,C,D"

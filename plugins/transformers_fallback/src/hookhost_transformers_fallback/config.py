@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -28,6 +28,8 @@ MIXTRAL_PARTS = {"1": "gate", "2": "down", "3": "up"}
 class FallbackConfig(ModelConfig, frozen=True, kw_only=True):
     text: str
     """The whole of config.json."""
+
+    keeps_quantized: ClassVar[bool] = False  # Rounded inputs would fail the start-up check.
 
     @property
     def embedding_names(self) -> tuple[str, str]:

@@ -1,0 +1,199 @@
+// Matmul against a coded matrix.
+//
+// One row unpacks each group in registers. Several unpack a chunk of groups into the L1 cache, and
+// then all read it. A group's products are summed as integers, which is exact, and both ways scale
+// them in the same order. So they give the same bits. Float8 is unpacked to floats instead.
+#include "coded.h"
+#include "ending.h"
+
+enum { CHUNK_BYTES = 12 << 10, AHEAD_BYTES = 2048 };
+
+typedef struct {
+    uvec quads[QUADS][PANEL_VECS];
+    Factors factors;
+} Unpacked;
+
+typedef vec RowSums[PANEL_VECS];
+
+// Walks a panel's groups.
+typedef struct {
+    const char *at;
+    int left;  // In this block.
+    Factors block;
+} Cursor;
+
+INLINE const char *next_group(Cursor *cursor, const Coding *c) {
+    if (!cursor->left) {
+        cursor->block = read_header(c, cursor->at);
+        cursor->at += header_bytes(c);
+        cursor->left = c->block_groups;
+    }
+    cursor->left--;
+    cursor->at += group_bytes(c);
+    return cursor->at - group_bytes(c);
+}
+
+INLINE void prefetch(const char *at, int bytes) {
+    UNROLL for (int line = 0; line < ceil_div(bytes, CACHE_LINE); line++) __builtin_prefetch(at + line * CACHE_LINE, 0, 2);
+}
+
+// sums[r] += x[r] * group. Sums of 16 bits are widened before they can overflow. There, bytes of 8
+// bits go a nibble at a time, since AVX2 would saturate their products.
+INLINE void add_group(RowSums *sums, int rows, const CodedInputs *x, size_t x_step, const Unpacked *w,
+                      int bits, bool halves, bool offsets) {
+    const int count = halves ? QUADS / 2 : QUADS, passes = !WIDE_SUMS && bits == 8 ? 2 : 1;
+    const int run = WIDE_SUMS || passes == 2 ? count : min(count, QUADS >> (bits - 4));
+#define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECS; v++)
+    UNROLL for (int half = 0; half <= halves; half++) {
+        ivec totals[TILE_ROWS][PANEL_VECS];
+        EACH totals[r][v] = x[r * x_step].starts[half] + (ivec){0};
+        UNROLL for (int pass = 0; pass < passes; pass++)
+            UNROLL for (int first = half * count; first < (half + 1) * count; first += run) {
+                uvec whole[TILE_ROWS][PANEL_VECS];
+                EACH whole[r][v] = WIDE_SUMS ? (uvec)totals[r][v] : (uvec){0};
+                UNROLL for (int q = first; q < first + run; q++) {
+                    uvec weights[PANEL_VECS];
+                    UNROLL for (int v = 0; v < PANEL_VECS; v++)
+                        weights[v] = passes == 2 ? w->quads[q][v] >> 4 * pass & NIBBLES : w->quads[q][v];
+                    EACH whole[r][v] = add_products(whole[r][v], weights[v], x[r * x_step].quads[q] + (uvec){0});
+                }
+                EACH totals[r][v] = (WIDE_SUMS ? (ivec){0} : totals[r][v]) + (widen_sums(whole[r][v]) << 4 * pass);
+            }
+        EACH {
+            const vec scale = w->factors.scales[half][v] * x[r * x_step].scale;
+            sums[r][v] = fused(__builtin_convertvector(totals[r][v], vec), scale, sums[r][v]);
+        }
+    }
+    if (!halves && offsets) EACH sums[r][v] = fused(w->factors.offsets[v], splat(x[r * x_step].total), sums[r][v]);
+#undef EACH
+}
+
+INLINE void unpack_group(Unpacked *out, Cursor *cursor, const Coding *c, int bits, bool has_table, bool halves) {
+    const char *group = next_group(cursor, c);
+    UNROLL for (int q = 0; q < QUADS; q++)
+        UNROLL for (int v = 0; v < PANEL_VECS; v++) out->quads[q][v] = read_weights(c, group, q, v, bits, has_table);
+    const Factors f = read_factors(c, cursor->block, group, halves);
+    UNROLL for (int v = 0; v < PANEL_VECS; v++) {
+        out->factors.scales[0][v] = f.scales[0][v];
+        if (halves) out->factors.scales[1][v] = f.scales[1][v];
+        else out->factors.offsets[v] = f.offsets[v];
+    }
+}
+
+// Runs `statement` with the constants BITS and TABLE, and then with HALVES too.
+#define CODE_CASE(bits, table, statement)                                                          \
+    {                                                                                              \
+        enum { BITS = bits, TABLE = table };                                                       \
+        statement;                                                                                 \
+    }
+#define WITH_CODE(c, statement)                                                                    \
+    if ((c)->has_table) CODE_CASE(4, true, statement)                                              \
+    else if ((c)->bits == 4) CODE_CASE(4, false, statement)                                        \
+    else if ((c)->bits == 5) CODE_CASE(5, false, statement)                                        \
+    else if ((c)->bits == 6) CODE_CASE(6, false, statement)                                        \
+    else CODE_CASE(8, false, statement)
+#define WITH_CODING(c, statement)                                                                  \
+    if ((c)->group_scales == 2) {                                                                  \
+        enum { HALVES = true };                                                                    \
+        WITH_CODE(c, statement)                                                                    \
+    } else {                                                                                       \
+        enum { HALVES = false };                                                                   \
+        WITH_CODE(c, statement)                                                                    \
+    }
+
+INLINE void one_row(RowSums *out, const CodedInputs *x, const Coding *coding, const char *panel, int bits,
+                    bool has_table, bool halves) {
+    const Coding c = *coding;
+    Cursor cursor = {panel};
+    RowSums sums;
+    UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[v] = (*out)[v];
+    for (int g = 0; g < c.groups; g++) {
+        Unpacked w;
+        prefetch(cursor.at + AHEAD_BYTES, (bits + 1) * WORD_BYTES);
+        unpack_group(&w, &cursor, &c, bits, has_table, halves);
+        add_group(&sums, 1, x + g, 0, &w, has_table ? 8 : bits, halves, has_offsets(&c));
+    }
+    UNROLL for (int v = 0; v < PANEL_VECS; v++) (*out)[v] = sums[v];
+}
+
+// A chunk of unpacked weights, and the packed memory that a tile prefetches as it goes through it.
+typedef struct {
+    const void *weights;
+    int groups;
+    const char *ahead;
+    int ahead_step;
+} Work;
+
+INLINE void tile(RowSums *out, int rows, const CodedInputs *x, size_t x_step, Work work, int bits, bool halves,
+                 bool offsets) {
+    RowSums sums[TILE_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = out[r][v];
+    for (int g = 0; g < work.groups; g++) {
+        for (int at = 0; at < work.ahead_step; at += CACHE_LINE) prefetch(work.ahead + g * work.ahead_step + at, 1);
+        add_group(sums, rows, x + g, x_step, (const Unpacked *)work.weights + g, bits, halves, offsets);
+    }
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECS; v++) out[r][v] = sums[r][v];
+}
+
+// With 32-bit sums the bits do not matter, and fewer copies of the tile are built.
+static void integer_tile(RowSums *out, int rows, const CodedInputs *x, Work work, const Coding *c) {
+    const int bits = WIDE_SUMS ? 8 : byte_bits(c), step = c->groups;
+    const bool offsets = has_offsets(c);
+    if (c->group_scales == 2 && bits <= 6) WITH_ROWS(rows, tile(out, ROWS, x, step, work, 6, true, false))
+    else if (c->group_scales == 2) WITH_ROWS(rows, tile(out, ROWS, x, step, work, 8, true, false))
+    else if (bits == 4) WITH_ROWS(rows, tile(out, ROWS, x, step, work, 4, false, offsets))
+    else if (bits == 5) WITH_ROWS(rows, tile(out, ROWS, x, step, work, 5, false, offsets))
+    else WITH_ROWS(rows, tile(out, ROWS, x, step, work, 8, false, offsets))
+}
+
+INLINE void unpack_float8(vec (*out)[PANEL_VECS], Cursor *cursor, const Coding *c) {
+    const char *group = next_group(cursor, c);
+    UNROLL for (int v = 0; v < PANEL_VECS; v++)
+        for (int q = 0; q < QUADS; q++) {
+            const uvec quad = read_quad(group, q, v, 8);
+            UNROLL for (int i = 0; i < 4; i++) out[4 * q + i][v] = float8_of(quad, i) * cursor->block.scales[0][v];
+        }
+}
+
+INLINE void float_tile(RowSums *out, int rows, const float *x, size_t x_step, Work work) {
+    const Operand w = {work.weights, sizeof(RowSums), 0, work.ahead, ceil_div(work.ahead_step, GROUP)};
+    Sums sums;
+    FOR_SUMS(rows, 1) sums[r][p][v] = out[r][v];
+    accumulate(sums, rows, 1, FLOAT32, x, x_step, w, work.groups * GROUP);
+    FOR_SUMS(rows, 1) out[r][v] = sums[r][p][v];
+}
+
+static void in_chunks(RowSums *sums, int rows, const char *x, size_t x_step, const Coding *coding, const char *panel) {
+    const Coding c = *coding;
+    union {
+        Unpacked groups[CHUNK_BYTES / sizeof(Unpacked)];
+        RowSums floats[CHUNK_BYTES / sizeof(RowSums)];
+    } chunk;
+    const int most = CHUNK_BYTES / (c.fp8 ? GROUP * sizeof(RowSums) : sizeof(Unpacked));
+    const int tiles = ceil_div(rows, TILE_ROWS), share = ceil_div(coded_panel_bytes(&c), c.groups * tiles);
+    Cursor cursor = {panel};
+    for (int first = 0; first < c.groups; first += most) {
+        const int count = min(most, c.groups - first);
+        if (c.fp8) for (int g = 0; g < count; g++) unpack_float8(chunk.floats + g * GROUP, &cursor, &c);
+        else WITH_CODING(&c, for (int g = 0; g < count; g++) unpack_group(chunk.groups + g, &cursor, &c, BITS, TABLE, HALVES))
+        for (int t = 0; t < tiles; t++) {
+            const int row = tile_start(rows, tiles, t), height = tile_start(rows, tiles, t + 1) - row;
+            const Work work = {&chunk, count, cursor.at + AHEAD_BYTES + t * count * share, share};
+            const void *own = x + row * x_step;
+            if (!c.fp8) integer_tile(sums + row, height, (const CodedInputs *)own + first, work, &c);
+            else WITH_ROWS(height, float_tile(sums + row, ROWS, (const float *)own + first * GROUP, c.groups * GROUP, work))
+        }
+    }
+}
+
+void multiply_coded(const Linear *l, int first_row, int rows, int panel) {
+    const Coding *c = &l->matrix.coding;
+    const size_t x_step = input_bytes(l->matrix);
+    const char *x = (const char *)l->x + first_row * x_step, *at = panel_at(l->matrix, panel);
+    RowSums sums[MOST_CODED_ROWS];
+    for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = l->bias ? load(l->bias + panel * PANEL + v * LANES) : splat(0);
+    if (rows > 1 || c->fp8) in_chunks(sums, rows, x, x_step, c, at);
+    else WITH_CODING(c, one_row(sums, (const CodedInputs *)x, c, at, BITS, TABLE, HALVES))
+    for (int r = 0; r < rows; r++) finish_row(l, sums[r], first_row + r, panel);
+}
