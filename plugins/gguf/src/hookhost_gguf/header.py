@@ -56,9 +56,24 @@ class _Cursor:
     def string(self) -> str:
         return self.take(*_LENGTH.unpack(self.take(8))).decode(errors="replace")
 
+    def strings(self, count: int) -> list[str]:
+        """`string` many times, without its calls while the bytes are at hand."""
+        found, data, at, unpack = [], self.data, self.at, _LENGTH.unpack_from
+        for _ in range(count):
+            start = at + 8
+            if start <= len(data) and (end := start + unpack(data, at)[0]) <= len(data):
+                found.append(data[start:end].decode("utf-8", "replace"))
+                at = end
+            else:
+                self.at = at
+                found.append(self.string())
+                data, at = self.data, self.at
+        self.at = at
+        return found
+
     def values(self, kind: Type, count: int) -> list[Any]:
         if kind == Type.STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         if kind == Type.ARRAY:
             return [self.values(Type(self.integer(4)), self.integer(8)) for _ in range(count)]
         dtype = np.dtype(GGUFReader.gguf_scalar_to_np[kind])
@@ -99,10 +114,10 @@ def _parse(file: str, size: int, cursor: _Cursor) -> Header:
     metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
     listed = []
     for _ in range(tensor_count):
-        name, shape = cursor.string(), cursor.values(Type.UINT64, cursor.integer(4))[::-1]
-        if not (shape and all(shape)):
+        name, sizes = cursor.string(), cursor.values(Type.UINT64, cursor.integer(4))
+        if not (sizes and all(sizes)):
             raise ValueError(f"the tensor {name!r} is empty")
-        listed.append((name, tuple(shape), cursor.integer(4), cursor.integer(8)))
+        listed.append((name, tuple(sizes[::-1]), cursor.integer(4), cursor.integer(8)))
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if not (isinstance(alignment, int) and alignment > 0):
         raise ValueError(f"general.alignment is {alignment!r}")

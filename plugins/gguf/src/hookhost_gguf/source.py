@@ -26,7 +26,7 @@ GIB = 1 << 30
 class Model(NamedTuple):
     header: Header
     config: dict[str, Any]
-    index: dict[str, Entry]
+    tensors: dict[str, Entry]
     vocabulary: Vocabulary
 
 
@@ -44,8 +44,8 @@ def prepare(config: Config, scratch: Path) -> Path | None:
         files["tokenizer_config"] = tokenizer_config(model.vocabulary)
     for name, content in files.items():
         (scratch / f"{name}.json").write_bytes(msgspec.json.encode(content))
-    write_index(scratch, model.index)
-    _warn_of_expansion(model.index, config.dtype)
+    write_index(scratch, model.tensors)
+    _warn_of_expansion(model.tensors, config.dtype)
     return scratch
 
 

@@ -51,6 +51,10 @@ def tokenizer_json(vocabulary: Vocabulary) -> Json:
         for token, id in vocab.items()
         if types[id] in _WHOLE
     ]
+    name = str(vocabulary.meta.header.metadata.get("general.name"))
+    if re.search("phi-?3", name, re.IGNORECASE):  # No key says that its tokens swallow spaces.
+        for token in added:
+            token["rstrip"] = token["content"] not in ("<unk>", "<s>", "<|endoftext|>")
     model = {"type": "BPE", "vocab": vocab, **parts["model"]}
     return {"version": "1.0", "added_tokens": added, **parts, "model": model}
 
@@ -76,7 +80,6 @@ def _byte_level(vocabulary: Vocabulary) -> Json:
     pre = PRETOKENIZERS[meta.need("pre", str)]
     steps = [*map(_split, pre.regexes), _BYTE_LEVEL]
     return {
-        "normalizer": {"type": "NFC"} if meta.get("normalizer.nfc", bool, False) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "model": {"merges": _listed_merges(vocabulary), "ignore_merges": pre.whole_words},
         "post_processor": _bos(vocabulary, meta.get("add_bos_token", bool, pre.adds_bos)),
