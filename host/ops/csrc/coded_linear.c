@@ -6,11 +6,11 @@
 #include "coded.h"
 #include "ending.h"
 
-enum { CHUNK_BYTES = 12 << 10, AHEAD_BYTES = 2048 };
+enum { CHUNK_BYTES = 20 << 10, AHEAD_BYTES = 8 << 10, FEW_ROWS = 32 };
 
 typedef struct {
-    uvec quads[QUADS][PANEL_VECS];
     Factors factors;
+    uvec quads[WIDE_SUMS ? 1 : 2][QUADS][PANEL_VECS];  // By pass.
 } Unpacked;
 
 typedef vec RowSums[PANEL_VECS];
@@ -33,45 +33,51 @@ INLINE const char *next_group(Cursor *cursor, const Coding *c) {
     return cursor->at - group_bytes(c);
 }
 
-INLINE void prefetch(const char *at, int bytes) {
-    UNROLL for (int line = 0; line < ceil_div(bytes, CACHE_LINE); line++) __builtin_prefetch(at + line * CACHE_LINE, 0, 2);
-}
+INLINE void prefetch(const char *at) { __builtin_prefetch(at, 0, 2); }
 
-// sums[r] += x[r] * group. Sums of 16 bits are widened before they can overflow. There, bytes of 8
-// bits go a nibble at a time, since AVX2 would saturate their products.
+// How wide the sums take bytes to be. Rare widths count as a larger one, so that fewer tiles are built.
+INLINE int summed_bits(int bits, bool halves) { return WIDE_SUMS || bits > 5 + halves ? 8 : halves ? 6 : bits; }
+
+// Without 32-bit sums, bytes of 8 bits go a nibble at a time, since AVX2 would saturate their products.
+INLINE int passes_for(int bits) { return !WIDE_SUMS && bits == 8 ? 2 : 1; }
+
+// sums[r] += x[r] * group. Sums of 16 bits are widened before they can overflow.
 INLINE void add_group(RowSums *sums, int rows, const CodedInputs *x, size_t x_step, const Unpacked *w,
                       int bits, bool halves, bool offsets) {
-    const int count = halves ? QUADS / 2 : QUADS, passes = !WIDE_SUMS && bits == 8 ? 2 : 1;
+    const int count = halves ? QUADS / 2 : QUADS, passes = passes_for(bits);
     const int run = WIDE_SUMS || passes == 2 ? count : min(count, QUADS >> (bits - 4));
 #define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECS; v++)
     UNROLL for (int half = 0; half <= halves; half++) {
         ivec totals[TILE_ROWS][PANEL_VECS];
-        EACH totals[r][v] = x[r * x_step].starts[half] + (ivec){0};
+        EACH totals[r][v] = (ivec){0};
         UNROLL for (int pass = 0; pass < passes; pass++)
             UNROLL for (int first = half * count; first < (half + 1) * count; first += run) {
                 uvec whole[TILE_ROWS][PANEL_VECS];
-                EACH whole[r][v] = WIDE_SUMS ? (uvec)totals[r][v] : (uvec){0};
-                UNROLL for (int q = first; q < first + run; q++) {
-                    uvec weights[PANEL_VECS];
-                    UNROLL for (int v = 0; v < PANEL_VECS; v++)
-                        weights[v] = passes == 2 ? w->quads[q][v] >> 4 * pass & NIBBLES : w->quads[q][v];
-                    EACH whole[r][v] = add_products(whole[r][v], weights[v], x[r * x_step].quads[q] + (uvec){0});
-                }
-                EACH totals[r][v] = (WIDE_SUMS ? (ivec){0} : totals[r][v]) + (widen_sums(whole[r][v]) << 4 * pass);
+                EACH whole[r][v] = (WIDE_SUMS ? x[r * x_step].starts[half] : 0) + (uvec){0};
+                UNROLL for (int q = first; q < first + run; q++)
+                    EACH whole[r][v] = add_products(whole[r][v], w->quads[pass][q][v], x[r * x_step].quads[q] + (uvec){0});
+                EACH totals[r][v] += widen_sums(whole[r][v]) << 4 * pass;
+                if (rows > 1) __asm__ volatile("" : "+r"(x));  // Or the inputs are kept for the next pass, and spilled.
             }
         EACH {
             const vec scale = w->factors.scales[half][v] * x[r * x_step].scale;
-            sums[r][v] = fused(__builtin_convertvector(totals[r][v], vec), scale, sums[r][v]);
+            const ivec total = totals[r][v] + (WIDE_SUMS ? 0 : x[r * x_step].starts[half]);
+            vec sum = fused(__builtin_convertvector(total, vec), scale, sums[r][v]);
+            if (offsets) sum = fused(w->factors.offsets[v], splat(x[r * x_step].total), sum);
+            sums[r][v] = sum;
         }
     }
-    if (!halves && offsets) EACH sums[r][v] = fused(w->factors.offsets[v], splat(x[r * x_step].total), sums[r][v]);
 #undef EACH
 }
 
 INLINE void unpack_group(Unpacked *out, Cursor *cursor, const Coding *c, int bits, bool has_table, bool halves) {
     const char *group = next_group(cursor, c);
     UNROLL for (int q = 0; q < QUADS; q++)
-        UNROLL for (int v = 0; v < PANEL_VECS; v++) out->quads[q][v] = read_weights(c, group, q, v, bits, has_table);
+        UNROLL for (int v = 0; v < PANEL_VECS; v++) {
+            const uvec bytes = read_weights(c, group, q, v, bits, has_table);
+            if (passes_for(summed_bits(has_table ? 8 : bits, halves)) == 1) out->quads[0][q][v] = bytes;
+            else UNROLL for (int pass = 0; pass < 2; pass++) out->quads[pass][q][v] = bytes >> 4 * pass & NIBBLES;
+        }
     const Factors f = read_factors(c, cursor->block, group, halves);
     UNROLL for (int v = 0; v < PANEL_VECS; v++) {
         out->factors.scales[0][v] = f.scales[0][v];
@@ -105,13 +111,14 @@ INLINE void one_row(RowSums *out, const CodedInputs *x, const Coding *coding, co
                     bool has_table, bool halves) {
     const Coding c = *coding;
     Cursor cursor = {panel};
+    const char *ahead = panel + AHEAD_BYTES - group_bytes(&c);
     RowSums sums;
     UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[v] = (*out)[v];
     for (int g = 0; g < c.groups; g++) {
         Unpacked w;
-        prefetch(cursor.at + AHEAD_BYTES, (bits + 1) * WORD_BYTES);
+        for (; ahead < cursor.at + AHEAD_BYTES; ahead += CACHE_LINE) prefetch(ahead);
         unpack_group(&w, &cursor, &c, bits, has_table, halves);
-        add_group(&sums, 1, x + g, 0, &w, has_table ? 8 : bits, halves, has_offsets(&c));
+        add_group(&sums, 1, x + g, 0, &w, summed_bits(has_table ? 8 : bits, halves), halves, !halves && has_offsets(&c));
     }
     UNROLL for (int v = 0; v < PANEL_VECS; v++) (*out)[v] = sums[v];
 }
@@ -129,21 +136,23 @@ INLINE void tile(RowSums *out, int rows, const CodedInputs *x, size_t x_step, Wo
     RowSums sums[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = out[r][v];
     for (int g = 0; g < work.groups; g++) {
-        for (int at = 0; at < work.ahead_step; at += CACHE_LINE) prefetch(work.ahead + g * work.ahead_step + at, 1);
+        for (int at = 0; at < work.ahead_step; at += CACHE_LINE) prefetch(work.ahead + g * work.ahead_step + at);
         add_group(sums, rows, x + g, x_step, (const Unpacked *)work.weights + g, bits, halves, offsets);
     }
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECS; v++) out[r][v] = sums[r][v];
 }
 
-// With 32-bit sums the bits do not matter, and fewer copies of the tile are built.
 static void integer_tile(RowSums *out, int rows, const CodedInputs *x, Work work, const Coding *c) {
-    const int bits = WIDE_SUMS ? 8 : byte_bits(c), step = c->groups;
-    const bool offsets = has_offsets(c);
-    if (c->group_scales == 2 && bits <= 6) WITH_ROWS(rows, tile(out, ROWS, x, step, work, 6, true, false))
-    else if (c->group_scales == 2) WITH_ROWS(rows, tile(out, ROWS, x, step, work, 8, true, false))
-    else if (bits == 4) WITH_ROWS(rows, tile(out, ROWS, x, step, work, 4, false, offsets))
-    else if (bits == 5) WITH_ROWS(rows, tile(out, ROWS, x, step, work, 5, false, offsets))
-    else WITH_ROWS(rows, tile(out, ROWS, x, step, work, 8, false, offsets))
+    const int bits = summed_bits(byte_bits(c), c->group_scales == 2), step = c->groups;
+#define TILE(...) WITH_ROWS(rows, tile(out, ROWS, x, step, work, __VA_ARGS__))
+    if (c->group_scales == 2) {
+        if (bits == 6) TILE(6, true, false) else TILE(8, true, false)
+    } else if (has_offsets(c)) {
+        if (bits == 4) TILE(4, false, true) else if (bits == 5) TILE(5, false, true) else TILE(8, false, true)
+    } else {
+        if (bits == 4) TILE(4, false, false) else if (bits == 5) TILE(5, false, false) else TILE(8, false, false)
+    }
+#undef TILE
 }
 
 INLINE void unpack_float8(vec (*out)[PANEL_VECS], Cursor *cursor, const Coding *c) {
@@ -169,7 +178,9 @@ static void in_chunks(RowSums *sums, int rows, const char *x, size_t x_step, con
         Unpacked groups[CHUNK_BYTES / sizeof(Unpacked)];
         RowSums floats[CHUNK_BYTES / sizeof(RowSums)];
     } chunk;
-    const int most = CHUNK_BYTES / (c.fp8 ? GROUP * sizeof(RowSums) : sizeof(Unpacked));
+    // Memory is idle while a chunk is unpacked, which costs more when few rows follow.
+    const int bytes = rows < FEW_ROWS ? CHUNK_BYTES / 2 : CHUNK_BYTES;
+    const int most = bytes / (c.fp8 ? GROUP * sizeof(RowSums) : sizeof(Unpacked));
     const int tiles = ceil_div(rows, TILE_ROWS), share = ceil_div(coded_panel_bytes(&c), c.groups * tiles);
     Cursor cursor = {panel};
     for (int first = 0; first < c.groups; first += most) {
@@ -178,7 +189,7 @@ static void in_chunks(RowSums *sums, int rows, const char *x, size_t x_step, con
         else WITH_CODING(&c, for (int g = 0; g < count; g++) unpack_group(chunk.groups + g, &cursor, &c, BITS, TABLE, HALVES))
         for (int t = 0; t < tiles; t++) {
             const int row = tile_start(rows, tiles, t), height = tile_start(rows, tiles, t + 1) - row;
-            const Work work = {&chunk, count, cursor.at + AHEAD_BYTES + t * count * share, share};
+            const Work work = {&chunk, count, cursor.at + AHEAD_BYTES / 4 + t * count * share, share};
             const void *own = x + row * x_step;
             if (!c.fp8) integer_tile(sums + row, height, (const CodedInputs *)own + first, work, &c);
             else WITH_ROWS(height, float_tile(sums + row, ROWS, (const float *)own + first * GROUP, c.groups * GROUP, work))
