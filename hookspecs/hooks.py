@@ -63,7 +63,7 @@ def host_model_source(config: Config, scratch: Path) -> Path | None:
     long as the server. None declines. Two answers at one level are an error.
 
     The claim `suffix.WORD` matches a model whose name ends with that word after `.`, `-` or `_`,
-    in any case. The claim `tagged` matches a name such as `owner/repo:TAG`.
+    in any case. The claim `tagged` matches a name that ends in `:TAG`.
     """
 
 

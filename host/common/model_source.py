@@ -54,7 +54,8 @@ def _find(what: str, name: str, check: Callable[[Path], None], weights: bool) ->
         check(path.absolute())
         return path.absolute()
     if path.exists():
-        plugin = f", or install a plugin for {path.suffix} files" if what == "model" else ""
+        foreign = what == "model" and path.suffix not in (".safetensors", ".json")
+        plugin = ", or name a plugin for its format in --plugins" if foreign else ""
         raise ConfigError(f"{name} is a file; give the {what}'s folder{plugin}")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ConfigError(f"the {what} folder {name} does not exist")

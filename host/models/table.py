@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from hookspecs.checkpoints import StoredTensor
 from hookspecs.models import Fused
-from hookspecs.ops import Linear
 from host.models.weight import Rows, RowsWanted, Weight
 from host.ops.memory import lazy_zeros
 
@@ -43,16 +43,26 @@ class HeldRows:
 
 
 class PackedRows:
-    """Implements `Rows` on a quantized matrix."""
+    """Implements `Rows` on quantized matrices, one for each shard."""
 
-    def __init__(self, matrix: Linear) -> None:
-        self._matrix = matrix
+    def __init__(self, build: ModelBuilder, shards: Mapping[str, slice], width: int) -> None:
+        self._width = width
+        self._starts = torch.tensor([at.start for at in shards.values()], dtype=torch.int32)
+        self._shards = [build.layer(width, [at.stop - at.start]) for at in shards.values()]
+        for (name, at), layer in zip(shards.items(), self._shards, strict=True):
+            shape = at.stop - at.start, width
+            build.matrix(name, Weight(shape, build.dtype, partial(layer.load, 0)))
 
     def prefetch(self, ids: Tensor) -> None:
         self._ids = ids.int()
 
     def take(self) -> Tensor:
-        return self._matrix.rows(self._ids)
+        ids, out = self._ids, torch.empty(len(self._ids), self._width)
+        shards = torch.bucketize(ids, self._starts, right=True) - 1
+        for shard in shards.unique().tolist():
+            own = shards == shard
+            out[own] = self._shards[shard].rows(ids[own] - self._starts[shard])
+        return out
 
 
 class EmbeddingTable:
@@ -70,9 +80,8 @@ class EmbeddingTable:
         self._dtype = dtype = FP8 if first and first.dtype == FP8 else build.dtype
 
         held: Rows
-        if build.packs and whole in pieces and first and first.packed_bytes:
-            held, self._dtype = PackedRows(layer := build.layer(width, [rows])), torch.float32
-            build.matrix(whole, Weight((rows, width), dtype, partial(layer.load, 0)))
+        if build.packs and first and first.packed_bytes:
+            held, self._dtype = PackedRows(build, pieces, width), torch.float32
         else:
             held = plain = HeldRows((rows, width), dtype, build.ops.device)
             for piece, at in pieces.items():

@@ -59,7 +59,7 @@ def claims_of_name(model: str) -> set[str]:
     """The claims that a model's name matches, before anything has been read."""
     suffix = re.search(r"[.\-_]([^\W_]+)/*$", model)
     claims = {f"suffix.{suffix[1].lower()}"} if suffix else set()
-    return claims | ({"tagged"} if re.fullmatch(r"[\w.-]+/[\w.-]+:.*", model) else set())
+    return claims | ({"tagged"} if re.fullmatch(r".+:[\w.-]*", model) else set())
 
 
 def with_claimants(

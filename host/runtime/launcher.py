@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from hookspecs import Backend, ConfigError
 from hookspecs.model_files import read_json
 from host.common.model_source import find_model, find_tokenizer
-from host.plugins.claims import claims_of, claims_of_name, with_claimants
+from host.plugins.claims import claims_of, claims_of_name, installed_claims, with_claimants
 from host.plugins.manager import Plugins
 from host.plugins.settings import Settings
 from host.runtime.ranks import RankProcesses
@@ -51,6 +51,10 @@ class Launcher:
             self.model_dir = self._find_model()
             raw_config = read_json(self.model_dir / "config.json")
             settings = self._add_claimants(settings, claims_of(raw_config))
+            for name, claim in settings.claims.items():  # Only now, so that a refusal is one line.
+                if not (plugin := self.plugins.classes[name]).bundled:
+                    message = "Loading plugin %s (%s), which claims %s"
+                    logger.info(message, name, plugin.distribution, claim)
             if not backend:
                 self.ranks = RankProcesses(settings, self.model_dir, self.runtime_dir)
         except BaseException:
@@ -84,10 +88,22 @@ class Launcher:
         dummy = config.load_format == "dummy"
         needs_tokenizer = not (dummy or config.tokenizer)
         if not (found := self.plugins.ask_one(f"the model {config.model}", ask)):
-            return find_model(config.model, not (self._backend or dummy), needs_tokenizer)
+            try:
+                return find_model(config.model, not (self._backend or dummy), needs_tokenizer)
+            except ConfigError:
+                self._blame_unloaded_claimant()
+                raise
         if not (isinstance(folder := found[1], Path) and folder.is_dir()):
             raise ConfigError(f"plugin {found[0]}: host_model_source must return a folder's Path")
         return find_model(str(folder), weights=False, tokenizer=needs_tokenizer)
+
+    def _blame_unloaded_claimant(self) -> None:
+        for claim in installed_claims(claims_of_name(self.config.model).__contains__):
+            if claim.plugin not in self.plugins.names:
+                why = (
+                    "needs the built-in engine" if self._backend else "--no-auto-plugins leaves out"
+                )
+                raise ConfigError(f"{self.config.model} is for plugin {claim.plugin}, which {why}")
 
     def _add_claimants(self, settings: Settings, matched: set[str]) -> Settings:
         """Every rank gets the result. Those that need the built-in engine load only with it."""
@@ -100,10 +116,6 @@ class Launcher:
                 raise ConfigError(
                     f"plugin {name} claims {claim}, but only a named plugin may replace the "
                     f"engine; add --plugins {name} or --no-auto-plugins"
-                )
-            if not plugin.bundled:
-                logger.info(
-                    "Loading plugin %s (%s), which claims %s", name, plugin.distribution, claim
                 )
             self.plugins.call(name, "host_check_config", config=self.config)
         return settings

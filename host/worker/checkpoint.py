@@ -107,9 +107,11 @@ class Reader:
                 hint = suggest(name, self.stored.keys() - wanted - set(unread))
                 raise ConfigError(f"the checkpoint lacks the tensor {name}{hint}")
         parts = {name: self.find(name, weight) for name, weight in weights.items()}
-        if extra := self.stored.keys() - {part.name for part in parts.values()} - set(unread):
-            key = self._keys[min(extra)]
-            raise ConfigError(f"the checkpoint's tensor {key} has no place in this model")
+        for name in sorted(self.stored.keys() - {one.name for one in parts.values()} - set(unread)):
+            # Some tools write a bias of zeros for each layer that has none.
+            if not name.endswith(".bias") or dequantize(self._values(name)).any():
+                key = self._keys[name]
+                raise ConfigError(f"the checkpoint's tensor {key} has no place in this model")
 
         console = Console(stderr=True)
         quiet = not (progress and console.is_terminal)

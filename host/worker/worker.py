@@ -75,7 +75,8 @@ class Worker:
         raw = read_json(folder / "config.json")
         ask = partial(self._call, hook="host_checkpoint", folder=folder, raw_config=raw)
         dummy = config.load_format == "dummy"
-        if checkpoint := None if dummy else find_checkpoint(self._plugins, ask):
+        checkpoint = None if dummy else find_checkpoint(self._plugins, ask)
+        if checkpoint or (dummy and self._plugins.having("host_checkpoint")):
             raw = without_quantization(raw)
         ask = partial(self._call, hook="host_model_family", raw_config=raw)
         self.family = family = find_family(raw, self._plugins, ask)

@@ -130,7 +130,7 @@ def test_broken_weights_are_refused(folder):
     weights = load_file(path)
     weights = {name: tensor.clone() for name, tensor in weights.items()}
     save_file(weights | {"lm_head.weight": weights["lm_head.weight"].to(torch.int8)}, path)
-    with pytest.raises(ConfigError, match=r"lm_head\.weight is I8"):
+    with pytest.raises(ConfigError, match=r"lm_head\.weight is int8"):
         Engine(folder)
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ConfigError, match=r"cannot read .*model\.safetensors"):

@@ -11,7 +11,10 @@ from safetensors.torch import load_file, save_file
 from hookspecs import ConfigError, RequestError
 from hookspecs.checkpoints import QuantizedMatrix
 from hookspecs.testing.suites import CheckpointSuite
+from host.cli.serve import parse_settings
+from host.runtime.launcher import Launcher
 from support import Engine, random_prompt, request
+from support.oracle import edit_config
 from support.quantized import random_matrix
 
 pytestmark = pytest.mark.usefixtures("samples")
@@ -64,7 +67,9 @@ class TestConformance(CheckpointSuite):
         return model.parent / "plain"
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp", "olmo2"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp", "olmo2"]
+)
 def test_every_family_runs_quantized_matrices(tiny_checkpoint, tmp_path, family):
     wide = {"hidden_size_per_layer_input": 16} if family == "gemma4" else {}
     with Engine(convert(tiny_checkpoint(family, **wide), tmp_path), ["bundle"]) as engine:
@@ -106,6 +111,19 @@ def test_a_plugin_s_wrong_matrix_names_it_and_the_tensor(tiny_checkpoint, tmp_pa
 
     with pytest.raises(ConfigError, match=f"bundle failed in reading the tensor {Q_PROJ}.*below"):
         Engine(convert(tiny_checkpoint(), tmp_path, ["zeros"], spoil), ["bundle"])
+
+
+@pytest.mark.parametrize("name", ["m.bundle", "m-BUNDLE"])
+def test_a_claimant_that_was_kept_out_is_named(tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(ConfigError, match="is for plugin bundle, which --no-auto-plugins leaves"):
+        Launcher(parse_settings([str(tmp_path / name), "--no-auto-plugins"]))
+
+
+def test_dummy_weights_need_only_a_quantized_model_s_config(tiny_checkpoint, tmp_path):
+    shutil.copy(tiny_checkpoint() / "config.json", tmp_path)
+    edit_config(tmp_path, quantization_config={"quant_method": "awq"})
+    assert logprobs(Engine(tmp_path, load_format="dummy")).isfinite().all()
 
 
 def test_it_is_not_quantized_twice(tiny_checkpoint, tmp_path):

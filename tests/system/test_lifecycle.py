@@ -107,6 +107,7 @@ def test_plugins_are_destroyed_when_the_weights_then_fail_to_load(scene, tmp_pat
         ("serve --port http", "--port 'http'"),
         ("serve --plugins nope", "unknown plugin 'nope'"),
         ("serve --admin --host 0.0.0.0", "needs --api-key"),
+        ("serve no-such.gguf --port 0", "plugin gguf: no-such.gguf does not exist"),
         ("swerve", "did you mean serve?"),
         ("bench --workloads Z", "unknown workload 'Z'"),
     ],

@@ -10,6 +10,7 @@ import msgspec
 
 from hookspecs import ConfigError, Count
 from hookspecs.model_files import read_json
+from host.common.model_files import quant_method
 
 KV_BYTES = 2
 WEIGHT_BYTES = {None: 2, "int8": 34 / 32}
@@ -53,8 +54,10 @@ class Shape(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, folder: Path) -> "Shape":
+        if method := quant_method(config := read_json(folder / "config.json")):
+            raise ConfigError(f"--limits needs an unquantized model, and this one is {method}")
         try:
-            return msgspec.convert(read_json(folder / "config.json"), cls)
+            return msgspec.convert(config, cls)
         except msgspec.ValidationError as error:
             raise ConfigError(f"--limits needs a dense Llama, Mistral or Qwen: {error}") from None
 

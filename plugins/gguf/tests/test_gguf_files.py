@@ -42,6 +42,10 @@ def test_any_part_or_the_folder_gives_a_split_model(parts, source, tmp_path):
     assert {entry.spans[0].file for entry in first.values()} == set(map(str, parts))
 
 
+def test_a_file_without_the_suffix_is_known_by_its_first_bytes(draft, source, tmp_path):
+    assert read_index(source(draft().write(tmp_path / "sha256-0a1b")))
+
+
 def test_a_missing_or_renamed_part_is_named(parts, refused, tmp_path):
     parts[1].rename(tmp_path / "renamed.gguf")
     refused(parts[0], r"00002-of-00003\.gguf is missing")

@@ -84,6 +84,19 @@ def test_without_a_tag_the_usual_one_is_taken(hub, draft, source):
     assert read_index(source("owner/m-GGUF"))["lm_head.weight"].spans[0].type == "Q8_0"
 
 
+def test_another_cached_file_stands_in_only_offline(hub, draft, source, monkeypatch):
+    def kind(name):
+        return read_index(source(name))["lm_head.weight"].spans[0].type
+
+    for one in "Q4_0", "Q8_0":
+        draft().write(hub.folder / f"m-{one}.gguf", one)
+    assert kind("owner/m-GGUF:Q4_0") == "Q4_0"
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert kind("owner/m-GGUF") == "Q4_0"
+    assert kind("owner/m-GGUF") == "Q8_0"
+
+
 def test_refusals_come_before_the_download(hub, draft, source):
     model = draft()
     model.metadata["tokenizer.ggml.pre"] = "new"

@@ -14,7 +14,7 @@ from hookspecs.model_files import read_json
 from hookspecs.models import RopeParameters
 from host.models.rope import rope_table
 from host.ops.quantized import require_sound
-from support import Engine, random_prompt
+from support import Engine, random_prompt, request
 from support.oracle import reference, worst_error
 
 GEMMA4_MOE = {
@@ -132,6 +132,21 @@ def test_linear_scaling_applies_and_draft_blocks_are_skipped(draft, source, tmp_
     assert config["rope_parameters"] == {"rope_type": "linear", "factor": 2, "rope_theta": 1e4}
     assert config["num_hidden_layers"] == 3
     assert not any(".3." in name for name in tensors(folder).stored)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "F32"])
+def test_a_large_table_is_read_in_shards_and_gives_the_same_bits(
+    kind, draft, source, tmp_path, monkeypatch
+):
+    def answer():
+        with Engine(folder := source(path), ["gguf"]) as engine:
+            outputs = engine.run(request(random_prompt(40), max_tokens=0, prompt_logprobs=0))
+        return outputs, sum(".shard_" in name for name in tensors(folder).stored)
+
+    path = draft("gemma4", hidden_size_per_layer_input=16).write(tmp_path / "m.gguf", kind)
+    whole, _ = answer()
+    monkeypatch.setattr("hookhost_gguf.tensors.SHARD_WEIGHTS", 96 * 100)
+    assert answer() == (whole, 3)
 
 
 def test_a_file_that_shrinks_while_loading_is_named(draft, source, tmp_path):

@@ -59,8 +59,7 @@ def test_autogptq_s_biases_of_zeros_change_nothing(make_pair, family, config):
     pair = make_pair("gptq", family, **config)
     for name in pair.quantized:
         bias = name.replace(".weight", ".bias")
-        if bias not in pair.plain or "o_proj" in name:
-            pair.tensors[bias] = torch.zeros(len(pair.plain[name]))
+        pair.tensors[bias] = torch.zeros(len(pair.plain[name]))
         if bias in pair.plain:
             pair.plain[bias] = pair.tensors[bias]
     check_against_transformers(pair)

@@ -49,12 +49,16 @@ def _rows(meta: Metadata, tensor: str) -> int:
 def _common(meta: Metadata) -> Json:
     meta.expect("attention.causal", True)
     types = {span.type for span in meta.header.tensors.values()}
+    half = types <= {
+        "F16",
+        "F32",
+    }  # Otherwise bfloat16, since some models overflow float16 on a GPU.
     # The blocks that predict further tokens come last, and are not run.
     layers = meta.count("block_count") - meta.get("nextn_predict_layers", int, 0)
     if not 0 < layers <= LARGEST_DEPTH:
         raise meta.unsupported("block_count", meta.count("block_count"))
     return {
-        "dtype": "float32" if types == {"F32"} else "bfloat16" if "BF16" in types else "float16",
+        "dtype": "float32" if types == {"F32"} else "float16" if half else "bfloat16",
         "vocab_size": _rows(meta, "token_embd.weight"),
         "tie_word_embeddings": "output.weight" not in meta.header.tensors,
         "max_position_embeddings": meta.count("context_length"),

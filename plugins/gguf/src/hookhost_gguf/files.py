@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from hookhost_gguf.header import Header
@@ -25,7 +26,7 @@ def find_files(name: str, check: Callable[[list[Header]], object]) -> list[Path]
         if not tag and (is_safetensors_model(files) or not has_gguf):
             return None
         return [path / part for part in choose(name, files, tag)]
-    if not claimed:
+    if not (claimed or _begins_as_gguf(path)):
         return None
     if path.exists():
         parts = [path.with_name(part) for part in parts_of(path.name)]
@@ -37,6 +38,13 @@ def find_files(name: str, check: Callable[[list[Header]], object]) -> list[Path]
     from hookhost_gguf import hub  # The hub's client is slow to import.
 
     return hub.fetch(name, tag, check)
+
+
+def _begins_as_gguf(path: Path) -> bool:
+    """Ollama and the hub's cache name their files by a hash."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def join(parts: list[Header]) -> Header:

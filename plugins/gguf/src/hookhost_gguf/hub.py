@@ -10,7 +10,14 @@ from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_downlo
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from hookhost_gguf.header import Header, parse_header
-from hookhost_gguf.names import choose, is_safetensors_model, match, models_among, parts_of
+from hookhost_gguf.names import (
+    choose,
+    is_first_choice,
+    is_safetensors_model,
+    match,
+    models_among,
+    parts_of,
+)
 from hookspecs import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -26,17 +33,23 @@ class _NoRanges(Exception):
 def fetch(repo: str, tag: str | None, check: Check) -> list[Path] | None:
     """None if it is another kind of model. `check` may refuse the headers before the download."""
     cache = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    nearest = None
     for snapshot in sorted(cache.glob("snapshots/*"), key=lambda one: -one.stat().st_mtime):
         files = {str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file()}
         if not tag and is_safetensors_model(files):
             return None
         if (model := match(models_among(files), tag)) and files.issuperset(parts_of(model)):
-            return [snapshot / part for part in parts_of(model)]
+            paths = [snapshot / part for part in parts_of(model)]
+            if is_first_choice(model, tag):
+                return paths
+            nearest = nearest or paths
     try:
         return _download(repo, tag, check)
     except ConfigError:
         raise
     except Exception as error:  # The hub's client raises its own errors and its transport's.
+        if nearest:
+            return nearest
         problem = f"{repo} is not a file or a folder, and the hub did not give it"
         raise ConfigError(f"{problem}: {_reason(error)}") from None
 

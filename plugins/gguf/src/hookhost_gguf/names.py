@@ -38,6 +38,13 @@ def match(models: list[str], tag: str | None) -> str | None:
     return models[0] if models and not tag else None
 
 
+def is_first_choice(model: str, tag: str | None) -> bool:
+    """Whether no other file of its repository could suit the tag better."""
+    return bool(match([model], tag or DEFAULT_TAGS[0])) and (
+        "UD-" not in model or "UD-" in (tag or "").upper()
+    )
+
+
 def choose(place: str, files: Collection[str], tag: str | None) -> list[str]:
     """The parts of the model with this tag, among the files of a folder or a repository."""
     if not (models := models_among(files)):

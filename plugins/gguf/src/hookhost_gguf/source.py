@@ -34,8 +34,6 @@ def prepare(config: Config, scratch: Path) -> Path | None:
     inspect = partial(_inspect, needs_tokenizer=not config.tokenizer)
     if not (paths := find_files(config.model, inspect)):
         return None
-    if not Path(config.model).is_file():
-        logger.info("%s is %s", config.model, paths[0])
     model = inspect([read_header(path) for path in paths])
     restore_rope(model.header, model.config)
     files = {"config": model.config, "generation_config": model.vocabulary.generation_config()}
@@ -45,6 +43,8 @@ def prepare(config: Config, scratch: Path) -> Path | None:
     for name, content in files.items():
         (scratch / f"{name}.json").write_bytes(msgspec.json.encode(content))
     write_index(scratch, model.tensors)
+    if not Path(config.model).is_file():
+        logger.info("%s is %s", config.model, paths[0])
     _warn_of_expansion(model.tensors, config.dtype)
     return scratch
 

@@ -19,11 +19,22 @@ _NGRAM_CONSTANTS = {
     "head_offsets": "ngram_heads_offsets",
     "head_vocab_sizes": "ngram_heads_vocab_sizes",
 }
+TABLE = "per_layer_token_embd"
+SHARD_WEIGHTS = 2**26
 Named = Iterator[tuple[str, Entry]]
 
 
 def build_index(header: Header, config: dict[str, Any]) -> dict[str, Entry]:
     return dict(_Lister(header, config).entries())
+
+
+def _shards(table: str, span: Span) -> Named:
+    """A table can be most of a model, and a tensor takes extra memory while it is being read."""
+    rows, width = span.shape
+    step = max(SHARD_WEIGHTS // width, 1)
+    for number, start in enumerate(range(0, rows, step)):
+        shard = span.rows(start, min(step, rows - start))
+        yield f"{table}.shard_{number}.weight", Entry(shard.shape, (shard,))
 
 
 class _Lister:
@@ -38,7 +49,7 @@ class _Lister:
         outer = dict(tensor_names.OUTER)
         for layer in self.config.get("ple_layer_ids", []):
             lookup = f"model.layers.{layer - 1}.ple.ple_embedding"
-            outer["per_layer_token_embd"] = f"{lookup}.ngram_embedding"
+            outer[TABLE] = f"{lookup}.ngram_embedding"
             for key, name in _NGRAM_CONSTANTS.items():
                 values = tuple(self.header.metadata[f"{self.architecture}.ple.{key}"])
                 yield f"{lookup}.{name}", Entry((len(values),), integers=values)
@@ -47,6 +58,8 @@ class _Lister:
                 if (layer := int(block[1])) < self.config["num_hidden_layers"]:
                     for key, entry in self._in_layer(layer, block[2], span):
                         yield f"model.layers.{layer}.{key}", entry
+            elif name == f"{TABLE}.weight" and span.weights > SHARD_WEIGHTS:
+                yield from _shards(outer[TABLE], span)
             elif name != ROPE_FREQS:
                 yield translate(name, outer) or self._unknown(name), self._entry(name, span)
 

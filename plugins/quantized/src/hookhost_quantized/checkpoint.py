@@ -72,8 +72,6 @@ class QuantizedCheckpoint:
         for prefix in sorted(filter(None, prefixes)):
             if not prefix.startswith(within_tables):
                 self._add(module := Module(files, prefix), format.matrix(module))
-                if isinstance(format, Gptq | Awq):
-                    self._drop_idle_bias(module.name)
         for name in filter(ACTIVATION_SCALE.fullmatch, used):
             del self.stored[name]
 
@@ -90,13 +88,6 @@ class QuantizedCheckpoint:
             shape = len(range(matrix.shape[0])[rows]), matrix.shape[1]
             self.stored[name] = StoredTensor(shape, None, max(module.nbytes // len(parts), 1))
             self._readers[name] = partial(_read_part, module, matrix, expert, rows)
-
-    def _drop_idle_bias(self, module: str) -> None:
-        """AutoGPTQ used to write a bias of zeros for each layer that had none."""
-        declared = self._config.get("mlp_bias" if ".mlp." in module else "attention_bias")
-        bias = f"{module}.bias"
-        if bias in self.stored and not declared and not self._files.read(bias).any():
-            del self.stored[bias]
 
 
 def _read_part(module: Module, matrix: Matrix, expert: int | None, rows: slice) -> QuantizedMatrix:
