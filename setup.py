@@ -1,9 +1,12 @@
 """Builds the CPU kernels once for each instruction set. The rest is in pyproject.toml."""
 
+import copy
+import os
 import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("host/ops/csrc")
 # Left to fuse multiplies and adds as it likes, the compiler would round one tile shape
@@ -15,6 +18,7 @@ FLAGS = [
     "-fno-math-errno",
     "-fopenmp",
     "-fvisibility=hidden",
+    "-g0",  # Python's own -g would add a third to the build's time.
     "-Wall",
 ]
 VARIANTS: dict[str, list[str]] = {"portable": []}
@@ -25,7 +29,21 @@ if platform.machine() == "x86_64":
 elif platform.machine() == "aarch64":
     VARIANTS["dotprod"] = ["-march=armv8.2-a+dotprod"]
 
+
+class BuildInParallel(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or os.cpu_count()
+
+    def build_extension(self, ext: Extension) -> None:
+        """The builds share their sources, so each needs its own folder for the object files."""
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(own, ext)
+
+
 setup(
+    cmdclass={"build_ext": BuildInParallel},
     ext_modules=[
         Extension(
             f"host.ops._{name}",

@@ -57,6 +57,7 @@ def test_two_servers_are_measured_in_alternating_rounds(serve, server, model, tm
     assert "had a prompt in its cache" in only_error(run_host(*again))
 
 
+@pytest.mark.slow
 def test_named_servers_are_plotted_and_reported(server, model, tmp_path):
     flags = ["--workloads", "D0,E", "--rounds", 1, "--plot", tmp_path / "plot.svg"]
     flags += ["--report", tmp_path / "report.html", "--limits", model]

@@ -63,6 +63,7 @@ def test_16_bit_weights_are_rounded_and_nothing_else(tiny_checkpoint, dtype):
     assert worst_error(Engine(folder, dtype=dtype), model, [random_prompt(200)]) < 0.03
 
 
+@pytest.mark.slow
 def test_the_real_model_matches_transformers():
     folder = find_model(REAL_MODEL)
     text = Path(json.decoder.__file__).read_text() + Path(json.__file__).read_text()

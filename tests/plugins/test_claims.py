@@ -30,6 +30,7 @@ def llama_called(tiny_checkpoint, tmp_path):
     return make
 
 
+@pytest.mark.slow
 def test_a_claimant_serves_its_model_unnamed_and_on_every_rank(llama_called, serve):
     asked = {"prompt": "Hello", "temperature": 0}
     with Server(llama_called("copycat"), "--tensor-parallel-size=2", "--admin") as server:

@@ -72,6 +72,7 @@ def test_the_loader_refuses(names, message):
         load_plugins(names.split(","))
 
 
+@pytest.mark.slow
 def test_host_plugins_lists_the_working_and_explains_the_broken():
     listed = {entry["name"]: entry for entry in json.loads(run_host("plugins", "--json").stdout)}
     assert "host_scheduling_policy" in listed["shortest_first"]["hooks"]

@@ -49,6 +49,7 @@ def test_through_the_real_router_the_real_model_answers_as_one_server_does():
         wait_until(lambda: prefill.metric("kv_cache_usage_perc") == 0)
 
 
+@pytest.mark.slow
 def test_a_transfer_crosses_between_two_machines(tiny_checkpoint):
     """The model is recurrent, so its state crosses too."""
     asked = {"prompt": random_prompt(300), "max_tokens": 6, "seed": 1, "logprobs": 2}

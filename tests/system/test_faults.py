@@ -166,6 +166,7 @@ def test_a_long_step_that_makes_progress_is_no_alarm(tiny_checkpoint, tmp_path):
     pytest.skip("no step is long on this machine")
 
 
+@pytest.mark.slow
 def test_a_rank_that_alone_gets_sigterm_stops_the_server(start):
     with start() as scene:
         scene.processes["rank 0"].terminate()

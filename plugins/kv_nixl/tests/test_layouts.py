@@ -28,6 +28,7 @@ def test_equal_sizes_work_and_unequal_ones_are_refused(two_ranks, node, tiny_che
     assert "--tensor-parallel-size is 2, and ours 1" in response.text
 
 
+@pytest.mark.slow
 def test_a_read_that_stalls_in_flight_writes_to_no_block_that_is_in_use(two_ranks):
     """vllm#32255. Rank 0 grants the claim, so the read from the stopped rank 1 is really posted."""
     prefill, decode, _ = two_ranks

@@ -49,7 +49,7 @@ def test_two_ranks_share_one_table_and_a_fault_names_its_rank(tiny_checkpoint):
         diagnostic = "plugin ple_offload: phase gather, step 20, rank 1: the table process failed"
         assert (response.status_code, diagnostic in response.text) == (503, True)
         assert server.process.wait(30) == 1
-    assert server.log.count("ple_offload:") == 1
+    assert sum("ple_offload:" in line for line in server.complaints) == 1, server.log
     assert "Traceback" not in server.log
     assert is_gone(table)
 

@@ -73,7 +73,7 @@ class Live:
         return reply
 
 
-@pytest.fixture(scope="module", params=[1, 2])
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.slow)])
 def started(request, tiny_checkpoint, extensions):
     old, new = (tiny_checkpoint("qwen2", seed) for seed in (0, 1))
     shape = "--threads=1", "--dtype", "bfloat16", "--tensor-parallel-size", str(request.param)

@@ -24,7 +24,9 @@ FAREWELL_SECONDS = 10
 
 def start_logging() -> None:
     logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", level=logging.INFO
+        format="%(asctime)s %(levelname)s %(message)s",
+        datefmt="%Y-%m-%dT%H:%M:%S",
+        level=logging.INFO,
     )
 
 
