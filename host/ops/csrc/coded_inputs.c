@@ -22,7 +22,8 @@ INLINE void quantize_group(CodedInputs *out, const float *x, int zero, bool halv
     ACROSS_LANES(peak, higher(peak, other));
     const float scale = ((vec)peak)[0] / LARGEST + SMALLEST_SCALE, inverse = 1 / scale;
     UNROLL for (int v = 0; v < GROUP_VECS; v++) {
-        const ivec whole = (ivec)fused(load(x + v * LANES), splat(inverse), splat(ROUNDER)) - (ivec)splat(ROUNDER);
+        const uvec rounded = (uvec)fused(load(x + v * LANES), splat(inverse), splat(ROUNDER));
+        const ivec whole = (ivec)(rounded << 24) >> 24;  // A byte, even from a NaN.
         store_bytes((char *)out->quads + v * LANES, whole);
         sums[v >= GROUP_VECS / 2] += whole;
     }

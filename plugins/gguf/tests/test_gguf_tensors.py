@@ -12,10 +12,13 @@ from hookhost_gguf.index import read_index
 from hookspecs import ConfigError
 from hookspecs.model_files import read_json
 from hookspecs.models import RopeParameters
+from hookspecs.testing import make_request as request
+from hookspecs.testing import random_prompt
 from host.models.rope import rope_table
 from host.ops.quantized import require_sound
-from support import Engine, random_prompt, request
-from support.oracle import reference, worst_error
+
+Engine = pytest.importorskip("support", reason="it needs the helpers of a clone").Engine
+oracle = pytest.importorskip("support.oracle")
 
 GEMMA4_MOE = {
     "enable_moe_block": True,
@@ -88,7 +91,10 @@ def test_floats_keep_their_type(kind, dtype, draft, source, tmp_path):
 def test_a_family_matches_transformers(family, config, draft, source, tmp_path):
     model = draft(family, **config)
     with Engine(source(model.write(tmp_path / "m.gguf")), ["gguf"]) as engine:
-        assert worst_error(engine, reference(model.folder), [random_prompt(40)], 2) < 1e-3
+        assert (
+            oracle.worst_error(engine, oracle.reference(model.folder), [random_prompt(40)], 2)
+            < 1e-3
+        )
 
 
 @each_model

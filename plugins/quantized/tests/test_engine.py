@@ -5,8 +5,10 @@ import torch
 
 from hookspecs import RequestError
 from hookspecs.testing import Server, only_error, random_prompt, run_host
-from support import Engine, request
-from support.oracle import reference, worst_error
+from hookspecs.testing import make_request as request
+
+Engine = pytest.importorskip("support", reason="it needs the helpers of a clone").Engine
+oracle = pytest.importorskip("support.oracle")
 
 PROMPTS = [random_prompt(21), random_prompt(5)]
 NATIVE_ERROR = 0.15
@@ -23,7 +25,9 @@ def logprobs(engine, *prompts):
 def check_against_transformers(pair):
     engine = Engine(pair.save())
     assert any(place.packed_bytes for place in engine.worker._weights.places.values())
-    assert worst_error(engine, reference(pair.save_plain()), PROMPTS, 2) < NATIVE_ERROR
+    assert (
+        oracle.worst_error(engine, oracle.reference(pair.save_plain()), PROMPTS, 2) < NATIVE_ERROR
+    )
     assert logprobs(engine, *PROMPTS) == [logprobs(engine, one)[0] for one in PROMPTS]
 
 
@@ -86,7 +90,10 @@ def test_fp8_qwen4_exp_with_its_table_offloaded(make_pair):
         pair.plain[name] = pair.tensors[name].float() * scale
     with Engine(folder := pair.save(), ["ple_offload"]) as engine:
         assert any(place.provided for place in engine.worker._weights.places.values())
-        assert worst_error(engine, reference(pair.save_plain()), PROMPTS[1:], 2) < NATIVE_ERROR
+        assert (
+            oracle.worst_error(engine, oracle.reference(pair.save_plain()), PROMPTS[1:], 2)
+            < NATIVE_ERROR
+        )
         assert logprobs(engine, *PROMPTS) == logprobs(Engine(folder), *PROMPTS)
 
 
@@ -104,7 +111,7 @@ def test_a_server_with_two_ranks(make_pair, name, family, only):
         assert not server.complaints
     found = torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"][1 : len(prompt)])
     with torch.inference_mode():
-        odds = reference(pair.save_plain())(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        odds = oracle.reference(pair.save_plain())(torch.tensor([prompt])).logits[0].log_softmax(-1)
     assert (found - odds[range(len(found)), prompt[1:]]).abs().max() < NATIVE_ERROR
 
 
