@@ -56,7 +56,12 @@ class EngineConfig(Options, frozen=True):
         ),
     ] = None
     max_num_seqs: Annotated[Count, option("The limit on running requests.")] = 128
-    max_num_batched_tokens: Annotated[Count, option("The token budget of one step.")] = 512
+    max_num_batched_tokens: Annotated[
+        Count,
+        option(
+            "The token budget of one step. If not given, a GPU takes 2048 or 8192, by its size."
+        ),
+    ] = 512
     kv_cache_tokens: Annotated[
         Count | None,
         option(
@@ -159,3 +164,11 @@ class Config(EngineConfig, frozen=True):
         Literal["debug", "info", "warning", "error", "critical"],
         option("The lowest level that the host and its plugins log."),
     ] = "info"
+    batch_invariant: Annotated[
+        bool,
+        option(
+            "On a GPU, give a request the same bits in any batch, as the CPU always does.",
+            changes_results=True,
+        ),
+    ] = False
+    enforce_eager: Annotated[bool, option("On a GPU, do not use CUDA graphs.")] = False

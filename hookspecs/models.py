@@ -28,6 +28,7 @@ __all__ = [
     "Builder",
     "FeedForward",
     "Fused",
+    "Lookup",
     "ModelConfig",
     "Network",
     "Positive",
@@ -83,7 +84,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def capturable(self) -> bool:
-        """Whether a decode step can be a CUDA graph: its Python reads no tensor's values."""
+        """Whether a step can be a CUDA graph: what its Python does depends only on shapes."""
         return False
 
     @property
@@ -125,6 +126,11 @@ class StateGroup:
     name: str
     kind: Literal["attention", "recurrent"]
     block: Block
+    window: int | None = None
+    """If every layer in a group of attention has a sliding window: the widest of them.
+
+    The host then frees the blocks that have left it. Their entries in a table are any block's id.
+    """
 
 
 class Network(Protocol):
@@ -154,14 +160,24 @@ class FeedForward(Protocol):
         """`hidden += self(hidden, norm)`, in fewer kernels."""
 
 
+class Lookup(NamedTuple):
+    """Which rows of a table a token reads, if that is not the row of its own id."""
+
+    rows_per_token: int
+    context: int
+    """How many of the tokens before it decide that too."""
+    row_ids: Callable[[Tensor], Tensor]
+    """From int64 [tokens, 1 + context] to int64 [tokens, rows_per_token], both on the CPU.
+
+    A row of its input is a token and then those before it, the nearest first, or -1 for none.
+    """
+
+
 class Table(Protocol):
     """A per-layer embedding table, which a plugin may keep outside the worker."""
 
-    def prefetch(self, ids: Tensor) -> None:
-        """Call it once in each forward pass, as early as the ids are known."""
-
-    def rows(self) -> Tensor:
-        """float32 [ids, width]."""
+    def rows(self, token_ids: Tensor) -> Tensor:
+        """float32 [tokens * rows_per_token, width]. Call it once in `forward`, with its tokens."""
 
 
 class Fused(NamedTuple):
@@ -239,7 +255,7 @@ class Builder(Protocol):
     def rope(self, parameters: RopeParameters, theta: float, width: int) -> Tensor:
         """The table for an `AttentionLayer`. `theta` applies unless the parameters have one."""
 
-    def table(self, name: str, rows: int, width: int, rows_per_token: int = 1) -> Table:
+    def table(self, name: str, rows: int, width: int, lookup: Lookup | None = None) -> Table:
         """The checkpoint may hold it whole or in shards, and in FP8 with scales."""
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -136,9 +136,18 @@ class PagedBatch:
 
     cache: Tensor
     chunks: Tensor
-    """int32 [sequences, 4]: first row, rows, first row's position, first entry in `block_ids`."""
+    """int32 [sequences, 4]: first row, rows, first row's position, first entry in `block_ids`.
+
+    In a CUDA graph, the last sequences may have no rows.
+    """
     block_ids: Tensor
     """int32: the sequences' block tables, end to end."""
+    saves: Tensor | None = None
+    """For a recurrent group, int32 [rows]: a block that also gets the state after that row, or -1.
+
+    These are the prefix cache's checkpoints. Only the last row before a multiple of `BLOCK_TOKENS`
+    can have one. `convolve` and `delta_rule` write their own parts of it.
+    """
 
 
 class Block(NamedTuple):

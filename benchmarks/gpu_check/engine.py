@@ -28,7 +28,7 @@ class Engine:
             folder = Path(name)
             (folder / "config.json").write_text(json.dumps(config))
             services = Services(settings.config, Plugins(settings), metrics, folder, print, print)
-            self.worker = worker = Worker(services, folder, Place())
+            self.worker = worker = Worker(services, folder, Place(), settings.default_budget)
         executor = Executor(worker)
         self.core = Core(worker.config, worker.layout, executor, time.monotonic, metrics)
         if worker.overlaps:

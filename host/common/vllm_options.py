@@ -30,7 +30,7 @@ ADVICE = {
     "block_size": f"{NEEDLESS}: a KV block always has 32 tokens",
     "calculate_kv_scales kv_cache_dtype": "is not supported: the KV cache follows --dtype",
     "chat_template_content_format": f"{NEEDLESS}: a message's text parts are joined",
-    "compilation_config enforce_eager max_seq_len_to_capture O": (
+    "compilation_config max_seq_len_to_capture O": (
         f"{NEEDLESS}: the host does not use torch.compile, and captures steps where it can"
     ),
     "cpu_offload_gb": "is not supported; use --device cpu, or --tensor-parallel-size",

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from hookspecs.checkpoints import StoredTensor
-from hookspecs.models import FeedForward, Fused, ModelConfig, RopeParameters, Table
+from hookspecs.models import FeedForward, Fused, Lookup, ModelConfig, RopeParameters, Table
 from hookspecs.ops import Experts, Gate, Linear, Norm
 from host.models.mlp import Mixture, Mlp
 from host.models.parallel import Ranks, SplitExperts, SplitInputs, SplitVocabulary
 from host.models.rope import rope_table
 from host.models.table import EmbeddingTable
-from host.models.weight import FLOATS, Rows, RowsWanted, Values, Weight, select
+from host.models.weight import FLOATS, RemoteRows, RowsWanted, Values, Weight, select
 from host.ops.interface import HostOps, LoadableLinear
 from host.ops.quantized import dequantize
 
@@ -28,6 +28,8 @@ class ModelBuilder:
     ops: HostOps
     dtype: torch.dtype
     max_positions: int
+    max_tokens: int
+    """Of one pass."""
     ranks: Ranks
     quantized: bool = False
     packs: bool = False
@@ -36,10 +38,11 @@ class ModelBuilder:
     """Whether, beside those, its other matrices are rounded to `dtype`, or keep their own."""
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)
     """The checkpoint's tensors."""
-    provide: Callable[["ModelBuilder", RowsWanted], Rows | None] = lambda *_: None
+    provide: Callable[["ModelBuilder", RowsWanted], RemoteRows | None] = lambda *_: None
     """Asks whether a plugin holds a table."""
     weights: dict[str, Weight] = field(default_factory=dict)
     """Their order is part of the fingerprint, so changing it would orphan stored KV."""
+    tables: list[EmbeddingTable] = field(default_factory=list)
     callbacks: list[Callable[[], object]] = field(default_factory=list)
 
     @property
@@ -135,8 +138,9 @@ class ModelBuilder:
     def rope(self, parameters: RopeParameters, theta: float, width: int) -> Tensor:
         return rope_table(parameters, theta, width, self.max_positions, self.ops.device)
 
-    def table(self, name: str, rows: int, width: int, rows_per_token: int = 1) -> Table:
-        return EmbeddingTable(self, name, rows, width, rows_per_token)
+    def table(self, name: str, rows: int, width: int, lookup: Lookup | None = None) -> Table:
+        self.tables.append(table := EmbeddingTable(self, name, rows, width, lookup))
+        return table
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or torch.float32, device=self.ops.device)

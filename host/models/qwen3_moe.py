@@ -31,10 +31,6 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
     def most_ranks(self) -> int:
         return math.gcd(super().most_ranks, self.moe_intermediate_size)
 
-    @property
-    def capturable(self) -> bool:
-        return False
-
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.use_sliding_window else None
 

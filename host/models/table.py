@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from hookspecs.checkpoints import StoredTensor
-from hookspecs.models import Fused
-from host.models.weight import Rows, RowsWanted, Weight
+from hookspecs.models import Fused, Lookup
+from host.models.weight import RemoteRows, Rows, RowsWanted, Weight
+from host.ops.device import fill
 from host.ops.memory import lazy_zeros
 
 if TYPE_CHECKING:
@@ -35,34 +36,21 @@ class HeldRows:
     def load(self, at: slice, values: Tensor) -> None:
         self._values[at].copy_(values.view(-1, self._shape[1]))
 
-    def prefetch(self, ids: Tensor) -> None:
-        self._ids = ids.to(self._device)
-
-    def take(self) -> Tensor:
-        return self._values.index_select(0, self._ids)
+    def take(self, ids: Tensor) -> Tensor:
+        return self._values.index_select(0, ids)
 
 
 class PackedRows:
-    """Implements `Rows` on quantized matrices, one for each shard."""
+    """Implements `Rows` on a quantized matrix, whose parts are the shards."""
 
     def __init__(self, build: ModelBuilder, shards: Mapping[str, slice], width: int) -> None:
-        self._width = width
-        self._starts = torch.tensor([at.start for at in shards.values()], dtype=torch.int32)
-        self._shards = [build.layer(width, [at.stop - at.start]) for at in shards.values()]
-        for (name, at), layer in zip(shards.items(), self._shards, strict=True):
-            shape = at.stop - at.start, width
-            build.matrix(name, Weight(shape, build.dtype, partial(layer.load, 0)))
+        sizes = [at.stop - at.start for at in shards.values()]
+        self._layer = layer = build.layer(width, sizes)
+        for part, (name, rows) in enumerate(zip(shards, sizes, strict=True)):
+            build.matrix(name, Weight((rows, width), build.dtype, partial(layer.load, part)))
 
-    def prefetch(self, ids: Tensor) -> None:
-        self._ids = ids.int()
-
-    def take(self) -> Tensor:
-        ids, out = self._ids, torch.empty(len(self._ids), self._width)
-        shards = torch.bucketize(ids, self._starts, right=True) - 1
-        for shard in shards.unique().tolist():
-            own = shards == shard
-            out[own] = self._shards[shard].rows(ids[own] - self._starts[shard])
-        return out
+    def take(self, ids: Tensor) -> Tensor:
+        return self._layer.rows(ids.int())
 
 
 class EmbeddingTable:
@@ -72,8 +60,13 @@ class EmbeddingTable:
     """
 
     def __init__(
-        self, build: ModelBuilder, name: str, rows: int, width: int, rows_per_token: int = 1
+        self, build: ModelBuilder, name: str, rows: int, width: int, lookup: Lookup | None
     ) -> None:
+        self._lookup = lookup
+        self.context = lookup.context if lookup else 0
+        self._each = each = lookup.rows_per_token if lookup else 1
+        self._ids = torch.zeros(build.max_tokens * each, dtype=torch.int64, device=build.ops.device)
+        self._remote: list[RemoteRows] = []
         whole, scale = f"{name}.weight", f"{name}.weight_scale"
         pieces = _shards(build, name, rows) or {whole: slice(0, rows)}
         first = build.stored.get(next(iter(pieces)))
@@ -100,22 +93,38 @@ class EmbeddingTable:
                 build.weights[scale] = Weight(
                     shape, torch.float32, partial(scales.load, slice(rows))
                 )
-                wanted = RowsWanted(scale, [scale], rows, 1, rows_per_token)
-                self._scales = build.provide(build, wanted) or scales
-        wanted = RowsWanted(whole, list(pieces), rows, width, rows_per_token)
-        self._values = build.provide(build, wanted) or held
+                self._scales = self._offer(build, RowsWanted(scale, [scale], rows, 1, each), scales)
+        self._values = self._offer(build, RowsWanted(whole, list(pieces), rows, width, each), held)
 
-    def prefetch(self, ids: Tensor) -> None:
-        """As early in a forward pass as the ids are known."""
-        self._values.prefetch(ids)
-        if self._scales:
-            self._scales.prefetch(ids)
+    @property
+    def needs_host(self) -> bool:
+        """Whether each pass must begin with `prefetch`."""
+        return bool(self._lookup or self._remote)
 
-    def rows(self) -> Tensor:
-        """float32 [ids, width]."""
-        rows = self._values.take().to(self._dtype).to(torch.float32, copy=True)
-        scale = self._scales.take().float() if self._scales else self._scale
+    def prefetch(self, grams: Tensor) -> None:
+        """`grams` is what a `Lookup` takes, or wider."""
+        ids = grams[:, 0].contiguous()
+        if self._lookup:
+            ids = self._lookup.row_ids(grams[:, : 1 + self.context]).flatten()
+            fill(self._ids, ids)
+        for remote in self._remote:
+            remote.prefetch(ids)
+
+    def receive(self) -> None:
+        """A replay runs no Python, so its rows must be in place before it."""
+        for remote in self._remote:
+            remote.receive()
+
+    def rows(self, token_ids: Tensor) -> Tensor:
+        ids = self._ids[: len(token_ids) * self._each] if self._lookup else token_ids
+        rows = self._values.take(ids).to(self._dtype).to(torch.float32, copy=True)
+        scale = self._scales.take(ids).float() if self._scales else self._scale
         return rows if scale is None else rows.mul_(scale)
+
+    def _offer(self, build: ModelBuilder, wanted: RowsWanted, held: Rows) -> Rows:
+        if remote := build.provide(build, wanted):
+            self._remote.append(remote)
+        return remote or held
 
 
 def _shards(build: ModelBuilder, name: str, rows: int) -> dict[str, slice]:

@@ -75,7 +75,15 @@ class RowsWanted(NamedTuple):
 class Rows(Protocol):
     """A table's rows, as they are stored."""
 
-    def prefetch(self, ids: Tensor) -> None: ...
+    def take(self, ids: Tensor) -> Tensor:
+        """They are valid until the next pass."""
 
-    def take(self) -> Tensor:
-        """Those of the last `prefetch`. They are valid until the next."""
+
+class RemoteRows(Rows, Protocol):
+    """Rows that are outside the worker. `take` gives those of the last `prefetch`."""
+
+    def prefetch(self, ids: Tensor) -> None:
+        """`ids` are on the host."""
+
+    def receive(self) -> None:
+        """Wait for them, and put them where `take` reads. `take` does it if nobody has."""

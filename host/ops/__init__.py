@@ -53,12 +53,20 @@ def select_device(choice: str, ops: str, local_rank: int, local_ranks: int) -> t
 
 
 def select_ops(
-    choice: str, threads: int, device: torch.device = CPU, plain: bool = True
+    choice: str,
+    threads: int,
+    device: torch.device = CPU,
+    plain: bool = True,
+    invariant: bool = False,
+    eager: bool = False,
 ) -> HostOps:
-    """The back end that `--ops` asks for. A checkpoint is `plain` if no plugin reads it."""
+    """The back end that `--ops` asks for. A checkpoint is `plain` if no plugin reads it.
+
+    `invariant` and `eager` are `--batch-invariant` and `--enforce-eager`.
+    """
     torch.set_num_threads(threads)
     if choice == "triton" or device != CPU:
-        return _triton(device)
+        return _triton(device, invariant, eager)
     if choice != "reference":
         try:
             return native.NativeOps(native.best_variant(plain), threads)
@@ -73,11 +81,11 @@ def select_ops(
     return ReferenceOps()
 
 
-def _triton(device: torch.device) -> HostOps:
+def _triton(device: torch.device, invariant: bool, eager: bool) -> HostOps:
     if not find_spec("triton"):
         raise ConfigError(f"--ops triton: {NO_TRITON}")
     if device == CPU and not _interpreting():
         raise ConfigError("--ops triton needs a GPU, or TRITON_INTERPRET=1 for a slow CPU run")
     from host.ops.gpu import TritonOps
 
-    return TritonOps(device)
+    return TritonOps(device, invariant, eager)

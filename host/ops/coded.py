@@ -160,8 +160,18 @@ class CodedLinear:
             self._kernels.linear(residual, x, matrix, bias, None, 0.0, self._kernels.ADD, *end[1:])
 
     def rows(self, ids: Tensor) -> Tensor:
-        [matrix], out = self._matrices, torch.empty(ids.shape[0], self._inputs)
-        self._kernels.unpack(matrix, out, ids)
+        if len(self._matrices) == 1:
+            return self._unpack(0, ids)
+        out, starts = torch.empty(len(ids), self._inputs), [start for _, start, _ in self._ends]
+        parts = torch.bucketize(ids, ids.new_tensor(starts), right=True) - 1
+        for part in parts.unique().tolist():
+            own = parts == part
+            out[own] = self._unpack(part, ids[own] - starts[part])
+        return out
+
+    def _unpack(self, part: int, ids: Tensor) -> Tensor:
+        out = torch.empty(ids.shape[0], self._inputs)
+        self._kernels.unpack(self._matrices[part], out, ids)
         return out
 
 

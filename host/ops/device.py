@@ -1,6 +1,7 @@
 """Moves small tensors between the host and a device without making the host wait."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,20 +26,39 @@ def fill(buffer: Tensor, values: Tensor) -> None:
         buffer[: len(values)].copy_(_staged(values, buffer.device), non_blocking=True)
 
 
-def download(values: Tensor) -> Callable[[], list[int]]:
-    """The result waits for the work that is queued now, and not for what is queued later."""
-    if values.device == CPU:
-        return values.tolist
-    pinned = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
-    pinned.copy_(values, non_blocking=True)
-    arrived = torch.cuda.Event()
-    arrived.record()
+class Readback:
+    """Brings all of a step's results to the host in one copy."""
 
-    def wait() -> list[int]:
-        arrived.synchronize()
-        return pinned.tolist()
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._tensors: list[Tensor] = []
+        self._arrived: torch.cuda.Event | None = None
 
-    return wait
+    def add(self, values: Tensor) -> Callable[[], Any]:
+        """`values` have 32 bits each. After `wait`, the result gives them as lists."""
+        index = len(self._tensors)
+        self._tensors.append(values)
+        return lambda: self._tensors[index].tolist()
+
+    def send(self) -> None:
+        if self._device == CPU:
+            return
+        if there := self._tensors:
+            words = [one.flatten().view(torch.int32) for one in there]
+            sizes = [len(one) for one in words]
+            pinned = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=True)
+            pinned.copy_(torch.cat(words) if words[1:] else words[0], non_blocking=True)
+            self._tensors = [
+                part.view(one.dtype).view(one.shape)
+                for one, part in zip(there, pinned.split(sizes), strict=True)
+            ]
+        self._arrived = torch.cuda.Event()
+        self._arrived.record()
+
+    def wait(self) -> None:
+        """For the work that was queued before `send`, and not for what has been queued since."""
+        if self._arrived:
+            self._arrived.synchronize()
 
 
 def synchronize(device: torch.device) -> None:

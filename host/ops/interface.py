@@ -1,10 +1,13 @@
 """What a back end implements: the operations of models, and those that only the host uses."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hookspecs.ops import Experts, Gate, Linear, Ops
@@ -20,6 +23,22 @@ class Sampling(NamedTuple):
     top_p: float
     draw: float
     """In [0, 1): picks among the tokens that are left, in order of id."""
+
+
+def _least_kept(logits: NDArray[np.float32], how: Sampling) -> float:
+    if not how.temperature or (not how.min_p and how.top_k <= 0 and how.top_p == 1):
+        return -math.inf
+    best = np.sort(logits)[::-1]
+    if 0 < how.top_k < len(best):
+        best = best[best >= best[how.top_k - 1]]
+    weights = np.exp((best - best[0]).astype(np.float64) / how.temperature)
+    mass = weights[weights >= how.min_p].cumsum()
+    last = np.searchsorted(mass, how.top_p * mass[-1]) if how.top_p < 1 else len(mass) - 1
+    return float(best[last])
+
+
+class Uncapturable(Exception):
+    """Why a step cannot be captured."""
 
 
 class LoadableLinear(Linear, Protocol):
@@ -46,6 +65,8 @@ class HostOps(Ops, Protocol):
     """Whether decode steps should go through `capture`."""
     captures_each_size_to: int = 0
     """If padding would cost time: the largest batch to capture, and then no batch is padded."""
+    graphs: bool = False
+    """Whether `capture` takes any step: with prompts, recurrent state, tables and other ranks."""
     overlaps: bool = False
     """Whether calls are asynchronous, so that overlapping steps pays."""
     quantizes: bool = False
@@ -78,6 +99,16 @@ class HostOps(Ops, Protocol):
     ) -> LoadableExperts: ...
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
+
+    def top(self, logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's highest values, in order, and their int32 ids."""
+        values, ids = logprobs.topk(count)
+        return values, ids.int()
+
+    def least_kept(self, logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
+        """[rows]: a logit below which min-p, top-k or top-p rules a token out."""
+        rows = zip(logits.numpy(), settings, strict=True)
+        return torch.tensor([_least_kept(row, how) for row, how in rows])
 
     def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
         """Pick an int32 token from each row. Tokens that tie at a filter's edge all pass it."""

@@ -65,6 +65,13 @@ def _recurrent(batch: PagedBatch, offset: int, *shape: int) -> Iterator[tuple[sl
         yield slice(first_row, first_row + rows), state if start else state.zero_()
 
 
+def _saved(batch: PagedBatch, rows: slice, offset: int, *shape: int) -> dict[int, Tensor]:
+    """By row: a layer's part of the block that gets the state after that row."""
+    blocks = [] if batch.saves is None else batch.saves[rows].tolist()
+    parts = batch.cache[:, offset : offset + torch.Size(shape).numel()]
+    return {row: parts[id].view(shape) for row, id in enumerate(blocks, rows.start) if id >= 0}
+
+
 def _pick(logits: Tensor, how: Sampling) -> int:
     if how.temperature == 0 or not logits.max().isfinite():
         return int(logits.argmax())
@@ -226,6 +233,8 @@ class ReferenceOps(HostOps):
         for rows, tail in _recurrent(batch, layer.offset, length, channels):
             inputs = torch.cat([tail, x[rows]])
             tail.copy_(inputs[len(inputs) - length :])
+            for row, saved in _saved(batch, rows, layer.offset, length, channels).items():
+                saved.copy_(inputs[row + 1 - rows.start :][:length])
             windows = inputs.unfold(0, length + 1, 1)[..., :: layer.dilation]
             outputs.append((windows * layer.weight.T).sum(2))
         return functional.silu(torch.cat(outputs))
@@ -246,11 +255,14 @@ class ReferenceOps(HostOps):
 
         out = v.new_empty(v.shape)
         for rows, matrices in _recurrent(batch, layer.offset, heads, layer.key_dim, value_dim):
+            saved = _saved(batch, rows, layer.offset, *matrices.shape)
             for t in range(rows.start, rows.stop):
                 matrices *= decay[t, :, None, None]
                 change = (v[t] - k[t] @ matrices) * strength[t, :, None, None].sigmoid()
                 matrices += k[t].mT @ change
                 out[t] = q[t] @ matrices
+                if t in saved:
+                    saved[t].copy_(matrices)
         out = _normalize(out.flatten(1) * layer.key_dim**-0.5, layer.norm)
         return self.activate(opening, layer.activation, times=out)
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from hookspecs import ConfigError
 from host.common.model_files import quant_method
 from host.plugins.discovery import (
@@ -78,4 +80,4 @@ def with_claimants(
             raise ConfigError(f"{error} (it claims {claim.name}; mend or uninstall it)") from None
         if usable(plugin):
             plugins[claim.plugin], claims[claim.plugin] = {}, claim.name
-    return Settings(settings.config, plugins, claims)
+    return replace(settings, plugins=plugins, claims=claims)

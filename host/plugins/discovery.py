@@ -26,6 +26,8 @@ ADDED_OPTIONS = dict.fromkeys(
         "auto_plugins",
         "chat_template",
         "gpu_memory_utilization",
+        "batch_invariant",
+        "enforce_eager",
         "log_level",
         "logprobs_mode",
         "tokenizer",

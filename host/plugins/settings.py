@@ -20,6 +20,8 @@ class Settings(msgspec.Struct, frozen=True):
     """Each plugin's options, in the order of `--plugins`, and then those of the claimants."""
     claims: dict[str, str] = {}
     """For each plugin that was not named, the claim that activated it."""
+    default_budget: bool = False
+    """Whether `max_num_batched_tokens` was left to the device."""
 
 
 def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass]) -> Settings:
@@ -39,7 +41,8 @@ def build_settings(values: Mapping[str, object], plugins: Sequence[PluginClass])
                 chosen[plugin.name] = to_plain(build_options(plugin.cls.Options, options))
             except RequestError as error:
                 raise ConfigError(str(error)) from None
-    return Settings(_fit_together(build_options(Config, own), own), chosen)
+    config = _fit_together(build_options(Config, own), own)
+    return Settings(config, chosen, default_budget="max_num_batched_tokens" not in own)
 
 
 def _fit_together(config: Config, given: Mapping[str, object]) -> Config:

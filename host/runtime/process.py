@@ -46,7 +46,7 @@ def serve(launch: Launch, shutdown: Shutdown, plugins: Plugins) -> NoReturn:
 
     metrics, folder = Registry(config.metrics_prefix), Path(launch.runtime_dir)
     services = Services(config, plugins, metrics, folder, shutdown.fail, shutdown.defer)
-    worker = Worker(services, Path(launch.model_dir), place)
+    worker = Worker(services, Path(launch.model_dir), place, launch.settings.default_budget)
     gc.freeze()
     gc.enable()
     if launch.rank:

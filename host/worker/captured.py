@@ -1,21 +1,33 @@
-"""Captured decode steps (CUDA graphs, or tapes on the CPU) at a few batch sizes."""
+"""Captured steps (CUDA graphs, or tapes on the CPU) of a few shapes."""
 
 import bisect
+import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hookspecs import Config
 from hookspecs.models import Network
 from hookspecs.ops import BLOCK_TOKENS, PagedBatch
 from host.ops.device import fill
-from host.ops.interface import HostOps
-from host.worker.inputs import pages
+from host.ops.interface import HostOps, Uncapturable
+from host.worker import inputs
 from host.worker.orders import Pass
 
+logger = logging.getLogger(__name__)
+
 BUCKET_STEP, LARGEST_BUCKET = 16, 256
+RAGGED_ROWS = 16, 32, 64, 128, 192, 256, 384, 512
+"""Of the steps in which a sequence has several tokens. Larger ones hide the cost of launching."""
+
+
+class Shape(NamedTuple):
+    rows: int
+    sequences: int
 
 
 def buckets(max_sequences: int) -> list[int]:
@@ -25,68 +37,90 @@ def buckets(max_sequences: int) -> list[int]:
     return [size for size in sizes if size < most] + [most]
 
 
-class CapturedDecodes:
-    """A batch is padded to its bucket with one-token sequences, in each cache's last block.
+class CapturedSteps:
+    """A batch is padded to its shape with sequences in each cache's last block.
 
     That block must be no request's. To the kernels, padding is then like any other sequence.
+    Decodes get more sequences of one token. Other batches get one long sequence, and empty ones.
     """
 
     @torch.inference_mode()
     def __init__(
-        self,
-        ops: HostOps,
-        model: Network,
-        caches: Sequence[Tensor],
-        max_sequences: int,
-        max_length: int,
+        self, ops: HostOps, model: Network, caches: Sequence[Tensor], config: Config
     ) -> None:
+        assert config.max_model_len
         self._model = model
-        each = range(1, min(max_sequences, ops.captures_each_size_to) + 1)
-        self._sizes = each or buckets(max_sequences)
-        self._max_length = max_length
-        most, buffer = self._sizes[-1], partial(torch.zeros, dtype=torch.int32, device=ops.device)
-        entries = most * math.ceil(max_length / BLOCK_TOKENS)
-        self._token_ids = buffer(most)
-        self._state = [PagedBatch(cache, buffer(most, 4), buffer(entries)) for cache in caches]
-        self._lay_out(Pass([], [], [], []), most)
+        self._max_length = length = config.max_model_len
+        self._paged = [group.kind == "attention" for group in model.state_groups]
+        most, longest = config.max_num_seqs, min(config.max_num_batched_tokens, length)
+        each = range(1, min(most, ops.captures_each_size_to) + 1)
+        self._decodes = [Shape(size, size) for size in each or buckets(most)]
+        # With as many sequences as rows, a kernel would take each sequence for one token.
+        self._ragged = [
+            Shape(rows, min(rows - 1, most + 1))
+            for rows in RAGGED_ROWS
+            if ops.graphs and rows <= longest
+        ]
         # The largest comes first, so that the others fit into the memory that it took.
-        self._steps = {size: ops.capture(self._step(size)) for size in self._sizes[::-1]}
+        shapes = sorted(self._decodes + self._ragged, reverse=True)
+        rows, sequences = map(max, zip(*shapes, strict=True))
+        entries = sequences * math.ceil(length / BLOCK_TOKENS)
+        buffer = partial(torch.zeros, dtype=torch.int32, device=ops.device)
+        self._token_ids, self._saves = buffer(rows), buffer(rows)
+        self._state = [PagedBatch(cache, buffer(sequences, 4), buffer(entries)) for cache in caches]
+        self._steps = {}
+        try:
+            for shape in shapes:
+                self._lay_out(Pass([], [], [], []), shape)
+                self._steps[shape] = ops.capture(self._step(shape))
+        except Uncapturable as error:
+            logger.warning("Running without CUDA graphs, which is slower: %s", error)
+            self._decodes = self._ragged = []
 
-    def covers(self, work: Pass) -> bool:
-        rows = len(work.spans)
-        return (
-            rows <= self._sizes[-1]
-            and all(count == 1 for _, count in work.spans)
-            and work.wanted == [list(range(rows))]
-        )
+    def shape_for(self, work: Pass) -> Shape | None:
+        rows, sequences = sum(count for _, count in work.spans), len(work.spans)
+        shapes = self._decodes if rows == sequences else self._ragged
+        index = bisect.bisect_left(shapes, (rows,))
+        return shapes[index] if index < len(shapes) else None
 
-    def logits(self, token_ids: Tensor, work: Pass) -> Tensor:
-        """They are valid until the next call."""
-        rows = len(work.spans)
-        size = self._sizes[bisect.bisect_left(self._sizes, rows)]
-        self._lay_out(work, size)
+    def run(self, shape: Shape, token_ids: Tensor, work: Pass) -> Tensor:
+        """The hidden rows, and then those of the padding. They are valid until the next call."""
+        self._lay_out(work, shape)
         fill(self._token_ids, token_ids)
-        logits = self._steps[size]()
-        return logits if size == rows else logits[:rows]
+        return self._steps[shape]()
 
-    def _step(self, size: int) -> Callable[[], Tensor]:
-        token_ids = self._token_ids[:size]
-        state = [PagedBatch(one.cache, one.chunks[:size], one.block_ids) for one in self._state]
-        return lambda: self._model.logits(self._model.forward(token_ids, state))
+    def _step(self, shape: Shape) -> Callable[[], Tensor]:
+        token_ids, saves = self._token_ids[: shape.rows], self._saves[: shape.rows]
+        state = [
+            PagedBatch(
+                one.cache, one.chunks[: shape.sequences], one.block_ids, None if paged else saves
+            )
+            for one, paged in zip(self._state, self._paged, strict=True)
+        ]
+        return lambda: self._model.forward(token_ids, state)
 
-    def _lay_out(self, work: Pass, size: int) -> None:
+    def _lay_out(self, work: Pass, shape: Shape) -> None:
         """A GPU kernel checks no index, and a wrong one would corrupt other requests silently."""
-        padding = size - len(work.spans)
+        rows, sequences = (
+            shape.rows - sum(n for _, n in work.spans),
+            shape.sequences - len(work.spans),
+        )
+        counts = (
+            [1] * rows if shape.rows == shape.sequences else [rows, *[0] * sequences][:sequences]
+        )
+        spans = [*work.spans, *[(0, count) for count in counts]]
         for group, batch in enumerate(self._state):
             spare, tables = batch.cache.shape[0] - 1, [tables[group] for tables in work.block_ids]
-            for (position, _), table in zip(work.spans, tables, strict=True):
-                if position >= min(len(table) * BLOCK_TOKENS, self._max_length):
-                    raise RuntimeError(f"position {position} is beyond its blocks or the context")
-            chunks, block_ids = pages(
-                [*work.spans, *[(0, 1)] * padding], [*tables, *[[spare]] * padding]
-            )
-            own = all(min(table) >= 0 and max(table) < spare for table in tables)
-            if block_ids.numel() > batch.block_ids.numel() or not own:
+            for (start, count), table in zip(work.spans, tables, strict=True):
+                room = len(table) * BLOCK_TOKENS if self._paged[group] else math.inf
+                if start + count > min(room, self._max_length):
+                    raise RuntimeError(f"position {start} is beyond its blocks or the context")
+            padding = [[spare] * (math.ceil(count / BLOCK_TOKENS) or 1) for count in counts]
+            chunks, block_ids = inputs.pages(spans, [*tables, *padding])
+            own = block_ids.numpy()[: sum(map(len, tables))]
+            if block_ids.numel() > batch.block_ids.numel() or ((own < 0) | (own >= spare)).any():
                 raise RuntimeError("a step's block tables do not fit the captured buffers")
             fill(batch.chunks, chunks)
             fill(batch.block_ids, block_ids)
+        if not all(self._paged):
+            fill(self._saves, inputs.saves(work, shape.rows))

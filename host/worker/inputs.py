@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from host.worker.orders import Pass
+
 
 def int32(values: Sequence[object]) -> Tensor:
     return torch.from_numpy(np.array(values, np.int32))
@@ -23,3 +25,23 @@ def pages(
         for (start, count), row, block in zip(spans, first_rows, first_blocks, strict=False)
     ]
     return int32(places), int32(list(chain(*tables)))
+
+
+def saves(work: Pass, rows: int) -> Tensor:
+    """The `saves` of the recurrent group's `PagedBatch`."""
+    blocks = np.full(rows, -1, np.int32)
+    for row, block in work.saves:
+        blocks[row] = block
+    return torch.from_numpy(blocks)
+
+
+def grams(work: Pass, context: int) -> Tensor:
+    """[tokens, 1 + context]: each token and then those before it, or -1 before position 0."""
+    known: list[int] = []
+    places: list[int] = []
+    for (_, count), history in zip(work.spans, work.histories, strict=True):
+        known += [-1] * (context - len(history)) + list(history)
+        own = work.token_ids[len(places) : len(places) + count]
+        places += range(len(known), len(known) + count)
+        known += own
+    return torch.from_numpy(np.array(known)[np.array(places)[:, None] - np.arange(1 + context)])

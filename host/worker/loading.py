@@ -1,6 +1,7 @@
 """Builds a model, and fills it from its checkpoint."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from hookspecs.models import ModelConfig, Network
 from hookspecs.tensor_files import TensorFiles
 from host.models.builder import ModelBuilder
 from host.models.parallel import Ranks
+from host.models.table import EmbeddingTable
 from host.ops.interface import HostOps
 from host.plugins.errors import BlamedNetwork, blame_network
 from host.worker import dummy, sizing
@@ -32,6 +34,7 @@ class Loaded(NamedTuple):
     dtype: torch.dtype
     model: Network
     weights: Weights
+    tables: Sequence[EmbeddingTable]
 
 
 def load_model(
@@ -73,12 +76,13 @@ def load_model(
         dtype = dummy.declared_dtype(folder)
 
     positions = config.max_model_len or model_config.max_position_embeddings
-    builder = ModelBuilder(ops, dtype, positions, ranks, quantized=bool(config.quantization))
+    builder = ModelBuilder(ops, dtype, positions, config.max_num_batched_tokens, ranks)
+    builder.quantized = bool(config.quantization)
     if checkpoint:
         builder.stored = checkpoint.stored
         builder.packs = quantized and ops.quantizes and model_config.keeps_quantized
         builder.rounds = config.dtype != "auto"
-        builder.provide = partial(provide, ask, checkpoint, config.max_num_batched_tokens)
+        builder.provide = partial(provide, ask, checkpoint)
     if family.plugin and family.package:
         with blame_network(family.plugin):
             model: Network = BlamedNetwork(family.plugin, model_config.build(builder))
@@ -111,4 +115,4 @@ def load_model(
             f"plugin {family.plugin}: a network needs a state group of attention, "
             "and may have only one that is recurrent"
         )
-    return Loaded(model_config, dtype, model, weights)
+    return Loaded(model_config, dtype, model, weights, builder.tables)

@@ -44,12 +44,11 @@ class Processors:
                 if result is not None and result is not row:
                     raise TypeError("apply must change the row in place, and return None")
 
-    def require_usable(self, row: Tensor) -> None:
-        """Once the constraint has ruled tokens out too."""
-        if not (best := row.max()).isfinite():
-            problem = "no token to sample" if best < 0 else f"a logit of {float(best)}"
-            plugins = " and ".join(self.wanting)
-            raise RequestError(f"the logits processor of {plugins} left {problem}", status=500)
+    def unusable(self, best: float) -> RequestError:
+        """For a row whose highest logit is not finite, once the constraint has been applied."""
+        problem = "no token to sample" if best < 0 else f"a logit of {best}"
+        plugins = " and ".join(self.wanting)
+        return RequestError(f"the logits processor of {plugins} left {problem}", status=500)
 
 
 @contextmanager

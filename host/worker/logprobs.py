@@ -1,12 +1,14 @@
-"""Reads a position's logprobs from its logits."""
+"""Reads logprobs from logits, on the device. Only the few numbers that are asked for leave it."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hookspecs import TokenLogprobs
+from host.ops.device import Readback, upload
 from host.ops.interface import HostOps, Sampling
 
 
@@ -15,35 +17,50 @@ def _shortened(value: float) -> float:
     return float(f"{value:.9g}")
 
 
-def token_logprobs(logprobs: Tensor, token: int, count: int) -> TokenLogprobs:
-    own = logprobs[token]
-    values, ids = logprobs.topk(min(count, len(logprobs)))
-    top = [
-        (id, _shortened(value))
-        for id, value in zip(ids.tolist(), values.tolist(), strict=True)
-        if value != -math.inf
+def take_rows(values: Tensor, rows: Sequence[int]) -> Tensor:
+    """The first rows are not copied."""
+    if list(rows) == list(range(len(rows))):
+        return values if len(rows) == values.shape[0] else values[: len(rows)]
+    return values.index_select(0, upload(torch.tensor(rows), values.device))
+
+
+def token_logprobs(
+    ops: HostOps, logprobs: Tensor, tokens: Tensor, counts: Sequence[int], back: Readback
+) -> Callable[[], list[TokenLogprobs]]:
+    """For each row: its token's, and those of its `count` likeliest."""
+    own = logprobs.gather(1, tokens.long()[:, None])
+    values, above = back.add(own[:, 0]), back.add((logprobs > own).sum(1, dtype=torch.int32))
+    groups = defaultdict(list)  # The order of equal values must not depend on other rows' counts.
+    for row, count in enumerate(counts):
+        if count:
+            groups[min(count, logprobs.shape[1])].append(row)
+    tops = [
+        (rows, [back.add(part) for part in ops.top(take_rows(logprobs, rows), count)])
+        for count, rows in groups.items()
     ]
-    return TokenLogprobs(_shortened(float(own)), int((logprobs > own).count_nonzero()) + 1, top)
+
+    def read() -> list[TokenLogprobs]:
+        top = {
+            row: [(id, _shortened(x)) for id, x in zip(ids, xs, strict=True) if x != -math.inf]
+            for rows, (best, best_ids) in tops
+            for row, xs, ids in zip(rows, best(), best_ids(), strict=True)
+        }
+        return [
+            TokenLogprobs(_shortened(value), count + 1, top.get(row, []))
+            for row, (value, count) in enumerate(zip(values(), above(), strict=True))
+        ]
+
+    return read
 
 
-def processed_logprobs(ops: HostOps, logits: Tensor, how: Sampling, token: int) -> Tensor:
-    """The distribution that `token` was drawn from. For a greedy pick, temperature is left out."""
-    if how.temperature:
-        # The kernel rounds differently, so the token that it picked may lie just past the edge.
-        edge = min(_least_kept(logits, how), float(logits[token]))
-        scaled = (logits - logits.max()) / how.temperature
-        logits = scaled.masked_fill(logits < edge, -torch.inf)
-    return ops.log_softmax(logits[None])[0]
-
-
-def _least_kept(logits: Tensor, how: Sampling) -> float:
-    """The lowest logit that passes min-p, top-k and top-p."""
-    if not how.min_p and how.top_k <= 0 and how.top_p == 1:
-        return -math.inf
-    best = np.sort(logits.cpu().numpy())[::-1]
-    if 0 < how.top_k < len(best):
-        best = best[best >= best[how.top_k - 1]]
-    weights = np.exp((best - best[0]).astype(np.float64) / how.temperature)
-    mass = weights[weights >= how.min_p].cumsum()
-    last = np.searchsorted(mass, how.top_p * mass[-1]) if how.top_p < 1 else len(mass) - 1
-    return float(best[last])
+def processed_logprobs(
+    ops: HostOps, logits: Tensor, settings: Sequence[Sampling], tokens: Tensor
+) -> Tensor:
+    """The distributions that `tokens` were drawn from. A greedy pick's has no temperature."""
+    # The kernel rounds differently, so the token that it picked may lie just past the edge.
+    edge = ops.least_kept(logits, settings)[:, None].minimum(
+        logits.gather(1, tokens.long()[:, None])
+    )
+    temperature = upload(torch.tensor([[how.temperature or 1.0] for how in settings]), ops.device)
+    scaled = (logits - logits.amax(1, keepdim=True)) / temperature
+    return ops.log_softmax(scaled.masked_fill_(logits < edge, -torch.inf))

@@ -8,37 +8,46 @@ from torch import Tensor
 
 from hookspecs import ConfigError, EmbeddingProvider, TableSpec
 from host.models.builder import ModelBuilder
-from host.models.weight import Rows, RowsWanted
-from host.ops.device import CPU, synchronize
+from host.models.weight import RowsWanted
+from host.ops.device import CPU, fill
+from host.ops.memory import lazy_zeros
 from host.worker.checkpoint import Reader
 
 Ask = Callable[[TableSpec], EmbeddingProvider | None]
 
 
 class ProvidedRows:
-    """A provider sees only the host's memory. For a GPU it is pinned, and copied from there."""
+    """Implements `RemoteRows`. A provider fills the host's memory, and a GPU gets a copy.
+
+    The host does the waiting, so a provider that stalls never holds up the GPU.
+    """
 
     def __init__(self, provider: EmbeddingProvider, table: TableSpec, device: torch.device) -> None:
         self._provider = provider
-        self._device = device
-        self._buffer = torch.empty(
-            table.max_rows_per_step, table.width, dtype=table.dtype, pin_memory=device != CPU
-        )
-        self._count = 0
+        shape = table.max_rows_per_step, table.width
+        self._buffer = lazy_zeros(shape, table.dtype)
+        self._rows = self._buffer if device == CPU else lazy_zeros(shape, table.dtype, device)
+        self._awaited: int | None = None
 
     def prefetch(self, ids: Tensor) -> None:
-        self._count = len(ids)
-        synchronize(self._device)  # The last pass's copy may still be reading the buffer.
-        self._provider.prefetch(ids.cpu())
+        self._provider.prefetch(ids)
+        self._awaited = len(ids)
 
-    def take(self) -> Tensor:
-        self._provider.gather_into(out := self._buffer[: self._count])
-        return out.to(self._device, non_blocking=True)
+    def receive(self) -> None:
+        if self._awaited is not None:
+            out, self._awaited = self._buffer[: self._awaited], None
+            self._provider.gather_into(out)
+            if self._rows is not self._buffer:
+                fill(self._rows, out)
+
+    def take(self, ids: Tensor) -> Tensor:
+        self.receive()
+        return self._rows[: len(ids)]
 
 
 def provide(
-    ask: Ask, checkpoint: Reader, max_tokens: int, build: ModelBuilder, wanted: RowsWanted
-) -> Rows | None:
+    ask: Ask, checkpoint: Reader, build: ModelBuilder, wanted: RowsWanted
+) -> ProvidedRows | None:
     """A provider's rows. The checkpoint's tensors are checked first, as if to be loaded."""
     stored = {checkpoint.find(name, build.weights[name]).name: None for name in wanted.weights}
     dtypes = {checkpoint.stored[name].dtype for name in stored}
@@ -50,7 +59,7 @@ def provide(
         width=wanted.width,
         dtype=dtype,
         tensors=places if len(places) == len(stored) else [],
-        max_rows_per_step=max_tokens * wanted.rows_per_token,
+        max_rows_per_step=build.max_tokens * wanted.rows_per_token,
     )
     if (provider := ask(table)) is None:
         return None

@@ -56,6 +56,10 @@ class Pass(Tagged, frozen=True):
     """For each sequence, a table for each cache group."""
     wanted: Sequence[Sequence[int]]
     """The rows whose logits are needed, in the portions that are computed at once."""
+    histories: Sequence[Sequence[int]] = ()
+    """For each sequence, as many of the tokens before its span as the model's tables look at."""
+    saves: Sequence[tuple[int, int]] = ()
+    """The rows after which the recurrent state is also written to another block, and that block."""
 
 
 class Copy(Tagged, frozen=True):

@@ -5,25 +5,31 @@ import math
 import torch
 
 from hookspecs import Config, SamplingParams
-from hookspecs.models import Network
 from hookspecs.ops import BLOCK_TOKENS
 from host.ops.interface import HostOps
 from host.ops.memory import lazy_zeros
+from host.worker.loading import Loaded
 from host.worker.rules import Rules
 from host.worker.runner import SCORED_ROWS, Runner
 from host.worker.step import Chunk
 
 COSTLIEST = SamplingParams(top_p=0.5, logprobs=1, prompt_logprobs=1)
 RULES = Rules.of(COSTLIEST)
+LARGE_GPU_BYTES = 70 * 2**30
 
 
-def profile_step(ops: HostOps, model: Network, config: Config, max_length: int) -> None:
+def gpu_token_budget(device: torch.device) -> int:
+    """Enough for the matmuls to reach their full rate. The larger GPUs are the faster ones too."""
+    return 8192 if torch.cuda.mem_get_info(device)[1] >= LARGE_GPU_BYTES else 2048
+
+
+def profile_step(ops: HostOps, loaded: Loaded, config: Config, max_length: int) -> None:
     """torch keeps the memory that the step took, so what is free afterwards is for the cache.
 
     Every rank runs it. Its results mean nothing, so all positions share a single block.
     """
     torch.cuda.empty_cache()
-    groups = model.state_groups
+    groups = loaded.model.state_groups
     caches = [lazy_zeros((1, *g.block.shape), g.block.dtype, ops.device) for g in groups]
     each, rest = divmod(config.max_num_batched_tokens, config.max_num_seqs)
     chunks = []
@@ -34,7 +40,7 @@ def profile_step(ops: HostOps, model: Network, config: Config, max_length: int) 
         chunks.append(
             Chunk([0] * length, 0, length, tables, length, COSTLIEST, RULES, 0, scored, True)
         )
-    runner = Runner(ops, model, caches)
+    runner = Runner(ops, loaded.model, caches, loaded.tables)
     # The second step has one row, and compiles the decode kernels before a request waits for them.
     decode = Chunk([0], 0, 1, [[0]] * len(groups), 1, COSTLIEST, RULES, 0, range(0), True)
     for step in chunks, [decode]:

@@ -1,7 +1,6 @@
 """Runs one batch of chunks through the model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import accumulate, chain, islice
 
 import torch
@@ -9,13 +8,13 @@ from torch import Tensor
 
 from hookspecs.models import Network
 from hookspecs.ops import PagedBatch
-from host.ops.device import synchronize, upload
+from host.models.table import EmbeddingTable
+from host.ops.device import Readback, synchronize, upload
 from host.ops.interface import HostOps
 from host.ops.memory import lazy_zeros
-from host.worker import sampler
-from host.worker.captured import CapturedDecodes
-from host.worker.inputs import int32, pages
-from host.worker.logprobs import token_logprobs
+from host.worker import inputs, sampler
+from host.worker.captured import CapturedSteps
+from host.worker.logprobs import take_rows, token_logprobs
 from host.worker.orders import Copy, Pass
 from host.worker.step import Chunk, ChunkResult, Pending
 
@@ -29,13 +28,16 @@ class Runner:
         ops: HostOps,
         model: Network,
         caches: Sequence[Tensor],
-        captured: CapturedDecodes | None = None,
+        tables: Sequence[EmbeddingTable],
+        captured: CapturedSteps | None = None,
     ) -> None:
         self._ops = ops
         self._model = model
         self._caches = caches
+        self._tables = [table for table in tables if table.needs_host]
+        self._context = max((table.context for table in tables), default=0)
         self._captured = captured
-        self._picked = int32([])  # The latest step's tokens, on the device.
+        self._picked = inputs.int32([])  # The latest step's tokens, on the device.
         self._unknown: Tensor | None = None
         kinds = [group.kind for group in model.state_groups]
         self._recurrent = kinds.index("recurrent") if "recurrent" in kinds else None
@@ -47,53 +49,38 @@ class Runner:
     @torch.inference_mode()
     def lead(self, chunks: Sequence[Chunk], announce: Callable[[Pass], None]) -> Pending:
         """Launch a step on rank 0. `announce` has the other ranks `follow`."""
-        rows = [0, *accumulate(max(chunk.end - chunk.start, 1) for chunk in chunks)]
-        sampled = [index for index, chunk in enumerate(chunks) if chunk.sample]
-        scored = [
-            row + position - chunk.start
-            for chunk, row in zip(chunks, rows, strict=False)
-            for position in chunk.score
-        ]
-        wanted = [[rows[index + 1] - 1 for index in sampled]] if sampled else []
-        wanted += [scored[at : at + SCORED_ROWS] for at in range(0, len(scored), SCORED_ROWS)]
-        work = Pass(
-            [token for chunk in chunks for token in chunk.tokens[chunk.start : chunk.end]],
-            [(chunk.start, chunk.end - chunk.start) for chunk in chunks],
-            [chunk.block_ids for chunk in chunks],
-            wanted,
-        )
-        announce(work)
+        announce(work := self._plan(chunks))
         if chunks[0].follows is None:
             token_ids = self._upload(work.token_ids)
         else:
-            token_ids = self._picked.index_select(0, self._upload([c.follows for c in chunks]))
-        logits = self._forward(token_ids, work)
+            token_ids = take_rows(self._picked, [chunk.follows or 0 for chunk in chunks])
+        ops, logits, back = self._ops, self._forward(token_ids, work), Readback(self._ops.device)
 
-        picks: Pending | None = None
-        if sampled:
-            sampling = [chunks[index] for index in sampled]
-            self._picked, picks = sampler.sample(self._ops, next(logits), sampling, self._unknown)
-        return partial(self._collect, chunks, picks, logits)
+        picks: Pending = list
+        if sampling := [chunk for chunk in chunks if chunk.sample]:
+            self._picked, picks = sampler.sample(ops, next(logits), sampling, back, self._unknown)
+        scored = (
+            (chunk.tokens[position + 1], chunk.sampling.prompt_logprobs or 0)
+            for chunk in chunks
+            for position in chunk.score
+        )
+        scores = []
+        for portion in logits:
+            tokens, counts = zip(*islice(scored, len(portion)), strict=True)
+            logprobs = ops.log_softmax(portion)
+            scores.append(token_logprobs(ops, logprobs, self._upload(tokens), counts, back))
+        back.send()
 
-    @torch.inference_mode()
-    def _collect(
-        self, chunks: Sequence[Chunk], picks: Pending | None, logits: Iterator[Tensor]
-    ) -> list[ChunkResult]:
-        if not picks:
-            synchronize(self._ops.device)
-        picked = iter(picks() if picks else ())
-        results = [next(picked) if chunk.sample else ChunkResult() for chunk in chunks]
-        logprobs = chain.from_iterable(map(self._ops.log_softmax, logits))
-        for chunk, result in zip(chunks, results, strict=True):
-            if chunk.score:
-                count = chunk.sampling.prompt_logprobs or 0
-                result.prompt_logprobs = [
-                    token_logprobs(row, chunk.tokens[position + 1], count)
-                    for position, row in enumerate(
-                        islice(logprobs, len(chunk.score)), chunk.score.start
-                    )
-                ]
-        return results
+        def collect() -> list[ChunkResult]:
+            back.wait()
+            picked, found = iter(picks()), chain.from_iterable(read() for read in scores)
+            results = [next(picked) if chunk.sample else ChunkResult() for chunk in chunks]
+            for chunk, result in zip(chunks, results, strict=True):
+                if chunk.score:
+                    result.prompt_logprobs = list(islice(found, len(chunk.score)))
+            return results
+
+        return collect
 
     @torch.inference_mode()
     def follow(self, work: Pass) -> None:
@@ -107,34 +94,64 @@ class Runner:
             self._last_rows[order.target] = self._last_rows[order.source]
         synchronize(self._ops.device)  # A transfer may touch either block next, and does not queue.
 
+    def _plan(self, chunks: Sequence[Chunk]) -> Pass:
+        rows = [0, *accumulate(max(chunk.end - chunk.start, 1) for chunk in chunks)]
+        placed = [(chunk, row - chunk.start) for chunk, row in zip(chunks, rows, strict=False)]
+        sampled = [end - 1 for chunk, end in zip(chunks, rows[1:], strict=True) if chunk.sample]
+        scored = [position + shift for chunk, shift in placed for position in chunk.score]
+        portions = [scored[at : at + SCORED_ROWS] for at in range(0, len(scored), SCORED_ROWS)]
+        return Pass(
+            [token for chunk in chunks for token in chunk.tokens[chunk.start : chunk.end]],
+            [(chunk.start, chunk.end - chunk.start) for chunk in chunks],
+            [chunk.block_ids for chunk in chunks],
+            [sampled, *portions] if sampled else portions,
+            [c.tokens[max(c.start - self._context, 0) : c.start] for c in chunks if self._tables],
+            [(at - 1 + shift, block) for chunk, shift in placed for at, block in chunk.saves],
+        )
+
     def _forward(self, token_ids: Tensor, work: Pass) -> Iterator[Tensor]:
         """Run the model now. The logits of each portion of `work.wanted` come when asked for."""
-        if self._captured and self._captured.covers(work):
-            return iter([self._captured.logits(token_ids, work)])
-        hidden = self._hidden(token_ids, work)
-        return (self._model.logits(hidden[self._upload(rows)]) for rows in work.wanted)
-
-    def _hidden(self, token_ids: Tensor, work: Pass) -> Tensor:
-        group = self._recurrent
-        states = [] if group is None else [tables[group][0] for tables in work.block_ids]
-        if not token_ids.numel():
+        if work.spans[0][1]:
+            hidden = self._run(token_ids, work)
+        else:
             assert self._last_rows is not None
-            return self._last_rows[self._upload(states)]
-        batches = [self._paged(group, work) for group in range(len(self._caches))]
+            hidden = take_rows(self._last_rows, self._states(work))
+        return (self._model.logits(take_rows(hidden, rows)) for rows in work.wanted)
+
+    def _run(self, token_ids: Tensor, work: Pass) -> Tensor:
+        if self._tables:
+            grams = inputs.grams(work, self._context)
+            for table in self._tables:
+                table.prefetch(grams)
         last = [end - 1 for end in accumulate(count for _, count in work.spans)]
-        every_row = not set(last).issuperset(chain(*work.wanted))
-        hidden = self._model.forward(token_ids, batches, every_row)
-        if group is not None:
+        if self._captured and (shape := self._captured.shape_for(work)):
+            for table in self._tables:
+                table.receive()
+            hidden = self._captured.run(shape, token_ids, work)
+        else:
+            batches = [self._paged(group, work) for group in range(len(self._caches))]
+            every_row = bool(work.saves) or not set(last).issuperset(chain(*work.wanted))
+            hidden = self._model.forward(token_ids, batches, every_row)
+        if self._recurrent is not None:
             if self._last_rows is None:
-                shape = len(self._caches[group]), hidden.shape[1]
-                self._last_rows = lazy_zeros(shape, hidden.dtype, hidden.device)
-            self._last_rows[self._upload(states)] = hidden[self._upload(last)]
+                size = len(self._caches[self._recurrent]), hidden.shape[1]
+                self._last_rows = lazy_zeros(size, hidden.dtype, hidden.device)
+            rows, blocks = zip(
+                *zip(last, self._states(work), strict=True), *work.saves, strict=True
+            )
+            self._last_rows[self._upload(blocks)] = take_rows(hidden, rows)
         return hidden
 
+    def _states(self, work: Pass) -> list[int]:
+        assert self._recurrent is not None
+        return [tables[self._recurrent][0] for tables in work.block_ids]
+
     def _paged(self, group: int, work: Pass) -> PagedBatch:
-        chunks, block_ids = pages(work.spans, [tables[group] for tables in work.block_ids])
-        device = self._ops.device
-        return PagedBatch(self._caches[group], upload(chunks, device), upload(block_ids, device))
+        tensors = inputs.pages(work.spans, [tables[group] for tables in work.block_ids])
+        saved = work.saves and group == self._recurrent
+        saves = [inputs.saves(work, len(work.token_ids))] if saved else []
+        there = (upload(tensor, self._ops.device) for tensor in [*tensors, *saves])
+        return PagedBatch(self._caches[group], *there)
 
     def _upload(self, values: Sequence[object]) -> Tensor:
-        return upload(int32(values), self._ops.device)
+        return upload(inputs.int32(values), self._ops.device)

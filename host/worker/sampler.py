@@ -1,8 +1,10 @@
 """Turns logits into tokens and logprobs."""
 
 import hashlib
+import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hookspecs import RequestError
-from host.ops.device import download, upload
+from host.ops.device import Readback, upload
 from host.ops.interface import HostOps, Sampling
-from host.worker.logprobs import processed_logprobs, token_logprobs
+from host.worker.logprobs import processed_logprobs, take_rows, token_logprobs
 from host.worker.step import Chunk, ChunkResult, Pending
 
 GREEDY_BELOW = 1e-6
+PROCESSED = "processed_logprobs"
 GREEDY = Sampling(temperature=0, min_p=0, top_k=0, top_p=1, draw=0)
 NOTHING_LEFT = (
     "no token is left to sample; allowed_token_ids, bad_words, min_tokens and the constraint "
@@ -105,35 +108,41 @@ def constrain(logits: Tensor, chunks: Sequence[Chunk]) -> None:
 
 
 def _restrict(
-    logits: Tensor, chunks: Sequence[Chunk], unknown: Tensor | None
-) -> dict[int, RequestError]:
-    """Run plugins' processors, and then the rules that they cannot undo. Returns rows' errors."""
-    processed = {row: chunk.processors for row, chunk in enumerate(chunks) if chunk.processors}
+    logits: Tensor, chunks: Sequence[Chunk], unknown: Tensor | None, back: Readback
+) -> Callable[[], dict[int, RequestError]]:
+    """Run plugins' processors, and then the rules that they cannot undo. Gives rows' errors."""
     errors: dict[int, RequestError] = {}
-    for row, processors in processed.items():
+    for row, chunk in enumerate(chunks):
         try:
-            processors.apply(chunks[row].tokens[: chunks[row].end], logits[row])
+            if chunk.processors:
+                chunk.processors.apply(chunk.tokens[: chunk.end], logits[row])
         except RequestError as error:
             errors[row] = error
     if unknown is not None:
         logits.index_fill_(1, unknown, -torch.inf)
     changed = _ban(logits, chunks)
     constrain(logits, chunks)
-    for row, processors in processed.items():
-        try:
-            processors.require_usable(logits[row])
-        except RequestError as error:
-            errors.setdefault(row, error)
-            logits[row] = 0  # The sampling kernel must not see it.
-    for row in changed:
-        rules = chunks[row].rules
-        # Reading a row waits for a GPU. `min_tokens` alone is known to leave a token.
-        if (rules.allowed or rules.bad_endings or chunks[row].mask) and logits[
-            row
-        ].max().isneginf():
-            errors[row] = RequestError(NOTHING_LEFT)
-            logits[row] = 0
-    return errors
+    doubtful = [  # `min_tokens` alone is known to leave a token.
+        row
+        for row, c in enumerate(chunks)
+        if c.processors or (row in changed and (c.rules.allowed or c.rules.bad_endings or c.mask))
+    ]
+    if not doubtful:
+        return lambda: errors
+    highest = take_rows(logits, doubtful).amax(1)
+    for row, unusable in zip(doubtful, ~highest.isfinite(), strict=True):
+        logits[row].masked_fill_(unusable, 0)  # The sampling kernel must not see it.
+    fetched = back.add(highest)
+
+    def read() -> dict[int, RequestError]:
+        for row, best in zip(doubtful, fetched(), strict=True):
+            if (processors := chunks[row].processors) and not math.isfinite(best):
+                errors.setdefault(row, processors.unusable(best))
+            elif best == -math.inf:
+                errors[row] = RequestError(NOTHING_LEFT)
+        return errors
+
+    return read
 
 
 def _settings(chunk: Chunk) -> Sampling:
@@ -144,31 +153,44 @@ def _settings(chunk: Chunk) -> Sampling:
 
 
 def sample(
-    ops: HostOps, logits: Tensor, chunks: Sequence[Chunk], unknown: Tensor | None = None
+    ops: HostOps,
+    logits: Tensor,
+    chunks: Sequence[Chunk],
+    back: Readback,
+    unknown: Tensor | None = None,
 ) -> tuple[Tensor, Pending]:
     """Pick the token that follows each chunk, on the device. It overwrites `logits`.
 
-    `unknown` are the ids that the tokenizer lacks.
+    The results can be read once `back` has arrived. `unknown` are ids that the tokenizer lacks.
     """
-    wanted = any(chunk.sampling.logprobs is not None for chunk in chunks)
-    raw = ops.log_softmax(logits) if wanted else None
+    wanting: defaultdict[str, dict[int, int]] = defaultdict(dict)  # By mode, each row's count.
+    for row, chunk in enumerate(chunks):
+        if (count := chunk.sampling.logprobs) is not None:
+            wanting["processed" if chunk.sampling.logprobs_mode == PROCESSED else "raw"][row] = (
+                count
+            )
+    logprobs = {}
+    if "raw" in wanting:
+        logprobs["raw"] = ops.log_softmax(take_rows(logits, [*wanting["raw"]]))
     _adjust(logits, chunks)
-    errors = _restrict(logits, chunks, unknown)
+    errors = _restrict(logits, chunks, unknown, back)
     settings = [_settings(chunk) for chunk in chunks]
     picked = ops.sample(logits, settings)
-    tokens = download(picked)
+    tokens, readers = back.add(picked), []
+    for mode, counts in wanting.items():
+        own = take_rows(picked, rows := [*counts])
+        if mode == "processed":
+            hows = [settings[row] for row in rows]
+            logprobs[mode] = processed_logprobs(ops, take_rows(logits, rows), hows, own)
+        readers.append((rows, token_logprobs(ops, logprobs[mode], own, [*counts.values()], back)))
 
     def collect() -> list[ChunkResult]:
-        results = []
-        for index, token in enumerate(tokens()):
-            results.append(result := ChunkResult(token, error=errors.get(index)))
-            asked = chunks[index].sampling
-            if raw is None or asked.logprobs is None or result.error:
-                continue
-            row = raw[index]
-            if asked.logprobs_mode == "processed_logprobs":
-                row = processed_logprobs(ops, logits[index], settings[index], token)
-            result.logprobs = token_logprobs(row, token, asked.logprobs)
+        results = [ChunkResult(token) for token in tokens()]
+        for rows, read in readers:
+            for row, found in zip(rows, read(), strict=True):
+                results[row].logprobs = found
+        for row, error in errors().items():
+            results[row].error = error
         return results
 
     return picked, collect

@@ -41,6 +41,11 @@ class Chunk(Struct, frozen=True):
 
     Either all of a step's chunks have this, or none.
     """
+    saves: Sequence[tuple[int, int]] = ()
+    """Checkpoints: a position, and a recurrent block that gets the state at that position.
+
+    Each is a multiple of the block size, above `start` and at most `end`.
+    """
 
 
 class ChunkResult(Struct):

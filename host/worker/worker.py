@@ -1,20 +1,17 @@
 """One rank's worker. It starts its device, plugins, weights and caches, in that order."""
 
 import logging
-import math
 import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
+from msgspec.structs import replace
 from torch import distributed
 
 from hookspecs import (
-    CacheGroup,
-    CacheLayout,
     Config,
     ConfigError,
     EmbeddingProvider,
@@ -23,22 +20,21 @@ from hookspecs import (
 )
 from hookspecs.model_files import read_json
 from hookspecs.models import ModelConfig
-from hookspecs.ops import BLOCK_TOKENS
 from host.common import machine
 from host.common.model_files import without_quantization
 from host.ops import select_device, select_ops
 from host.ops.device import CPU, synchronize
-from host.ops.memory import lazy_zeros
 from host.plugins.errors import BlamedProvider, blame, require_methods
 from host.plugins.manager import PluginContext, Services
 from host.worker import orders, sizing
+from host.worker.caches import allocate
 from host.worker.calls import Calls
-from host.worker.captured import CapturedDecodes
+from host.worker.captured import CapturedSteps
 from host.worker.family import find_family
 from host.worker.formats import find_checkpoint
 from host.worker.group import barrier, join_group
 from host.worker.loading import load_model
-from host.worker.profiling import profile_step
+from host.worker.profiling import gpu_token_budget, profile_step
 from host.worker.runner import Runner
 from host.worker.transports import open_transports
 from host.worker.weights import require_tied
@@ -65,7 +61,9 @@ class WorkerContext(PluginContext):
 
 class Worker:
     @sizing.refusing_what_overflows()
-    def __init__(self, services: Services, folder: Path, place: orders.Place) -> None:
+    def __init__(
+        self, services: Services, folder: Path, place: orders.Place, default_budget: bool = False
+    ) -> None:
         config, self._plugins, self._calls = services.config, services.plugins, Calls()
         self._contexts = {
             name: WorkerContext(name, services, place, self._calls) for name in self._plugins.names
@@ -85,7 +83,14 @@ class Worker:
 
         threads = config.threads or max(machine.usable_cores() // place.local_ranks, 1)
         device = select_device(config.device, config.ops, place.local_rank, place.local_ranks)
-        ops = select_ops(config.ops, threads, device, plain=checkpoint is None)
+        ops = select_ops(
+            config.ops,
+            threads,
+            device,
+            checkpoint is None,
+            config.batch_invariant,
+            config.enforce_eager,
+        )
         self._ranks = ranks = join_group(place, device)
         for name, context in self._contexts.items():
             context.device = device
@@ -95,9 +100,13 @@ class Worker:
         barrier(ranks)  # Bad weights must not stop a slower rank halfway through its plugins.
 
         compared = bool(self._plugins.having("host_kv_connector"))
-        model_config, dtype, model, self._weights = load_model(
+        if default_budget and device != CPU:
+            budget = max(self._least(gpu_token_budget(device)), config.max_num_batched_tokens)
+            config = replace(config, max_num_batched_tokens=budget)
+        loaded = load_model(
             folder, family, config, ops, ranks, place, self._find_provider, compared, checkpoint
         )
+        model_config, dtype, model, self._weights, _ = loaded
         self._kind = f"{model_config} {dtype} {config.quantization}"
         self._kind += f" {family.package}" if family.package else ""
         self._kind += f" {checkpoint.package}" if checkpoint else ""
@@ -107,47 +116,29 @@ class Worker:
 
         length = config.max_model_len or model_config.max_position_embeddings
         if device != CPU:
-            profile_step(ops, model, config, length)
+            profile_step(ops, loaded, config, length)
         elif config.gpu_memory_utilization and not place.rank:
             logger.warning("--gpu-memory-utilization has no effect on a CPU; use --kv-cache-tokens")
         groups = model.state_groups
+        # Other ranks and tables need the host within a step, and its tokens before it.
+        alone = ranks.size == 1 and not any(table.needs_host for table in loaded.tables)
+        self.overlaps = ops.overlaps and model_config.capturable and alone
+        simple = alone and all(group.kind == "attention" for group in groups)
+        captures = ops.captures and model_config.capturable and (ops.graphs or simple)
         memory = sizing.Memory(device, place.local_ranks, config.gpu_memory_utilization)
-        tokens = self._least(sizing.cache_tokens(config, groups, memory))
-        states = self._least(sizing.recurrent_states(config, groups, memory, tokens))
-        length = min(length, tokens)
-        blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": states}
-
-        # Other ranks and providers of rows need the host within a step, and its tokens before it.
-        alone = ranks.size == 1 and not any(w.provided for w in self._weights.places.values())
-        unattended = alone and model_config.capturable
-        captures, self.overlaps = ops.captures and unattended, ops.overlaps and unattended
-        caches = {  # With one more block, for a captured step's padding.
-            g.name: lazy_zeros((blocks[g.kind] + captures, *g.block.shape), g.block.dtype, device)
-            for g in groups
-        }
-        pools, captured = list(caches.values()), None
-        if captures:
-            captured = CapturedDecodes(ops, model, pools, config.max_num_seqs, length)
-        self.runner = Runner(ops, model, pools, captured)
+        caches = allocate(config, groups, memory, self._least, length, spare=captures)
+        config, self.layout = caches.config, caches.layout
+        captured = CapturedSteps(ops, model, caches.pools, config) if captures else None
+        self.runner = Runner(ops, model, caches.pools, loaded.tables, captured)
         synchronize(device)  # Transports do not queue behind the zeroing of the caches.
-        caches = {g.name: caches[g.name][: blocks[g.kind]] for g in groups}
-        self.layout = CacheLayout(
-            BLOCK_TOKENS, [CacheGroup(g.name, g.kind, blocks[g.kind]) for g in groups]
-        )
         self.transports, self._handshakes = open_transports(
-            self._plugins, self._contexts, self.layout, caches
+            self._plugins, self._contexts, self.layout, caches.by_name
         )
 
         self.vocab_size = model_config.vocab_size
         self.backend, self.progress = ops.name, ops.progress
-        self.config = msgspec.structs.replace(
-            config,
-            dtype=str(dtype).removeprefix("torch."),
-            device=device.type,
-            threads=threads,
-            kv_cache_tokens=tokens,
-            recurrent_states=states or None,
-            max_model_len=length,
+        self.config = replace(
+            config, dtype=str(dtype).removeprefix("torch."), device=device.type, threads=threads
         )
 
     def obey(self, order: orders.Order) -> orders.Answer | None:

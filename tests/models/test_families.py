@@ -89,7 +89,7 @@ def test_16_bit_weights_and_kv_stay_close(tiny_checkpoint, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_prompt_can_stop_anywhere_and_go_on_from_copies_of_its_blocks(tiny_checkpoint, family):
-    model = load(tiny_checkpoint(family)).model
+    model = load(tiny_checkpoint(family))
     tokens = prompts()[-1][:50]
     whole = forward(model, new_caches(model), (tokens, 0, [0, 1]))
     for cut in range(1, len(tokens)):
@@ -97,12 +97,12 @@ def test_a_prompt_can_stop_anywhere_and_go_on_from_copies_of_its_blocks(tiny_che
         before = forward(model, caches, (tokens[:cut], 0, [0, 1]))
         for cache in caches:
             cache[2:], cache[:2] = cache[:2], torch.nan
-        after = forward(model, caches, (tokens[cut:], cut, [2, 3]))
+        after = forward(model, caches, (tokens[cut:], cut, [2, 3]), before=tokens[:cut])
         assert torch.equal(torch.cat([before, after]), whole)
 
 
 def test_gemma4_gives_the_same_bits_when_it_skips_rows(tiny_checkpoint):
-    model = load(tiny_checkpoint("gemma4")).model
+    model = load(tiny_checkpoint("gemma4"))
     tokens = random_prompt(60)
     logits = []
     for every_row in True, False:

@@ -38,7 +38,7 @@ def logits(model):
 
 
 def logits_of(folder):
-    return logits(load(folder).model)
+    return logits(load(folder))
 
 
 def multimodal(tensors):
@@ -154,7 +154,8 @@ def test_options_that_would_run_wrongly_are_refused(copy_of, family, changes, na
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp", "mixtral"])
 @pytest.mark.parametrize("source", ["folder", "trainer"])
 def test_a_live_update_equals_a_fresh_start(tiny_checkpoint, family, source):
-    _, _, model, weights = load(tiny_checkpoint(family))
+    model = load(tiny_checkpoint(family))
+    weights = model.weights
     before, newer = logits(model), tiny_checkpoint(family, 1)
     assert weights.weight_shapes == {name: t.shape for name, t in tensors_of(newer).items()}
     update = weights.new_update()
@@ -165,7 +166,7 @@ def test_a_live_update_equals_a_fresh_start(tiny_checkpoint, family, source):
             update.add(name, tensor)
     update.load()
     fresh = load(newer)
-    assert torch.equal(logits(model), logits(fresh.model))
+    assert torch.equal(logits(model), logits(fresh))
     assert not torch.equal(logits(model), before)
     assert weights.digest() == fresh.weights.digest()
 

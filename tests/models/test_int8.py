@@ -16,7 +16,7 @@ from support.oracle import forward, load, new_caches, reference
 
 
 def logprobs(folder, prompts, **options):
-    model, found = load(folder, **options).model, []
+    model, found = load(folder, **options), []
     for tokens in prompts:
         blocks = range(len(tokens) // 32 + 1)
         found.append(forward(model, new_caches(model, blocks=len(blocks)), (tokens, 0, blocks)))

@@ -16,8 +16,9 @@ from host.plugins.claims import claims_of, with_claimants
 from host.plugins.manager import Plugins
 from host.plugins.settings import Settings
 from host.worker.family import find_family
+from host.worker.inputs import grams
 from host.worker.loading import load_model
-from host.worker.orders import Place
+from host.worker.orders import Pass, Place
 from support import request
 
 BLOCKS = 4
@@ -57,18 +58,25 @@ def load(folder, ranks=None, ops="native", **options):
     return load_model(folder, family, config, select_ops(ops, 1), ranks or Ranks(), Place())
 
 
-def new_caches(model, fill=0.0, blocks=BLOCKS):
-    kinds = [group.block for group in model.state_groups]
+def new_caches(loaded, fill=0.0, blocks=BLOCKS):
+    kinds = [group.block for group in loaded.model.state_groups]
     return [torch.full((blocks, *block.shape), fill, dtype=block.dtype) for block in kinds]
 
 
 @torch.inference_mode()
-def forward(model, caches, *chunks, every_row=True):
-    """Every token's logits. A chunk is its tokens, their first position, and its blocks."""
+def forward(loaded, caches, *chunks, every_row=True, before=()):
+    """Every token's logits. A chunk is its tokens, their first position, and its blocks.
+
+    `before` are the tokens that precede each chunk, for a model with n-gram embeddings.
+    """
     rows = accumulate((len(tokens) for tokens, _, _ in chunks), initial=0)
     tables = accumulate((len(blocks) for _, _, blocks in chunks), initial=0)
     places = [(row, len(c[0]), c[1], at) for c, row, at in zip(chunks, rows, tables, strict=False)]
     blocks = torch.tensor([block for chunk in chunks for block in chunk[2]]).int()
     state = [PagedBatch(cache, torch.tensor(places).int(), blocks) for cache in caches]
     tokens = torch.tensor([token for chunk in chunks for token in chunk[0]]).int()
-    return model.logits(model.forward(tokens, state, every_row))
+    for table in loaded.tables:
+        history = [before[-table.context :] if table.context else []] * len(chunks)
+        spans = [(start, len(own)) for own, start, _ in chunks]
+        table.prefetch(grams(Pass(tokens.tolist(), spans, [], [], history), table.context))
+    return loaded.model.logits(loaded.model.forward(tokens, state, every_row))

@@ -75,7 +75,7 @@ def test_each_family_s_halves_add_up_to_transformers(tiny_checkpoint, family, co
         held = sum(torch.empty(w.shape, device="meta")[w.own].numel() for w in weights)
         share = 1 if family in ("gemma4", "qwen4_exp") else 0.52  # Those split only their MLPs.
         assert held < share * sum(torch.Size(w.shape).numel() for w in weights)
-        return forward(loaded.model, new_caches(loaded.model), (prompt, 0, [0, 1]))
+        return forward(loaded, new_caches(loaded), (prompt, 0, [0, 1]))
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(half, range(2))

@@ -5,6 +5,7 @@ import torch
 
 from hookspecs import SamplingParams
 from host.ops import select_ops
+from host.ops.device import CPU, Readback
 from host.worker.rules import Rules
 from host.worker.sampler import draw, sample
 from host.worker.step import Chunk
@@ -17,7 +18,7 @@ def step(logits, prompt=(), generated=(), **sampling):
     chunk = Chunk(
         tokens, 0, len(tokens), [], len(prompt), params, Rules.of(params), 0, range(0), True
     )
-    [result] = sample(select_ops("native", 2), rows, [chunk])[1]()
+    [result] = sample(select_ops("native", 2), rows, [chunk], Readback(CPU))[1]()
     return result, rows[0].tolist()
 
 

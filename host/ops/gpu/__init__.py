@@ -21,10 +21,11 @@ PROGRAMS_PER_PROCESSOR = 2
 
 
 class TritonOps(ReferenceOps):
-    captures = overlaps = True
+    overlaps = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, invariant: bool = False, eager: bool = False) -> None:
         self.device = device
+        self.captures = not eager
         self._rounds = True
         if device == CPU:
             self.name, processors = "triton (interpreted)", 2

@@ -101,7 +101,7 @@ class Gemma4Config(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def capturable(self) -> bool:
-        return not self.enable_moe_block
+        return True
 
     @property
     def own_kv_layers(self) -> int:

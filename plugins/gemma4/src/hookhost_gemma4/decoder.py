@@ -131,9 +131,8 @@ class PerLayerEmbedding:
 
     def __call__(self, token_ids: Tensor, embedded: Tensor) -> Tensor:
         """[tokens, layers, width]"""
-        self.table.prefetch(token_ids)
         mixed = self.ops.normalize(self.projection(embedded).mul_(self.hidden**-0.5), self.norm)
-        mixed += self.table.rows().mul_(self.width**0.5)
+        mixed += self.table.rows(token_ids).mul_(self.width**0.5)
         return mixed.mul_(0.5**0.5).view(len(mixed), -1, self.width)
 
 
@@ -153,7 +152,8 @@ class Decoder:
             ropes[kind] = build.rope(config.ropes[kind], 10_000.0, heads.dim)
             layers = kinds[: config.own_kv_layers].count(kind)
             block = build.ops.kv_block(layers, *heads, build.dtype)
-            self.state_groups.append(StateGroup(kind, "attention", block))
+            window = config.sliding_window if kind == "sliding_attention" else None
+            self.state_groups.append(StateGroup(kind, "attention", block, window))
 
         self.ops, self.config = build.ops, config
         self.embedding, self.head = build.embedding_and_head(config, config.hidden_size)

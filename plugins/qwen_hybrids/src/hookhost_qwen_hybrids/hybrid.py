@@ -71,6 +71,10 @@ class HybridConfig(ModelConfig, frozen=True, kw_only=True):
         return [(i + 1) % self.full_attention_interval == 0 for i in range(self.num_hidden_layers)]
 
     @property
+    def capturable(self) -> bool:
+        return True
+
+    @property
     def rope(self) -> RopeParameters:
         return self.rope_scaling or self.rope_parameters or RopeParameters()
 

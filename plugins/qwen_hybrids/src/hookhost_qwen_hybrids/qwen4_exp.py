@@ -13,7 +13,7 @@ from msgspec import Meta
 from torch import Tensor
 
 from hookhost_qwen_hybrids.hybrid import RECURRENT, DeltaNet, GatedAttention, HybridConfig, Layout
-from hookhost_qwen_hybrids.ngrams import NgramHash, primes_from
+from hookhost_qwen_hybrids.ngrams import ngram_lookup, primes_from
 from hookspecs import Count
 from hookspecs.models import Builder, Network, StateGroup
 from hookspecs.ops import BLOCK_TOKENS, Block, IndexerLayer, Norm, PagedBatch
@@ -140,9 +140,9 @@ class NgramEmbedding:
         end_of_text = ends[0] if isinstance(ends, list) else ends or 0
 
         self.ops, self.count = build.ops, config.hc_count
-        lookup, width = f"{name}.ple_embedding", config.embed_dim
-        self.hash = NgramHash(build, layout, lookup, config.ngram_size, sizes, end_of_text)
-        self.table = build.table(f"{lookup}.ngram_embedding", rows, width // heads, heads)
+        owner, width = f"{name}.ple_embedding", config.embed_dim
+        lookup = ngram_lookup(build, owner, config.ngram_size, sizes, end_of_text)
+        self.table = build.table(f"{owner}.ngram_embedding", rows, width // heads, lookup)
         self.key = build.linear(width, {f"{name}.key_proj": self.count * hidden})
         self.value = build.linear(width, {f"{name}.value_proj": hidden})
         self.key_norm, self.query_norm, self.convolution_norm = (
@@ -152,12 +152,9 @@ class NgramEmbedding:
             f"{name}.conv1d", self.count * hidden, config.ple_conv_kernel_size, config.ngram_size
         )
 
-    def prefetch(self, token_ids: Tensor, batch: PagedBatch) -> None:
-        self.table.prefetch(self.hash.row_ids(token_ids, batch))
-
-    def add_to(self, streams: Tensor, batch: PagedBatch) -> None:
+    def add_to(self, streams: Tensor, token_ids: Tensor, batch: PagedBatch) -> None:
         ops = self.ops
-        rows = self.table.rows().view(len(streams), -1)
+        rows = self.table.rows(token_ids).view(len(streams), -1)
         keys = ops.normalize(self.key(rows), self.key_norm)
         gates = ops.match_streams(ops.normalize(streams, self.query_norm), keys, self.count)
         values = (gates[:, :, None] * self.value(rows)[:, None]).flatten(1)
@@ -191,9 +188,9 @@ class Layer:
             shared_inner=config.shared_expert_intermediate_size,
         )
 
-    def add_to(self, streams: Tensor, state: Sequence[PagedBatch]) -> None:
+    def add_to(self, streams: Tensor, token_ids: Tensor, state: Sequence[PagedBatch]) -> None:
         if self.ngrams:
-            self.ngrams.add_to(streams, state[RECURRENT])
+            self.ngrams.add_to(streams, token_ids, state[RECURRENT])
         x, gates = self.to_mixer.read(streams)
         self.ops.add_to_streams(streams, self.mixer.output(self.mixer.mix(x, None, state)), gates)
         x, gates = self.to_mlp.read(streams)
@@ -215,12 +212,9 @@ class Decoder:
     def forward(
         self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
     ) -> Tensor:
-        for layer in self.layers:
-            if layer.ngrams:
-                layer.ngrams.prefetch(token_ids, state[RECURRENT])
         streams = self.embedding.rows(token_ids).repeat(1, self.streams)
         for layer in self.layers:
-            layer.add_to(streams, state)
+            layer.add_to(streams, token_ids, state)
         return self.to_head.read(streams)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

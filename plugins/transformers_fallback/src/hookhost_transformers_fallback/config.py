@@ -32,6 +32,11 @@ class FallbackConfig(ModelConfig, frozen=True, kw_only=True):
     keeps_quantized: ClassVar[bool] = False  # Rounded inputs would fail the start-up check.
 
     @property
+    def capturable(self) -> bool:
+        """The host finds out by itself if this model's code waits for the GPU."""
+        return True
+
+    @property
     def embedding_names(self) -> tuple[str, str]:
         return _outline(self.text).embedding_names
 

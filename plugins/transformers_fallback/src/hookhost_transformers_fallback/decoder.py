@@ -46,8 +46,9 @@ class Decoder:
             group, layer = next(layers)
             return self._ops.attention(qkv, layer, state[group]).float()
 
-        chunks = state[0].chunks.tolist()
-        positions = torch.cat([torch.arange(start, start + rows) for _, rows, start, _ in chunks])
+        first_rows, _, starts, _ = state[0].chunks.T.contiguous().long()
+        rows = torch.arange(len(token_ids), device=token_ids.device)
+        positions = rows + (starts - first_rows)[torch.bucketize(rows, first_rows, right=True) - 1]
         hidden: Tensor = self._run(token_ids, positions, paged).last_hidden_state[0]
         return hidden.contiguous()
 

@@ -1,0 +1,51 @@
+"""Allocates a rank's caches. Every rank has the same numbers of blocks."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from hookspecs import CacheGroup, CacheLayout, Config
+from hookspecs.models import StateGroup
+from hookspecs.ops import BLOCK_TOKENS
+from host.ops.memory import lazy_zeros
+from host.worker import sizing
+
+
+class Caches(NamedTuple):
+    config: Config
+    """With the sizes that were left to the machine."""
+    layout: CacheLayout
+    pools: list[Tensor]
+    """Each with the spare blocks at its end."""
+
+    @property
+    def by_name(self) -> dict[str, Tensor]:
+        """Without the spare blocks."""
+        pairs = zip(self.layout.groups, self.pools, strict=True)
+        return {group.name: pool[: group.num_blocks] for group, pool in pairs}
+
+
+def allocate(
+    config: Config,
+    groups: Sequence[StateGroup],
+    memory: sizing.Memory,
+    least: Callable[[int], int],
+    max_length: int,
+    spare: int,
+) -> Caches:
+    """`least` gives the smallest of the ranks' numbers."""
+    tokens = least(sizing.cache_tokens(config, groups, memory))
+    states = least(sizing.recurrent_states(config, groups, memory, tokens))
+    blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": states}
+    sizes = {"kv_cache_tokens": tokens, "recurrent_states": states or None}
+    return Caches(
+        replace(config, max_model_len=min(max_length, tokens), **sizes),
+        CacheLayout(BLOCK_TOKENS, [CacheGroup(g.name, g.kind, blocks[g.kind]) for g in groups]),
+        [
+            lazy_zeros((blocks[g.kind] + spare, *g.block.shape), g.block.dtype, memory.device)
+            for g in groups
+        ],
+    )
