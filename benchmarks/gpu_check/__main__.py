@@ -1,59 +1,66 @@
+"""Runs each suite in a process of its own, since one faulty kernel ends all work of its process."""
+
 import argparse
-import gc
 import os
+import subprocess
 import sys
 import time
-import traceback
-from functools import partial
-from tempfile import TemporaryDirectory
+from concurrent.futures import ThreadPoolExecutor
+from tempfile import TemporaryDirectory, TemporaryFile
 
 from gpu_check import checkout
 
+SUITE_SECONDS = 420
+MOST_JOBS = 14
 
-def main():
+
+def main(folder):
     parser = argparse.ArgumentParser("gpu_check", description="Checks the GPU back end.")
     parser.add_argument("only", nargs="*", help="run the checks whose names hold one of these")
     parser.add_argument("--tiny", action="store_true", help="use Triton's interpreter, on the CPU")
     arguments = parser.parse_args()
     if arguments.tiny:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
+    paths = [*checkout.register(folder), os.environ.get("PYTHONPATH", ".")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
-    from gpu_check import kernels, models, speed
+    from gpu_check import suites
     from hookspecs import ConfigError
-    from host.ops import select_device, select_ops
 
     try:
-        device = select_device("cpu" if arguments.tiny else "cuda", "triton", 0, 1)
-        ops = select_ops("triton", 1, device)
+        device = suites.device()
     except ConfigError as error:
         sys.exit(f"error: {error}; ARGS=--tiny needs no GPU")
-    of_kernels = kernels.CHECKS | ({} if arguments.tiny else kernels.GPU_CHECKS)
-    checks = {f"kernel {name}": partial(check, ops) for name, check in of_kernels.items()}
-    checks |= {f"model {name}": partial(check, device) for name, check in models.CHECKS.items()}
-    checks["speed"] = partial(speed.measure, device, speed.TINY if arguments.tiny else speed.FULL)
-    names = [name for name in checks if any(word in name for word in arguments.only or [""])]
-    if not names:
+    chosen = [
+        own
+        for suite in suites.plan(device)
+        if (own := [name for name in suite if any(w in name for w in arguments.only or [""])])
+    ]
+    if not chosen:
         sys.exit(f"error: no check's name holds {' or '.join(arguments.only)}")
 
-    print(ops.name)
-    failed = [name for name in names if not passes(name, checks[name])]
-    print(f"{len(names) - len(failed)} of {len(names)} checks passed")
-    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
-
-
-def passes(name, check):
-    """One failure must not hide the others, since a run on a GPU may be hard to come by."""
-    gc.collect()  # Freeing an earlier engine's graphs within a capture would break that capture.
     began = time.monotonic()
-    try:
-        found = check()
-    except Exception:
-        print(f"FAILED  {name}\n{traceback.format_exc()}")
-        return False
-    print(f"ok      {name} ({time.monotonic() - began:.1f} s): {found}")
-    return True
+    timed = [names for names in chosen if names[0].startswith("speed")]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_JOBS)) as pool:
+        results = list(pool.map(run, [names for names in chosen if names not in timed]))
+    failed = [name for names in (*results, *map(run, timed)) for name in names]
+    total, seconds = sum(map(len, chosen)), time.monotonic() - began
+    print(f"{total - len(failed)} of {total} checks passed, in {seconds:.0f} s")
+    sys.exit(f"failed: {'; '.join(failed)}" if failed else 0)
+
+
+def run(names):
+    """Returns the checks that did not pass."""
+    with TemporaryFile("w+") as log:
+        try:
+            command = [sys.executable, "-u", "-m", "gpu_check.suites", *names]
+            subprocess.run(command, stdout=log, stderr=log, timeout=SUITE_SECONDS)
+        except subprocess.TimeoutExpired:
+            print(f"FAILED  after {SUITE_SECONDS} s", file=log)
+        log.seek(0)
+        print(printed := log.read(), end="")
+    return [name for name in names if f"ok      {name} (" not in printed]
 
 
 with TemporaryDirectory() as folder:
-    checkout.register(folder)
-    main()
+    main(folder)

@@ -1,16 +1,21 @@
-"""The core and a worker in this process, with dummy weights."""
+"""The core and a worker in this process."""
 
 import json
 import random
 import time
+import weakref
+from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hookspecs import GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
+from hookspecs.model_files import read_json
 from host.engine.core import Core
 from host.plugins.claims import claims_of, with_claimants
+from host.plugins.discovery import load_plugins
 from host.plugins.manager import Plugins, Services
 from host.plugins.settings import build_settings
 from host.runtime.executor import Executor
@@ -18,17 +23,26 @@ from host.worker.orders import Place
 from host.worker.worker import Worker
 
 
+def _defer(stack, _, cleanup):
+    stack.callback(cleanup)
+
+
 class Engine:
-    def __init__(self, config, **options):
-        """`config` is the content of a config.json."""
-        settings = build_settings({"load_format": "dummy", **options}, [])
-        settings = with_claimants(settings, claims_of(config))
-        metrics = Registry("host")
-        with TemporaryDirectory() as name:
-            folder = Path(name)
+    def __init__(self, config, plugins=(), **options):
+        """`config` is the content of a config.json, or a checkpoint's folder."""
+        self.closing, metrics = ExitStack(), Registry("host")
+        folder = scratch = Path(self.closing.enter_context(TemporaryDirectory()))
+        if isinstance(config, Path):
+            folder, config = config, read_json(config / "config.json")
+        else:
             (folder / "config.json").write_text(json.dumps(config))
-            services = Services(settings.config, Plugins(settings), metrics, folder, print, print)
-            self.worker = worker = Worker(services, folder, Place(), settings.default_budget)
+            options["load_format"] = "dummy"
+        settings = build_settings(options, load_plugins(plugins))
+        settings = with_claimants(settings, claims_of(config))
+        weakref.finalize(self, self.closing.close)
+        defer = partial(_defer, self.closing)
+        services = Services(settings.config, Plugins(settings), metrics, scratch, print, defer)
+        self.worker = worker = Worker(services, folder, Place(), settings.default_budget)
         executor = Executor(worker)
         self.core = Core(worker.config, worker.layout, executor, time.monotonic, metrics)
         if worker.overlaps:

@@ -7,26 +7,12 @@ from itertools import accumulate
 
 import torch
 
+from gpu_check.compare import REFERENCE, TOLERANCE, compare, moved
 from hookspecs.models import RopeParameters
-from hookspecs.ops import BLOCK_TOKENS, AttentionLayer, Norm, PagedBatch
+from hookspecs.ops import BLOCK_TOKENS, AttentionLayer, IndexerLayer, Norm, PagedBatch
 from host.models.rope import rope_table
 from host.ops.interface import Sampling
-from host.ops.reference import ACTIVATIONS, ReferenceOps
-
-REFERENCE = ReferenceOps()
-# Of the largest value: a few roundings to the type, or for float32 of sums in another order.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
-
-def compare(pairs, dtype=torch.float32):
-    errors = [(ours.cpu().float() - true).abs().max() / true.abs().max() for ours, true in pairs]
-    worst = float(torch.stack(errors).max())
-    assert worst < TOLERANCE[dtype], f"the relative error is {worst:.2g}"
-    return f"relative error {worst:.1e}"
-
-
-def moved(norm, ops):
-    return norm and replace(norm, weight=norm.weight.to(ops.device))
+from host.ops.reference import ACTIVATIONS
 
 
 def norms(ops):
@@ -61,21 +47,20 @@ def activations(ops):
     return compare(pairs)
 
 
-def linear(ops, dtype):
+def streams(ops):
     torch.manual_seed(0)
-    pairs, x, norm = [], torch.randn(5, 96), Norm(torch.randn(96), 1e-6)
-    for gate in "silu", "gelu", None:
-        ours, true = (each.linear(96, [40, 40], dtype, gate=gate) for each in (ops, REFERENCE))
-        for part in range(2):
-            weight, bias = (torch.randn(40, 96) / 10).to(dtype), torch.randn(40)
-            for layer in ours, true:
-                layer.load(part, weight)
-                layer.load_bias(part, bias)
-        pairs.append((ours(x.to(ops.device), moved(norm, ops)), true(x, norm)))
-    residual, ids = torch.ones(5, 80, device=ops.device), torch.tensor([79, 0, 0]).int()
-    ours.add_to(residual, x.to(ops.device))
-    pairs += [(residual, 1 + true(x)), (ours.rows(ids.to(ops.device)), true.rows(ids))]
-    return compare(pairs, dtype)
+    pairs = []
+    for rows, count, width in (3, 4, 1100), (70, 2, 24):
+        (x, gates), update = torch.randn(2, rows, count * width), torch.randn(rows, width)
+        results = []
+        for each in ops, REFERENCE:
+            own, there = x.to(each.device, copy=True), gates.to(each.device)
+            results.append(
+                [each.blend_streams(own, there, count), each.match_streams(own, there, count), own]
+            )
+            each.add_to_streams(own, update.to(each.device), there[:, 1 : 1 + count])
+        pairs += zip(*results, strict=True)
+    return compare(pairs)
 
 
 # In each step, the tokens that each sequence adds: prefill, mixed, decode, and one long context.
@@ -119,6 +104,64 @@ def attention(
     return compare(pairs, dtype)
 
 
+def indexer(ops, heads=2, dim=24, group=3, budget=4, steps=((34, 1), (1, 2), (1, 1))):
+    """With two heads many scores are zero, so the rule for ties matters."""
+    torch.manual_seed(0)
+    norms = [Norm(1 + torch.randn(dim) / 4, 1e-6) for _ in range(2)]
+    counts = [math.ceil(sum(tokens) / BLOCK_TOKENS) for tokens in zip(*steps, strict=True)]
+    block_ids, tables = torch.randperm(sum(counts)).int(), [0, *accumulate(counts)]
+    caches = [
+        torch.full((sum(counts), 2, BLOCK_TOKENS, dim), torch.nan, device=each.device)
+        for each in (ops, REFERENCE)
+    ]
+    done, rows, wrong = [0] * len(counts), 0, 0
+    for step in steps:
+        firsts = [0, *accumulate(step)]
+        chunks = torch.tensor([(firsts[i], n, done[i], tables[i]) for i, n in enumerate(step) if n])
+        positions = torch.cat([torch.arange(at, at + n) for at, n in zip(done, step, strict=True)])
+        done = [before + n for before, n in zip(done, step, strict=True)]
+        wider, seen = torch.randn(sum(step), 16 + (heads + 1) * dim), []
+        for each, cache in zip((ops, REFERENCE), caches, strict=True):
+            rope = rope_table(RopeParameters(), 1e4, dim // 2, 8192, each.device)
+            layer = IndexerLayer(1, rope, tuple(moved(one, each) for one in norms), group, budget)
+            batch = PagedBatch(cache, chunks.int().to(each.device), block_ids.to(each.device))
+            words = each.pick_positions(wider.to(each.device)[:, 16:], layer, batch).cpu()
+            bits = (words[:, :, None] >> torch.arange(32) & 1).flatten(1)[:, : positions.max() + 1]
+            seen.append(bits * (torch.arange(bits.shape[1]) <= positions[:, None]))
+        assert seen[0].sum(1).equal(seen[1].sum(1))
+        rows, wrong = rows + len(positions), wrong + int((seen[0] != seen[1]).any(1).sum())
+    # Among thousands of rows, a few have two scores at the edge that differ only by rounding.
+    assert wrong <= rows // 1000, f"{wrong} of {rows} rows differ"
+    return f"{rows - wrong} of {rows} rows pick the same positions"
+
+
+def logprobs(ops):
+    torch.manual_seed(0)
+    logits = (8 * torch.randn(4, 9001)).round() / 4
+    hows = [Sampling(1.0, 0, 7, 1, 0), Sampling(0.7, 0.05, 0, 1, 0), Sampling(1.3, 0, 900, 0.8, 0)]
+    there, ours = logits.to(ops.device), ops.log_softmax(logits.to(ops.device))
+    assert ops.least_kept(there[:3], hows).cpu().equal(REFERENCE.least_kept(logits[:3], hows))
+    values, ids = ops.top(ours, 20)
+    assert values.equal(ours.topk(20).values) and values.equal(ours.gather(1, ids.long()))
+    return compare([(ours, REFERENCE.log_softmax(logits))])
+
+
+def large_vocabulary(ops, vocab=151_937):
+    """Here rounding may move a pick to a neighbour, so compare where its weight lies instead."""
+    torch.manual_seed(0)
+    kinds = [(1.0, 0, 0, 1), (0.8, 0, 0, 0.9), (1.2, 0, 50, 0.95), (1.0, 0.01, 0, 1)] * 4
+    settings = [Sampling(*kind, float(torch.rand(1))) for kind in kinds]
+    logits = 3 * torch.randn(len(kinds), vocab)
+    picks, worst = ops.sample(logits.to(ops.device), settings).tolist(), 0
+    edges = REFERENCE.least_kept(logits, settings)
+    for row, how, edge, pick in zip(logits, settings, edges, picks, strict=True):
+        odds = (row.double() / how.temperature).masked_fill(row < edge, -torch.inf).softmax(0)
+        before = float(odds[:pick].sum())
+        worst = max(worst, before - how.draw, how.draw - before - float(odds[pick]))
+    assert worst < 1e-4, f"a pick lies {worst:.2g} from its draw"
+    return f"each pick lies within {worst:.1e} of its draw"
+
+
 def sampling(ops):
     torch.manual_seed(0)
     kinds = [
@@ -131,7 +174,7 @@ def sampling(ops):
         (2.0, 0, 0, 0),
     ]
     picks = 0
-    for batch in [[kind] * 8 for kind in kinds] + [kinds[:5] * 8, kinds * 8]:
+    for batch in [kinds * 6, kinds[:1]]:
         settings = [Sampling(*kind, float(torch.rand(1))) for kind in batch]
         logits = (8 * torch.randn(len(batch), 300)).round() / 4  # With ties at the filters' edges.
         logits[:, 5], logits[-1] = -torch.inf, -torch.inf
@@ -148,15 +191,22 @@ def _attention(dtype, heads, kv_heads, dim, **more):
 CHECKS = {
     "norms": norms,
     "activations": activations,
-    **{f"linear in {dtype}": partial(linear, dtype=dtype) for dtype in TOLERANCE},
+    "streams": streams,
     "attention, grouped": _attention(torch.bfloat16, 8, 2, 128, turned=128),
     "attention, window": _attention(torch.float32, 3, 1, 24, turned=24, window=20),
     "attention, sparse": _attention(torch.float16, 2, 1, 256, turned=64, normed=True, sparse=True),
     "attention, wide": _attention(torch.bfloat16, 1, 1, 512, normed=True, scale=0.03, window=50),
     "attention, crowded": _attention(torch.float32, 1, 1, 8, turned=4, steps=CROWD),
+    "indexer": indexer,
     "sampling": sampling,
+    "logprobs": logprobs,
 }
 GPU_CHECKS = {
     f"attention, long in {dtype}": _attention(dtype, 32, 8, 128, turned=128, steps=LONG)
     for dtype in TOLERANCE
+} | {
+    "indexer, long": partial(
+        indexer, heads=4, dim=128, group=4, budget=40, steps=[*LONG, (3000, 0)]
+    ),
+    "sampling, large vocabulary": large_vocabulary,
 }

@@ -63,14 +63,54 @@ def check(device, family, dtype, lengths=None, new_tokens=None, limits=LIMITS, *
     summary = f"logprob error {mean(found):.1e} on average, {max(found):.1e} at worst"
     assert mean(found) < MEAN_IN_BFLOAT16, summary
     assert dtype != "float32" or max(found) < WORST_IN_FLOAT32, summary
-    if engine.worker.overlaps:  # Without logprobs, the same steps are launched ahead.
-        ahead = generate(engine, lengths, new_tokens, prompt_logprobs=0)
-        assert [tokens for tokens, _ in ahead] == [tokens for tokens, _ in generated]
+    if device != CPU:
+        assert engine.worker.runner._captured._decodes, "its decodes are not captured"
     return summary
+
+
+def invariance(device, family, dtype, length=None, new_tokens=None, **changes):
+    """One request alone, in a batch, in chunks and from the prefix cache."""
+    length, new_tokens = (
+        length or (37 if device == CPU else 700),
+        new_tokens or 2 + 30 * (device != CPU),
+    )
+    config, seqs = config_of(family, **changes), 3 if device == CPU else 24
+    options = {"device": device.type, "ops": "triton", "dtype": dtype, "batch_invariant": True}
+    options |= {"threads": 1, "kv_cache_tokens": 8 * length + 256, "max_num_seqs": seqs}
+    engine = Engine(config, max_num_batched_tokens=2 * length, **options)
+    asked = {"max_tokens": new_tokens, "seed": 1, "top_p": 0.9, "logprobs": 5}
+
+    def run(others=0, budget=2 * length, forget=True):
+        if forget:
+            engine.core.cache.forget_prefixes()
+        engine.core.scheduler.token_budget = budget
+        tickets = [engine.add(engine.prompt(1 + 3 * n), **asked) for n in range(others)]
+        *_, outputs = engine.finish([*tickets, engine.add(engine.prompt(length), **asked)])
+        assert forget or outputs[0].cached_tokens
+        return [(one.token_ids, one.logprobs) for one in outputs]
+
+    alone = run()
+    assert run(forget=False) == alone, "a cache hit changes it"
+    assert run(others=seqs - 1) == alone, "a batch changes it"
+    assert run(budget=length // 2 - 1) == alone, "chunks change it"
+    return f"{new_tokens} tokens and their logprobs are equal alone, cached, batched and chunked"
 
 
 CHECKS = {
     f"{family} in {dtype}": partial(check, family=family, dtype=dtype)
     for family in [*tiny.FAMILIES, "fallback"]
     for dtype in ("float32", "bfloat16")
+}
+# Wide enough for several tiles of every matmul, and with the released models' heads.
+WIDE = {
+    "hidden_size": 1024,
+    "intermediate_size": 2304,
+    "head_dim": 128,
+    "moe_intermediate_size": 192,
+}
+WIDE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "indexer_head_dim": 128}
+INVARIANT = "llama", "qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp"
+GPU_CHECKS = {
+    f"{family}, batch-invariant": partial(invariance, family=family, dtype="bfloat16", **WIDE)
+    for family in INVARIANT
 }

@@ -70,10 +70,11 @@ class HostOps(Ops, Protocol):
     overlaps: bool = False
     """Whether calls are asynchronous, so that overlapping steps pays."""
     quantizes: bool = False
-    """Whether matrices may be of the type int8, which still loads and gives floats, or of None.
-
-    With None, each part stays as it is first loaded: in its own type, or quantized.
-    """
+    """Whether matrices may be of the type int8, which still loads and gives floats."""
+    packs: bool = False
+    """Whether their type may be None. Each part then stays as it is first loaded."""
+    dtype: torch.dtype = torch.bfloat16
+    """The model's. A GPU rounds the inputs of quantized matrices to it."""
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A quicker way to call `step`, which may be run a few times to find it.

@@ -141,7 +141,7 @@ class PackedExperts:
 class NativeOps(HostOps):
     """Keeps weights in their own type and computes in float32, in one fixed order."""
 
-    captures = quantizes = True
+    captures = quantizes = packs = True
     captures_each_size_to = tape.MOST_ROWS
 
     def __init__(self, variant: str, threads: int) -> None:

@@ -75,12 +75,13 @@ def load_model(
     else:
         dtype = dummy.declared_dtype(folder)
 
+    ops.dtype = dtype
     positions = config.max_model_len or model_config.max_position_embeddings
     builder = ModelBuilder(ops, dtype, positions, config.max_num_batched_tokens, ranks)
     builder.quantized = bool(config.quantization)
     if checkpoint:
         builder.stored = checkpoint.stored
-        builder.packs = quantized and ops.quantizes and model_config.keeps_quantized
+        builder.packs = quantized and ops.packs and model_config.keeps_quantized
         builder.rounds = config.dtype != "auto"
         builder.provide = partial(provide, ask, checkpoint)
     if family.plugin and family.package:
@@ -90,7 +91,7 @@ def load_model(
         model = model_config.build(builder)
     size = sum(weight.nbytes for weight in builder.weights.values() if not weight.provided)
     if quantized and not (builder.packs or place.rank):
-        what = f"ops {ops.name}" if not ops.quantizes else "this model's family"
+        what = f"ops {ops.name}" if not ops.packs else "this model's family"
         logger.warning(
             "Dequantizing the checkpoint, which %s cannot run as it is: the weights take %.2f GiB",
             what,

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gpu_check.quantized import FORMS, random_matrix
 from hookspecs.ops import Norm, Routes
 from host.ops import native
 from host.ops.quantized import require_sound, take_inputs
 from host.ops.reference import ReferenceOps
-from support.quantized import FORMS, random_matrix
 
 ROWS, WIDTH = 70, 768
 

@@ -10,27 +10,43 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpu_check import kernels, models
+from gpu_check import compare, kernels, matmuls, models, recurrent
 from gpu_check.engine import Engine
 from hookspecs.testing import Server
 from host.ops import select_ops
+from host.ops.device import CPU
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
 TESTS = Path(__file__).parent
+CHECKS = kernels.CHECKS | matmuls.CHECKS | recurrent.CHECKS
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 
 
-@pytest.mark.parametrize("name", kernels.CHECKS)
+@pytest.mark.parametrize("name", CHECKS)
 def test_a_kernel_matches_the_reference(name):
-    assert kernels.CHECKS[name](select_ops("triton", 1))
+    assert CHECKS[name](select_ops("triton", 1))
+
+
+@pytest.mark.parametrize("name", ["linear in torch.bfloat16", "delta rule", "logprobs"])
+def test_a_batch_invariant_kernel_matches_the_reference(name):
+    assert CHECKS[name](select_ops("triton", 1, invariant=True))
+
+
+@pytest.mark.parametrize("family", models.INVARIANT)
+def test_batch_invariant_gives_equal_bits_alone_cached_batched_and_chunked(family):
+    layers = ["sliding_attention" if family == "gemma4" else "linear_attention", "full_attention"]
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    if family not in ("llama", "qwen3_moe"):
+        shape |= {"num_hidden_layers": 2, "layer_types": layers, "num_kv_shared_layers": 0}
+    assert models.invariance(CPU, family, "float32", **shape)
 
 
 def test_a_check_fails_on_one_nan():
     one = torch.ones(1)
     with pytest.raises(AssertionError, match="error is nan"):
-        kernels.compare([(one, one), (one * torch.nan, one)])
+        compare.compare([(one, one), (one * torch.nan, one)])
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gpu_check.quantized import random_matrix
 from hookspecs import ConfigError, RequestError
 from hookspecs.checkpoints import QuantizedMatrix
 from hookspecs.testing.suites import CheckpointSuite
@@ -15,7 +16,6 @@ from host.cli.serve import parse_settings
 from host.runtime.launcher import Launcher
 from support import Engine, random_prompt, request
 from support.oracle import edit_config
-from support.quantized import random_matrix
 
 pytestmark = pytest.mark.usefixtures("samples")
 

@@ -5,6 +5,7 @@ capture and replays only those, and anything in a capture that needs the host is
 """
 
 import inspect
+import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -38,7 +39,8 @@ class FakeGpu(TorchFunctionMode):
     def __init__(self, patch):
         super().__init__()
         self.free = self.total = 2**24
-        self.waits = self.replays = 0  # An event's wait leaves the queue running: not counted.
+        self.waits = self.replays = self.downloads = 0
+        self._warns = self._idle = False
         self._recording = None
         nothing = lambda *_, **__: None  # noqa: E731
         stand_ins = {
@@ -51,7 +53,10 @@ class FakeGpu(TorchFunctionMode):
             "is_current_stream_capturing": lambda: self._recording is not None,
             "synchronize": lambda _: self._wait("synchronize"),
             "current_stream": lambda _: SimpleNamespace(synchronize=partial(self._wait, "stream")),
-            "Event": lambda: SimpleNamespace(record=nothing, synchronize=nothing),
+            "Event": lambda: SimpleNamespace(
+                record=nothing, synchronize=partial(self._wait, "event")
+            ),
+            "set_sync_debug_mode": lambda mode: setattr(self, "_warns", mode == "warn"),
             "CUDAGraph": SimpleNamespace,
             "graph": self._capture,
             "stream": nullcontext,
@@ -92,6 +97,13 @@ class FakeGpu(TorchFunctionMode):
             function = lambda left, right: left.float() @ right.float()  # noqa: E731
         return put(self._run(function, *args, **kwargs), "cuda")
 
+    @contextmanager
+    def idle(self):
+        """Kernels only zero the tensors that they are given first, which is much quicker."""
+        self._idle = True
+        yield
+        self._idle = False
+
     def _check(self, name, args, there, on_host):
         assert name != "numpy", "numpy cannot read a GPU's tensor"
         if name in ("__getitem__", "__setitem__"):
@@ -126,12 +138,15 @@ class FakeGpu(TorchFunctionMode):
 
     def _cross(self, target, source, non_blocking):
         assert self._recording is None, "a capture copies between the host and the GPU"
+        self.downloads += place(source) == "cuda"
         if not (non_blocking and "pinned" in (place(target), place(source))):
             self._wait("a copy")
 
     def _wait(self, cause):
         assert self._recording is None, f"a capture waits for the GPU, in {cause}"
         self.waits += 1
+        if self._warns:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
 
     def _run(self, function, *args, **kwargs):
         result = function(*args, **kwargs)
@@ -142,6 +157,8 @@ class FakeGpu(TorchFunctionMode):
     def _launch(self, run, *args, **kwargs):
         with torch._C.DisableTorchFunction():
             assert all(place(t) == "cuda" for t in tensors(args)), "a kernel got a host tensor"
+            if self._idle:
+                return self._run(lambda: args[1].zero_() is None)
             return self._run(run, *args, **kwargs)
 
     @contextmanager

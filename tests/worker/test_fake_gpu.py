@@ -1,6 +1,7 @@
 """The code that `--device cuda` runs, on a stand-in for the device."""
 
-from types import SimpleNamespace
+import importlib
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,17 +9,18 @@ from safetensors.torch import load_file
 
 from gpu_check import models
 from gpu_check.engine import Engine
-from hookspecs import ConfigError, TableSpec
+from hookspecs import ConfigError
 from host.engine.structured.constraints import Grammars
 from host.frontend.tokenizer import Tokenizer
+from host.models.llama import Decoder
 from host.models.parallel import Ranks
 from host.ops import select_device
-from host.worker.offload import ProvidedRows
 from host.worker.orders import Settle
 from host.worker.runner import Runner
 from support import request
 
-fake_gpu = pytest.importorskip("fake_gpu", exc_type=ModuleNotFoundError)
+pytest.importorskip("triton")
+fake_gpu = importlib.import_module("support.fake_gpu")
 pytestmark = pytest.mark.triton
 
 CUDA = fake_gpu.CUDA
@@ -52,44 +54,110 @@ def test_the_stand_in_refuses_what_a_gpu_would(gpu):
         there.tolist()
 
 
-@pytest.mark.parametrize(
-    ("family", "dtype", "changes", "captured"),
-    [
-        ("qwen2", "bfloat16", SMALL, True),
-        ("qwen3_moe", "float32", SMALL, False),
-        ("gemma4", "float32", GEMMA, True),
-        ("gemma4", "bfloat16", GEMMA | EXPERTS | {"moe_intermediate_size": 8}, False),
-        ("qwen3_5", "bfloat16", HYBRID, False),
-        ("qwen4_exp", "float32", HYBRID | {"indexer_budget": 4}, False),
-        ("fallback", "bfloat16", SMALL, False),
-    ],
-)
-def test_a_family_matches_the_reference(gpu, family, dtype, changes, captured):
+FAMILIES = {
+    "qwen2": ("qwen2", "bfloat16", SMALL),
+    "qwen3_moe": ("qwen3_moe", "float32", SMALL),
+    "gemma4": ("gemma4", "float32", GEMMA),
+    "gemma4_moe": ("gemma4", "bfloat16", GEMMA | EXPERTS | {"moe_intermediate_size": 8}),
+    "qwen3_5": ("qwen3_5", "bfloat16", HYBRID),
+    "qwen4_exp": ("qwen4_exp", "float32", HYBRID | {"indexer_budget": 4, "ple_layer_ids": [1]}),
+    "fallback": ("fallback", "bfloat16", SMALL),
+}
+ASKING = {"seed": 1, "top_p": 0.9, "logprobs": 2, "allowed_token_ids": range(3, 99)}
+
+
+def costs_of_a_decode(gpu, engine):
+    """Graphs replayed, waits for the device, and copies from it."""
+    engine.add([4, 5], max_tokens=9, repetition_penalty=2, **ASKING)
+    engine.step()
+    before = gpu.replays, gpu.waits, gpu.downloads
+    [output] = engine.step().values()
+    assert output.logprobs[0].top
+    return gpu.replays - before[0], gpu.waits - before[1], gpu.downloads - before[2]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_matches_the_reference(gpu, name):
+    family, dtype, changes = FAMILIES[name]
     limits = LIMITS | {"max_num_seqs": 2, "kv_cache_tokens": 128}
     models.check(CUDA, family, dtype, (9, 2), 2, limits, **changes)
-    assert bool(gpu.replays) == captured
+    assert gpu.replays
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", [*FAMILIES, "llama", "mistral", "qwen3"])
+def test_a_decode_replays_a_graph_and_waits_once(gpu, monkeypatch, name, ranks):
+    family, _, changes = FAMILIES.get(name, (name, "", SMALL))
+    if ranks == 2:
+        if family == "fallback":
+            pytest.skip("it runs on one rank only")
+        mirrored = Ranks(0, 2, lambda tensor: [tensor, tensor.clone()])
+        monkeypatch.setattr("host.worker.worker.join_group", lambda *_: mirrored)
+    config = models.config_of(family, **changes | {"num_key_value_heads": ranks})
+    with nullcontext() if family == "fallback" else gpu.idle():  # Its start checks its results.
+        engine = Engine(config, kv_cache_tokens=64, **LIMITS)
+        assert costs_of_a_decode(gpu, engine) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen4_exp"])
+def test_with_ple_offload_each_replay_reads_its_own_rows(gpu, tiny_checkpoint, name):
+    folder, found = tiny_checkpoint(name, **FAMILIES[name][2]), []
+    for options in {"device": "cpu"}, {"plugins": ["ple_offload"]}:
+        engine = Engine(folder, kv_cache_tokens=64, **LIMITS | options)
+        with engine.closing:
+            [outputs] = engine.finish([engine.add([4, 2, 9], max_tokens=3, **ASKING)])
+            found.append([one.logprobs[0].logprob for one in outputs])
+            if "plugins" in options:
+                assert gpu.replays == 2
+                assert costs_of_a_decode(gpu, engine) == (1, 1, 1)
+    assert found[1] == pytest.approx(found[0], abs=1e-4)
 
 
 def test_a_padded_graph_matches_the_reference(gpu):
     models.check(CUDA, "mistral", "float32", (6, 2, 1), 4, sliding_window=4, **SMALL)
-    assert gpu.replays == 6
+    assert gpu.replays == 4
 
 
-def test_a_split_model_stays_on_the_device_and_is_not_captured(gpu, monkeypatch):
-    mirrored = Ranks(0, 2, lambda tensor: [tensor, tensor.clone()])
-    monkeypatch.setattr("host.worker.worker.join_group", lambda *_: mirrored)
-    models.check(CUDA, "llama", "float32", [2], 2, LIMITS, num_hidden_layers=1)
-    assert not gpu.replays
+@pytest.mark.parametrize("name", ["qwen3_5", "fallback"])
+def test_steps_with_several_tokens_of_a_sequence_replay_graphs_too(gpu, name):
+    family, _, changes = FAMILIES[name]
+    limits = LIMITS | {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_tokens": 128}
+    models.check(CUDA, family, "float32", (19, 2), 2, limits, **changes)
+    assert gpu.replays == 3
 
 
-def test_decoding_replays_graphs_and_never_waits_for_the_queue(gpu):
+def test_enforce_eager_captures_nothing(gpu):
+    assert costs_of_a_decode(gpu, llama(enforce_eager=True)) == (0, 1, 1)
+
+
+def test_a_model_that_waits_for_the_gpu_runs_without_graphs(gpu, monkeypatch, caplog):
+    forward = Decoder.forward
+    monkeypatch.setattr(Decoder, "forward", lambda *args: args[1].tolist() and forward(*args))
+    assert costs_of_a_decode(gpu, llama()) == (0, 2, 1)
+    assert "Running without CUDA graphs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("gib", "given", "budget"), [(24, None, 2048), (80, None, 8192), (80, 512, 512)]
+)
+def test_the_default_token_budget_suits_the_gpu(gpu, monkeypatch, gib, given, budget):
+    monkeypatch.setattr("host.worker.worker.profile_step", lambda *_: None)
+    gpu.free = gpu.total = gib * 2**30
+    options = {"max_num_batched_tokens": given} if given else {}
+    engine = Engine(
+        models.config_of("llama", **SMALL), kv_cache_tokens=64, enforce_eager=True, **options
+    )
+    assert engine.core.scheduler.token_budget == budget
+
+
+def test_overlapped_decodes_wait_once_a_step(gpu):
     engine = llama(max_num_seqs=3)
     for sampling in models.SAMPLING:
         engine.add([1, 3], max_tokens=4, **sampling)
     engine.step()
     waits = gpu.waits
     assert [len(outputs) for outputs in engine.finish(range(3))] == [3] * 3
-    assert (gpu.replays, gpu.waits) == (3, waits)
+    assert (gpu.replays, gpu.waits - waits) == (3, 3)
 
 
 def test_penalties_and_a_restored_state_stay_on_the_device(gpu):
@@ -124,23 +192,6 @@ def test_captured_steps_see_new_weights_from_either_device(gpu, tiny_checkpoint)
         found.append(engine.finish([engine.add([4], max_tokens=3, temperature=0)]))
     assert found[0] == found[1]
     assert gpu.replays == 3
-
-
-def test_a_provider_fills_pinned_memory_of_the_host(gpu, monkeypatch):
-    monkeypatch.delattr(torch.cuda, "synchronize")  # It would wait for plugins' streams too.
-    places = []
-
-    def gather_into(out):
-        places.append(fake_gpu.place(out.fill_(7)))
-
-    provider = SimpleNamespace(
-        prefetch=lambda ids: places.append(fake_gpu.place(ids)), gather_into=gather_into
-    )
-    table = TableSpec(name="", rows=9, width=2, dtype=torch.half, tensors=[], max_rows_per_step=4)
-    rows = ProvidedRows(provider, table, CUDA)
-    rows.prefetch(torch.arange(3, device=CUDA))
-    taken = rows.take()
-    assert (places, taken.device, taken.tolist()) == (["host", "pinned"], CUDA, [[7, 7]] * 3)
 
 
 def test_the_pool_takes_what_is_free_after_the_largest_step(gpu, monkeypatch):

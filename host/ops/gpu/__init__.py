@@ -1,75 +1,85 @@
-"""The GPU back end: Triton kernels and cuBLAS. On the CPU, Triton's interpreter runs it.
-
-What has no kernel here is the reference's torch code, on the device.
-"""
+"""The GPU back end: Triton kernels and cuBLAS. On the CPU, Triton's interpreter runs it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hookspecs.ops import BLOCK_TOKENS, Activation, AttentionLayer, Block, Gate, Norm, PagedBatch
+from hookspecs.ops import (
+    BLOCK_TOKENS,
+    Activation,
+    AttentionLayer,
+    Block,
+    Convolution,
+    DeltaLayer,
+    Gate,
+    IndexerLayer,
+    Norm,
+    PagedBatch,
+    Routes,
+)
 from host.ops.device import CPU
-from host.ops.gpu import attention, linear, rope, rows, sampling
-from host.ops.interface import LoadableLinear, Sampling
-from host.ops.reference import ReferenceOps
+from host.ops.gpu import attention, convolution, delta, experts, indexer, rope, rows, sampling
+from host.ops.gpu import streams as several
+from host.ops.gpu.graphs import Graphs
+from host.ops.gpu.linear import DeviceLinear, Policy
+from host.ops.gpu.matrices import Matrices
+from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling
 
 PROGRAMS_PER_PROCESSOR = 2
 
 
-class TritonOps(ReferenceOps):
-    overlaps = True
+class TritonOps(HostOps):
+    overlaps = packs = True
 
     def __init__(self, device: torch.device, invariant: bool = False, eager: bool = False) -> None:
         self.device = device
-        self.captures = not eager
-        self._rounds = True
+        self.captures = self.graphs = not eager and device != CPU
         if device == CPU:
-            self.name, processors = "triton (interpreted)", 2
+            where, processors = "interpreted", 2
         else:
             gpu = torch.cuda.get_device_properties(device)
-            self.name, processors = f"triton ({gpu.name})", gpu.multi_processor_count
-        self.programs = PROGRAMS_PER_PROCESSOR * processors
-
-    @cached_property
-    def _recording(self) -> tuple[Any, torch.cuda.Stream]:
-        """Graphs never run at once, so they share their memory, and for that their stream."""
-        return torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+            where, processors = gpu.name, gpu.multi_processor_count
+            self._graphs = Graphs(device)
+        self.name = f"triton ({where}{', batch-invariant' * invariant})"
+        self.policy = Policy(PROGRAMS_PER_PROCESSOR * processors, invariant)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if self.device == CPU:
-            return step
-        pool, stream = self._recording
-        torch.cuda.synchronize(self.device)
-        with torch.cuda.stream(stream):
-            step()  # Compiling a kernel and setting cuBLAS up are not allowed in a capture.
-        torch.cuda.synchronize(self.device)
-        graph = torch.cuda.CUDAGraph()
-        # A plugin's threads may use the device meanwhile.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            result = step()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
+        return self._graphs.capture(step)
 
     @contextmanager
     def unrounded(self) -> Iterator[None]:
-        self._rounds = False
+        self.policy.rounds = False
         try:
             yield
         finally:
-            self._rounds = True
+            self.policy.rounds = True
+
+    def _matrices(
+        self, count: int, inputs: int, parts: Sequence[int], dtype: torch.dtype | None
+    ) -> Matrices:
+        return Matrices(self.device, count, inputs, parts, dtype or self.dtype, dtype is None)
 
     def linear(
-        self, inputs: int, parts: Sequence[int], dtype: torch.dtype, *, gate: Gate | None = None
+        self,
+        inputs: int,
+        parts: Sequence[int],
+        dtype: torch.dtype | None,
+        *,
+        gate: Gate | None = None,
     ) -> LoadableLinear:
-        return linear.DeviceLinear(self.device, inputs, parts, dtype, gate, lambda: self._rounds)
+        return DeviceLinear(self.policy, self._matrices(1, inputs, parts, dtype), gate)
+
+    def experts(
+        self, count: int, width: int, inner: int, dtype: torch.dtype | None, gate: Gate
+    ) -> LoadableExperts:
+        gate_up = self._matrices(count, width, [inner] * 2, dtype)
+        down = self._matrices(count, inner, [width], dtype)
+        return experts.DeviceExperts(self.policy, gate_up, down, gate)
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
+        return experts.route(logits, top_k, renormalize)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return rows.normalize(torch.empty(x.shape, device=x.device), x, norm)
@@ -82,7 +92,7 @@ class TritonOps(ReferenceOps):
     def activate(
         self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
     ) -> Tensor:
-        return rows.activate(x, activation, scale, times, torch.float32)
+        return rows.activate(x, activation, scale, times)
 
     def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
         return Block((layers, 2 * kv_heads, BLOCK_TOKENS, head_dim), dtype)
@@ -90,9 +100,46 @@ class TritonOps(ReferenceOps):
     def attention(
         self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None
     ) -> Tensor:
-        kv = batch.cache[:, layer.index]
+        kv, policy = batch.cache[:, layer.index], self.policy
         queries = rope.rotate_and_store(qkv, layer, batch, kv)
-        return attention.attend(queries, layer, batch, kv, visible, self.programs)
+        return attention.attend(
+            queries, layer, batch, kv, visible, policy.programs, policy.invariant
+        )
+
+    def pick_positions(self, qk: Tensor, layer: IndexerLayer, batch: PagedBatch) -> Tensor:
+        return indexer.pick_positions(qk, layer, batch, self.policy.programs)
+
+    def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
+        return convolution.convolve(x, layer, batch)
+
+    def matrix_floats(self, key_dim: int, value_dim: int) -> int:
+        return key_dim * value_dim
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, layer: DeltaLayer, batch: PagedBatch
+    ) -> Tensor:
+        out = self.normalize(
+            delta.recall(qkv, gates, layer, batch, self.policy.invariant), layer.norm
+        )
+        return self.activate(gates[:, : out.shape[1]], layer.activation, times=out)
+
+    def blend_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        return several.blend(streams, gates, count)
+
+    def add_to_streams(self, streams: Tensor, update: Tensor, gates: Tensor) -> None:
+        several.add(streams, update, gates)
+
+    def match_streams(self, streams: Tensor, keys: Tensor, count: int) -> Tensor:
+        return several.match(streams, keys, count)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return sampling.log_softmax(logits)
+
+    def top(self, logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return (sampling.top_in_order if self.policy.invariant else super().top)(logprobs, count)
+
+    def least_kept(self, logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
+        return sampling.sample(logits, settings)[1]
 
     def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
-        return sampling.sample(logits, settings)
+        return sampling.sample(logits, settings)[0]

@@ -5,6 +5,9 @@ with all the heads that share that KV head. Where there are too few tiles to fil
 are split among several programs, and a second kernel merges their results.
 
 The grid depends only on the numbers of rows and chunks, so a captured launch fits any contexts.
+
+Tiles of keys begin at fixed positions, and one that a query cannot see changes none of its sums.
+So without splits, and with one tiling for all batches, the results are batch-invariant.
 """
 
 import math
@@ -16,25 +19,12 @@ import triton.language as tl
 from torch import Tensor
 
 from hookspecs.ops import BLOCK_TOKENS, AttentionLayer, PagedBatch
-from host.ops.gpu.rope import SCAN
+from host.ops.gpu.common import SMALLEST_DOT, dot_side, find_chunk, product
 
 MOST_SPLITS = 32
-SMALLEST_DOT = 16
 NO_WINDOW = 2**30
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FLOOR = tl.constexpr(-1e30)
 """The running maximum before any key is seen. With -inf, the subtraction would give NaN."""
-
-
-@triton.jit
-def _product(left, right, onto):
-    if INTERPRETED:  # The interpreter multiplies bfloat16's bits as if they were integers.
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    if left.dtype == tl.float32:
-        result = tl.dot(left, right, onto, input_precision="ieee")
-    else:
-        result = tl.dot(left, right, onto)
-    return result
 
 
 @triton.jit(do_not_specialize=["sequences", "splits", "window", "visible_stride"])
@@ -48,17 +38,11 @@ def attention_kernel(
     # The last tiles of a prompt see the most keys, so they start first.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     kv_head, split = tl.program_id(0) % KV_HEADS, tl.program_id(1)
-    chunk = tile
+    entry = chunks + 4 * tile
     skipped = 0
     if not DECODE:
-        # Chunk i begins at tile first_row // TOKENS + i, which leaves each one enough tiles.
-        chunk = tile * 0 - 1
-        for first in range(0, sequences, SCAN):
-            others = first + tl.arange(0, SCAN)
-            begins = tl.load(chunks + 4 * others, others < sequences, 0) // TOKENS + others
-            chunk += tl.sum(((begins <= tile) & (others < sequences)).to(tl.int32), 0)
-        skipped = (tile - chunk - tl.load(chunks + 4 * chunk) // TOKENS) * TOKENS
-    entry = chunks + 4 * chunk
+        entry, number = find_chunk(chunks, sequences, tile, TOKENS, 1)
+        skipped = number * TOKENS
     tokens = tl.minimum(tl.load(entry + 1) - skipped, TOKENS)
     if tokens <= 0:
         return
@@ -82,12 +66,13 @@ def attention_kernel(
     mixed = tl.zeros([LANES, COLUMNS], tl.float32)
     for at in range(begin, end, KEYS):
         key = at + tl.arange(0, KEYS)
-        written = key < end  # The rest of a block may hold anything, even NaN.
+        # The rest of a block, and the blocks that have left the window, may hold even NaN.
+        written = (key < end) & (key > start - window)
         block = tl.load(table + key // BLOCK, written, 0).to(tl.int64)
         slot = cache + (block * block_stride + (kv_head * BLOCK + key % BLOCK) * DIM)[:, None]
         stored = written[:, None] & (column < DIM)
         k = tl.load(slot + column, stored, 0)
-        scores = _product(q, tl.trans(k), tl.zeros([LANES, KEYS], tl.float32))
+        scores = product(q, tl.trans(k), tl.zeros([LANES, KEYS], tl.float32))
 
         seen = (key[None, :] <= position) & (key[None, :] > position - window)
         if visible is not None:
@@ -99,7 +84,7 @@ def attention_kernel(
         odds, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
         top, total = higher, total * fade + tl.sum(odds, 1)
         v = tl.load(slot + KV_HEADS * BLOCK * DIM + column, stored, 0)
-        mixed = _product(odds.to(v.dtype), v, mixed * fade[:, None])
+        mixed = product(odds.to(v.dtype), v, mixed * fade[:, None])
 
     total = tl.maximum(total, 1)  # It is less only if no key was seen.
     mixed /= total[:, None]
@@ -152,16 +137,17 @@ def attend(
     kv: Tensor,
     visible: Tensor | None,
     programs: int,
+    invariant: bool,
 ) -> Tensor:
     """`kv` is the layer's part of the cache, and `programs` is how many fill the device."""
     rows, sequences, dim = queries.shape[0], batch.chunks.shape[0], layer.head_dim
-    kv_heads, decode = kv.shape[1] // 2, rows == sequences
-    group, columns = layer.heads // kv_heads, max(triton.next_power_of_2(dim), SMALLEST_DOT)
+    kv_heads, decode = kv.shape[1] // 2, rows == sequences and not invariant
+    group, columns = layer.heads // kv_heads, dot_side(dim)
     tiling = _tiling(columns, kv.dtype, decode)
     lanes = max(tiling.lanes, triton.next_power_of_2(group))
     tokens = 1 if decode else lanes // group
     tiles = rows if decode else rows // tokens + sequences
-    splits = max(min(programs // (tiles * kv_heads), MOST_SPLITS), 1)
+    splits = 1 if invariant else max(min(programs // (tiles * kv_heads), MOST_SPLITS), 1)
 
     out = torch.empty_like(queries)
     count = rows * layer.heads * splits if splits > 1 else 1

@@ -9,11 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from hookspecs.ops import BLOCK_TOKENS, AttentionLayer, PagedBatch
+from host.ops.gpu.common import SCAN
 
 TILE = 2048
 """Elements that one program takes: a run of heads, which may go on into the next row."""
-SCAN = tl.constexpr(64)
-"""Chunks that a search looks at at once."""
 
 
 @triton.jit(do_not_specialize=["rows", "sequences"])

@@ -1,13 +1,16 @@
-"""Kernels that treat each row by itself: norms and activations. They compute in float32."""
+"""Kernels that treat each row by itself: norms, activations and the ends of matmuls.
+
+They compute in float32.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hookspecs.ops import Activation, Norm
+from hookspecs.ops import Activation, Gate, Norm
 
-NORM_TILE, ACTIVATION_TILE = 4096, 2048
+NORM_TILE, ACTIVATION_TILE = 4096, 1024
 """Elements that one program takes. Narrow rows share a program."""
 
 
@@ -30,15 +33,8 @@ def norm_kernel(
     tl.store(out + at, values.to(out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def activation_kernel(
-    out, x, times, rows, x_stride, times_stride, scale,
-    WIDTH: tl.constexpr, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    values = tl.load(x + row * x_stride + column, inside, 0).to(tl.float32) * scale
+@triton.jit
+def activated(values, KIND: tl.constexpr):
     if KIND == "silu":
         values *= tl.sigmoid(values)
     elif KIND == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2y).
@@ -47,8 +43,48 @@ def activation_kernel(
         values = 2 * tl.sigmoid(2 * values) - 1
     else:
         values = tl.sigmoid(values)
+    return values
+
+
+@triton.jit(do_not_specialize=["rows"])
+def activation_kernel(
+    out, x, times, rows, x_stride, times_stride, scale,
+    WIDTH: tl.constexpr, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    values = activated(tl.load(x + row * x_stride + column, inside, 0).to(tl.float32) * scale, KIND)
     if times is not None:
         values *= tl.load(times + row * times_stride + column, inside, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def finish_kernel(
+    out, sums, bias, rows, splits,
+    WIDTH: tl.constexpr, GATE: tl.constexpr, ADD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    stride: tl.constexpr = WIDTH if GATE is None else 2 * WIDTH
+    values = tl.zeros([ROWS, COLUMNS], tl.float32)
+    up = values
+    for split in tl.range(splits, loop_unroll_factor=4):
+        source = sums + (split * rows + row) * stride + column
+        values += tl.load(source, inside, 0).to(tl.float32)
+        if GATE is not None:
+            up += tl.load(source + WIDTH, inside, 0).to(tl.float32)
+    if bias is not None:
+        values += tl.load(bias + column, column < WIDTH, 0)
+        if GATE is not None:
+            up += tl.load(bias + WIDTH + column, column < WIDTH, 0)
+    if GATE is not None:
+        values = activated(values, GATE) * up
+    if ADD:
+        values += tl.load(out + row * WIDTH + column, inside, 0)
     tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), inside)
 
 
@@ -67,15 +103,26 @@ def normalize(
     return out
 
 
-def activate(
-    x: Tensor, kind: Activation, scale: float, times: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    rows, width = x.shape
-    out = torch.empty(rows, width, dtype=dtype, device=x.device)
-    columns = min(triton.next_power_of_2(width), ACTIVATION_TILE)
+def tiled(out: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid and the constants of a kernel that fills a matrix element by element."""
+    rows, width = out.shape
+    columns = min(1 << (width - 1).bit_length(), ACTIVATION_TILE)
     together = ACTIVATION_TILE // columns
-    activation_kernel[triton.cdiv(rows, together), triton.cdiv(width, columns)](
-        out, x, times, rows, x.stride(0), 0 if times is None else times.stride(0), float(scale),
-        WIDTH=width, KIND=kind, ROWS=together, COLUMNS=columns,
-    )  # fmt: skip
+    grid = -(-rows // together), -(-width // columns)
+    return grid, {"WIDTH": width, "ROWS": together, "COLUMNS": columns}
+
+
+def activate(x: Tensor, kind: Activation, scale: float, times: Tensor | None) -> Tensor:
+    grid, sizes = tiled(out := torch.empty(x.shape, device=x.device))
+    strides = x.stride(0), 0 if times is None else times.stride(0)
+    activation_kernel[grid](out, x, times, len(x), *strides, float(scale), KIND=kind, **sizes)
+    return out
+
+
+def finish(
+    out: Tensor, sums: Tensor, bias: Tensor | None, gate: Gate | None, add: bool = False
+) -> Tensor:
+    """Fill `out` or `add` to it, from a matmul's partial `sums`: [splits, rows, outputs]."""
+    grid, sizes = tiled(out)
+    finish_kernel[grid](out, sums, bias, len(out), len(sums), GATE=gate, ADD=add, **sizes)
     return out

@@ -62,8 +62,11 @@ class Decoder:
     def _run(self, ids: Tensor, positions: Tensor, each: Callable[[Call, Tensor], Tensor]) -> Any:
         ids, positions = ids.to(self._ops.device), positions.to(self._ops.device)
         self._dispatch.attend = each
+        ids = ids[None].long()
+        # Without a mask, transformers would read the positions on the host, to find the sequences.
+        mask = torch.ones_like(ids, dtype=torch.bool)
         return self._run_body(
-            input_ids=ids[None].long(), position_ids=positions[None], use_cache=False
+            input_ids=ids, position_ids=positions[None], attention_mask=mask, use_cache=False
         )
 
     @torch.inference_mode()
