@@ -1,10 +1,10 @@
 """Measures the share that prefill really gets, beside four streams.
 
-Usage: python measure_share.py MODEL
+Other flags, such as --max-decode-gap-ms 100, go to the server.
 """
 
+import argparse
 import random
-import sys
 import time
 
 from hookspecs.testing import Server, wait_until
@@ -18,9 +18,13 @@ def billed(server: Server) -> list[float]:
     return [server.metric(name, **{"class": kind}) for kind in ("prefill", "decode")]
 
 
-def main(model: str) -> None:
-    with Server(model, "--plugins", "scheduler_compute_share", "--admin") as server:
-        for share in 0.2, 0.4, 0.8:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.2, 0.4, 0.8])
+    given, flags = parser.parse_known_args()
+    with Server(given.model, "--plugins", "scheduler_compute_share", "--admin", *flags) as server:
+        for share in given.shares:
             server.http.post("/prefill_fairness", json={"prefill_compute_share": share})
             with server.http.stream("POST", "/v1/completions", json=STREAMS):
                 wait_until(lambda: server.metric("num_requests_running") == STREAMS["n"])
@@ -32,9 +36,11 @@ def main(model: str) -> None:
                 f"asked {share}, measured {prefill / (prefill + decode):.3f}; "
                 f"{prefill + decode:.1f} s billed in the prompt's {elapsed:.1f} s"
             )
+            status = server.http.get("/prefill_fairness").json()
+            if status["prefill_compute_share_overridden"]:
+                reachable = status["reachable_prefill_compute_share"]
+                print(f"  the ITL target overrides it, and leaves prefill {reachable:.3f}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    main(sys.argv[1])
+    main()

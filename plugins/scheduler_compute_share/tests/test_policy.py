@@ -8,7 +8,7 @@ import pytest
 
 from hookhost_scheduler_compute_share.options import ShareOptions
 from hookhost_scheduler_compute_share.policy import SharePolicy
-from hookhost_scheduler_compute_share.share import Pressure, Turns, steer
+from hookhost_scheduler_compute_share.share import CATCH_UP_STEPS, Pressure, Turns, steer
 from hookspecs import StepPlan, StepReport
 from hookspecs.testing import FakeEngine, FakeRequest, FakeScheduler, make_request
 
@@ -55,6 +55,37 @@ class Engine(FakeScheduler):
         return [self.metric("compute_seconds_total", **{"class": c}) for c in ("prefill", "decode")]
 
 
+class Device(Engine):
+    """`launch` is what any prefill adds to a step, as where only decodes run in a CUDA graph."""
+
+    def __init__(self, decode, token, budget, launch=0, **options):
+        super().__init__(**options)
+        self.decode, self.token, self.launch, self.token_budget = decode, token, launch, budget
+
+    def cost(self, decodes, chunks):
+        return self.decode + self.launch * bool(chunks) + self.token * sum(chunks.values())
+
+    def prefill(self, length):
+        """The prompt's chunks, and the share that it got."""
+        self.run(5)
+        before = self.billed()
+        self.add(length)
+        chunks = [n for report in self.drain() for n in report.prefill_tokens.values()]
+        prefill, decode = (b - a for a, b in zip(before, self.billed(), strict=True))
+        return chunks, prefill / (prefill + decode)
+
+    @property
+    def overridden(self):
+        reported = self.policy.status()["prefill_compute_share_overridden"]
+        assert self.metric("prefill_compute_share_overridden") == reported
+        return reported
+
+
+GPU = {"decode": 0.006, "token": 25e-6, "budget": 8192}
+SLOW_CPU = {"token": 0.002, "budget": 512}
+TIGHT = {"prefill_compute_share": 0.7, "max_decode_gap_ms": 100}
+
+
 def seconds(reports, *kinds):
     return sum(r.service_seconds for r in reports if not kinds or r.kind in kinds)
 
@@ -71,6 +102,27 @@ def test_prefill_gets_its_share_of_contended_time(share, prompts):
     reports = engine.drain()
     assert seconds(reports, "mixed") / seconds(reports) == pytest.approx(share, abs=0.01)
     assert engine.billed() == pytest.approx([seconds(reports, "mixed"), seconds(reports, "decode")])
+
+
+@pytest.mark.parametrize("gap", [None, 100])
+@pytest.mark.parametrize("share", [0.2, 0.4, 0.7])
+def test_a_fast_device_gets_its_share_without_tiny_steps(share, gap):
+    device = Device(**GPU, prefill_compute_share=share, max_decode_gap_ms=gap)
+    for _ in range(2):  # From a cold start too.
+        chunks, measured = device.prefill(8192)
+        assert measured == pytest.approx(share, abs=0.02)
+    assert min(chunks) * device.token >= device.decode / 2
+    assert not device.overridden
+
+
+def test_tapering_goes_by_the_time_of_a_step():
+    def last_chunk(**costs):
+        device = Device(**GPU | costs)
+        return [device.prefill(8192) for _ in range(3)][-1][0][-1]
+
+    assert last_chunk(token=0.002) == 32
+    assert last_chunk() == 128  # 240 tokens take as long as the rest of the step.
+    assert last_chunk(decode=0.024) == last_chunk(launch=0.018) == 512
 
 
 def test_decode_wins_a_tie_and_no_debt_outlives_contention():
@@ -301,6 +353,50 @@ def test_chunks_shrink_with_depth_and_keep_the_gap_from_a_cold_start(lanes, warm
     alone = Engine(streams=0)
     alone.add(4000, 4000)
     assert seconds(reports) / seconds(alone.drain()) == pytest.approx(1 / 0.7, rel=0.05)
+
+
+@pytest.mark.parametrize("decode_ms", range(16, 42, 2))
+def test_the_share_holds_or_the_target_is_reported_to_override_it(decode_ms, caplog):
+    device = Device(decode_ms / 1000, **SLOW_CPU, **TIGHT)
+    _, measured = device.prefill(2048)
+    reachable = 1 - decode_ms / 90
+    assert measured == pytest.approx(min(0.7, reachable), abs=0.02)
+    assert device.metric("decode_gap_misses_total") == 0
+    status = device.policy.status()
+    assert status["reachable_prefill_compute_share"] == pytest.approx(reachable, abs=0.01)
+    assert device.overridden == len(caplog.messages) == (reachable < 0.69)
+
+
+def test_an_override_ends_with_its_cause_and_is_logged_once_for_each_setting(caplog):
+    device = Device(0.03, **SLOW_CPU, **TIGHT)
+    for device.decode in 0.03, 0.02, 0.03:
+        device.run(300)  # Only decode steps tell whose time has changed.
+        device.prefill(2048)
+        assert device.overridden == (device.decode == 0.03)
+    [line] = caplog.messages
+    assert "--max-decode-gap-ms 100 overrides the prefill compute share of 0.7" in line
+    for share, overridden in (0.6, False), (None, False), (0.8, True):
+        device.policy.set_share(share, None)
+        device.prefill(200)
+        assert device.overridden == overridden
+    assert len(caplog.messages) == 2
+
+
+def test_prompts_that_do_not_fill_a_step_are_not_taken_for_an_override():
+    device = Device(0.02, **SLOW_CPU, **TIGHT)
+    assert all(device.prefill(20)[1] < 0.6 for _ in range(30))
+    assert not device.overridden
+
+
+def test_an_override_is_made_up_for_only_briefly():
+    turns = Turns()
+    for _ in range(1000):
+        turns.charge(0.5, 0.5, 1)
+    steps = 0
+    while turns.prefill_is_next:
+        turns.charge(0.5, 2, 1)
+        steps += 1
+    assert steps == CATCH_UP_STEPS
 
 
 def test_a_prompt_that_turns_out_to_be_cached_deep_keeps_the_gap():

@@ -78,6 +78,8 @@ def test_naming_the_plugin_turns_it_on(serve):
         "decode_pressure": 1,
         "prefill_pressure": 1,
         "runnable_decodes": 0,
+        "reachable_prefill_compute_share": None,
+        "prefill_compute_share_overridden": False,
     }
     assert server.http.post(ROUTE, json={SHARE: 0.5}).status_code == 405  # It needs --admin.
 

@@ -1,10 +1,11 @@
 """Learns how long a step takes, from the steps that the engine runs.
 
     seconds = fixed + a * streams + b * their context + c * prompt tokens + d * their context
+            + e, if there are prompt tokens
 
-The last term is what makes a chunk dearer deep in a long prompt. The weights are a least-squares
-fit of the relative error, kept at zero or above. They change slowly, so a `pace` beside them
-follows the machine's speed from step to step.
+`d` makes a chunk dearer deep in a long prompt, and `e` is the price of leaving a CUDA graph. The
+weights are a least-squares fit of the relative error, kept at zero or above. They change slowly, so
+a `pace` beside them follows the machine's speed from step to step.
 """
 
 import math
@@ -14,7 +15,7 @@ import numpy as np
 
 from hookspecs import StepReport
 
-TERMS = 5
+TERMS = 6
 MEMORY = 0.99
 """The decay of past observations, at each step of the same kind."""
 SWEEPS = 3
@@ -27,7 +28,8 @@ TRUST_DECAY = 0.98
 def _terms(report: StepReport) -> list[float]:
     chunks = report.prefill_tokens
     context = sum(n * (report.prefill_starts.get(name, 0) + n / 2) for name, n in chunks.items())
-    return [1, report.decode_tokens, report.decode_context, sum(chunks.values()), context]
+    tokens = sum(chunks.values())
+    return [1, report.decode_tokens, report.decode_context, tokens, context, tokens > 0]
 
 
 class Evidence:
@@ -61,8 +63,12 @@ class CostModel:
 
     def decode_seconds(self, streams: int, context: int) -> float:
         """The length of a step with no prefill in it."""
-        fixed, a, b, _, _ = self._weights
+        fixed, a, b, *_ = self._weights
         return self._pace * (fixed + a * streams + b * context)
+
+    def overhead_seconds(self, streams: int, context: int) -> float:
+        """The length of a step with prefill in it, less what its prompt tokens add."""
+        return self.decode_seconds(streams, context) + self._pace * self._weights[-1]
 
     def decode_part(self, report: StepReport) -> float:
         """The fraction of a mixed step that its decodes would have taken alone."""
@@ -71,7 +77,7 @@ class CostModel:
 
     def tokens_within(self, seconds: float, depth: int) -> int:
         """The chunk that adds `seconds` to a step, `depth` tokens into its prompt. At least 1."""
-        *_, c, d = self._weights
+        c, d = self._weights[3:5]
         first, budget = c + d * depth, seconds / self._pace
         # Solves first * n + d * n * n / 2 = budget, in a form that holds for d = 0 too.
         divisor = first + math.sqrt(first * first + 2 * d * budget)
@@ -86,8 +92,8 @@ class CostModel:
         for term, row in SWEEPS * list(enumerate(rows)):
             if row[term] > 1e-12:
                 # Written out, because every step pays for it and `sum` takes twice as long.
-                fixed, a, b, c, d = weights
-                u, v, w, x, y, target = row
-                error = target - (fixed * u + a * v + b * w + c * x + d * y)
+                fixed, a, b, c, d, e = weights
+                u, v, w, x, y, z, target = row
+                error = target - (fixed * u + a * v + b * w + c * x + d * y + e * z)
                 weight = weights[term] + error / row[term]
                 weights[term] = weight if weight > 0 else 0.0

@@ -1,5 +1,6 @@
 """Plans each step from the share and the ITL target, and charges its time afterwards."""
 
+import logging
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -9,15 +10,19 @@ import msgspec
 from hookhost_scheduler_compute_share.cost import CostModel
 from hookhost_scheduler_compute_share.lanes import REMAINING, Lanes, even_split, within_reach
 from hookhost_scheduler_compute_share.options import HALF_LIVES, HalfLife, Share, ShareOptions
-from hookhost_scheduler_compute_share.share import START, Pressure, Turns, steer
+from hookhost_scheduler_compute_share.share import START, Ceiling, Pressure, Turns, steer
 from hookspecs import Metrics, RequestView, SchedulerView, StepPlan, StepReport
+
+logger = logging.getLogger(__name__)
 
 DECODE_TURN = StepPlan(prefill_token_limit=0)
 GAP_AIM = 0.9
 """Steps aim at this part of the target. The rest is for noise, and for the time between steps."""
 LEAST_PREFILL = 0.25
 """Of a decode step's length: what prefill adds to it even when that breaks the target."""
-LAST_CHUNK = 32
+LEAST_HALF = 32
+"""Tokens. Tapering makes no smaller chunk, however slow the device."""
+SHARE_TOLERANCE = 0.01
 
 
 class SharePolicy:
@@ -31,6 +36,8 @@ class SharePolicy:
         self._lanes = Lanes(options.lanes(max_num_seqs), self._refill_target if aware else 0)
         self._gap = options.max_decode_gap_ms and options.max_decode_gap_ms / 1000
         self._costs, self._turns, self._pressure = CostModel(), Turns(), Pressure()
+        self._ceiling = Ceiling()
+        self._gap_limit: int | None = None  # The last plan's tokens, if the target set them.
         self._view: SchedulerView | None = None
         self._add_metrics(metrics)
         self.set_share(options.prefill_compute_share, options.prefill_compute_half_life)
@@ -53,6 +60,7 @@ class SharePolicy:
             half_life = half_life or "smooth"
             self._half_life = HALF_LIVES[half_life] if isinstance(half_life, str) else half_life
         self._turns.reset()
+        self._warned = False
         return self.status()
 
     def status(self) -> dict[str, Any]:
@@ -65,6 +73,8 @@ class SharePolicy:
             "decode_pressure": self._decode_pressure(),
             "prefill_pressure": self._prefill_pressure(),
             "runnable_decodes": len(self._decoding),
+            "reachable_prefill_compute_share": self._ceiling.share,
+            "prefill_compute_share_overridden": self._share_overridden(),
         }
 
     def plan(self, view: SchedulerView) -> StepPlan:
@@ -75,11 +85,12 @@ class SharePolicy:
 
         order = self._lanes.rank(view)
         budget = max(view.token_budget - len(view.decoding), 1)  # An urgent prompt may preempt.
-        if sharing:
-            budget = _tapered(budget, view.prefills)
-        count = None
+        if self._share and view.decoding:
+            budget = self._tapered(self._share, budget, order[0], view)
+        count, offered = None, budget
         if self._gap and view.decoding:
             budget, count = self._within_gap(self._gap, budget, order, view)
+        self._gap_limit = budget if budget < offered else None
         # Lanes whose prompts end within the step hand the rest of it on.
         chunk = even_split(budget, order[: self._lanes.count])
         return StepPlan(
@@ -95,13 +106,14 @@ class SharePolicy:
         self._lanes.served(report.step_id, report.prefill_tokens)
         if report.service_seconds <= 0:  # A coarse clock: there is nothing to learn or to bill.
             return
-        if self._gap:
+        if self._gap or report.contended:
             self._costs.learn(report)
-            if report.decode_tokens and report.service_seconds > self._gap:
-                self._gap_misses.inc()
+        if self._gap and report.decode_tokens and report.service_seconds > self._gap:
+            self._gap_misses.inc()
         prefill, decode = self._bill(report)
+        tokens = sum(report.prefill_tokens.values())
         if prefill:
-            self._pressure.prefilled(sum(report.prefill_tokens.values()), prefill)
+            self._pressure.prefilled(tokens, prefill)
         if decode:
             self._pressure.decoded(self._clock(), decode)
         if not report.contended:
@@ -110,6 +122,10 @@ class SharePolicy:
 
         self._prefill_seconds.inc(prefill)
         self._decode_seconds.inc(decode)
+        # A much shorter step was held back by the cost model's caution, and not by the target.
+        if self._gap and tokens == self._gap_limit and report.service_seconds > self._gap / 2:
+            self._ceiling.add(prefill, decode)
+            self._warn_if_overridden()
         if self._share is not None:
             self._turns.charge(self._share, prefill, decode)
             if self._half_life and self._pressure.measured and self._prefills:
@@ -127,12 +143,29 @@ class SharePolicy:
         decode = seconds * self._costs.decode_part(report)
         return seconds - decode, decode
 
+    def _tapered(self, share: float, budget: int, first: RequestView, view: SchedulerView) -> int:
+        """At most half of the backlog, since decode is never compensated for the last chunk.
+
+        A backlog whose tokens take no longer than a step's overhead is not worth another step.
+        """
+        for backlog in accumulate(map(REMAINING, view.prefills)):
+            if backlog >= 2 * budget:
+                return budget
+        load = _load(view.decoding)
+        seconds = self._costs.overhead_seconds(*load)
+        if self._gap:  # The decodes are billed apart, and each half must still get its share.
+            seconds = max(seconds, 2 * self._costs.decode_seconds(*load) * share / (1 - share))
+        if backlog <= self._costs.tokens_within(seconds, first.computed_tokens):
+            return budget
+        return min(budget, max(backlog // 2, LEAST_HALF))
+
     def _within_gap(
         self, gap: float, budget: int, order: Sequence[RequestView], view: SchedulerView
     ) -> tuple[int, int]:
         """The most tokens that keep the step within the target, and of how many prompts."""
-        decode = self._costs.decode_seconds(*_load(view.decoding))
-        seconds = max(GAP_AIM * gap - decode, LEAST_PREFILL * decode)
+        load = _load(view.decoding)
+        least = LEAST_PREFILL * self._costs.decode_seconds(*load)
+        seconds = max(GAP_AIM * gap - self._costs.overhead_seconds(*load), least)
         count = wanted = 0
         for request in order:
             if count >= self._lanes.count and wanted >= budget:
@@ -149,6 +182,21 @@ class SharePolicy:
         if not (self._gap and self._decoding):
             return False
         return (1 + LEAST_PREFILL) * self._costs.decode_seconds(*_load(self._decoding)) > self._gap
+
+    def _share_overridden(self) -> bool:
+        share, reachable = self._share, self._ceiling.share
+        return share is not None and reachable is not None and reachable < share - SHARE_TOLERANCE
+
+    def _warn_if_overridden(self) -> None:
+        if self._share_overridden() and not self._warned:
+            self._warned = True
+            logger.warning(
+                "--max-decode-gap-ms %g overrides the prefill compute share of %.3g: the decodes "
+                "leave prefill only %.2f of a step; raise the target or lower the share",
+                self._options.max_decode_gap_ms,
+                self._share,
+                self._ceiling.share,
+            )
 
     def _decode_pressure(self) -> float:
         return self._pressure.on_decode(self._clock()) if self._decoding else 1.0
@@ -173,6 +221,10 @@ class SharePolicy:
             "scheduler_prefill_compute_share", "The share in force; 0 if sharing is off."
         ).set_function(lambda: self._share or 0)
         metrics.gauge(
+            "scheduler_prefill_compute_share_overridden",
+            "1 if the ITL target held recent prefills below their share.",
+        ).set_function(self._share_overridden)
+        metrics.gauge(
             "scheduler_local_prefill_backlog_tokens", "Prompt tokens still to compute."
         ).set_function(lambda: sum(map(REMAINING, self._prefills)))
         metrics.gauge(
@@ -182,12 +234,3 @@ class SharePolicy:
 
 def _load(decoding: Sequence[RequestView]) -> tuple[int, int]:
     return len(decoding), sum(request.computed_tokens for request in decoding)
-
-
-def _tapered(budget: int, prefills: Sequence[RequestView]) -> int:
-    """At most half of the backlog. The last chunk is never compensated, so it must be small."""
-    backlog = 0
-    for backlog in accumulate(map(REMAINING, prefills)):
-        if backlog >= 2 * budget:
-            break
-    return min(budget, max(backlog // 2, LAST_CHUNK))

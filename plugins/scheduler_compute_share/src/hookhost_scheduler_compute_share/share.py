@@ -11,6 +11,9 @@ SWING = 0.4
 LARGEST_MOVE = 0.1
 """In one half-life."""
 AVERAGE_WEIGHT = 0.2
+CATCH_UP_STEPS = 16
+"""Prefill makes up for small chunks later, by at most the time of so many decode steps."""
+CEILING_MEMORY, CEILING_STEPS = 0.95, 8
 
 
 class Turns:
@@ -30,10 +33,27 @@ class Turns:
         if prefill:
             self._lead = min(self._lead, prefill)
         if decode:
-            self._lead = max(self._lead, -decode)
+            self._lead = max(self._lead, -decode * (CATCH_UP_STEPS if prefill else 1))
 
     def reset(self) -> None:
         self._lead = 0.0
+
+
+class Ceiling:
+    """The most that the ITL target leaves to prefill: its share of recent steps that were full."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._prefill = self._total = 0.0
+
+    @property
+    def share(self) -> float | None:
+        return self._prefill / self._total if self._steps >= CEILING_STEPS else None
+
+    def add(self, prefill_seconds: float, decode_seconds: float) -> None:
+        self._steps += 1
+        self._prefill = CEILING_MEMORY * self._prefill + prefill_seconds
+        self._total = CEILING_MEMORY * self._total + prefill_seconds + decode_seconds
 
 
 class Pressure:
