@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -27,6 +28,10 @@ PR_SET_PDEATHSIG = 1
 SIGNALS = signal.SIGTERM, signal.SIGINT
 DRAIN_NOTICE_SECONDS = 2.0
 """A supervisor may signal every process. So a signal stops a rank only if no drain follows."""
+CLEANUP_FAILURE_FILE = "cleanup-failure"
+"""In the runtime folder. The parent reads it once every rank has exited."""
+
+_in_cleanup = ContextVar("in_cleanup", default=False)
 
 
 class Stop(BaseException):
@@ -37,6 +42,11 @@ def _leave_signals() -> None:
     """Restore the default in a forked child, or a plugin's SIGTERM would not end that child."""
     for number in SIGNALS:
         signal.signal(number, signal.SIG_DFL)
+
+
+def _clean_up(cleanup: Callable[[], object]) -> None:
+    _in_cleanup.set(True)  # Each has a thread of its own.
+    cleanup()
 
 
 class Shutdown:
@@ -71,15 +81,16 @@ class Shutdown:
         threading.Thread(target=self._stop, daemon=True).start()
 
     def fail(self, reason: str) -> None:
-        if not self.stopping:  # Errors that the teardown causes are not failures.
+        if _in_cleanup.get():
+            self._write_once(CLEANUP_FAILURE_FILE, sendable(reason))
+        elif not self.stopping:  # Errors that the teardown causes are not failures.
             self.record_failure(reason)
             self.stop()
 
     def record_failure(self, reason: str) -> None:
         """Leave the first reason for the parent, which watches this file."""
         self._failure = self._failure or sendable(reason)
-        with suppress(OSError), (self._runtime_dir / FAILURE_FILE).open("xb") as file:
-            file.write(self._failure.encode())
+        self._write_once(FAILURE_FILE, self._failure)
 
     @contextmanager
     def shield(self) -> Iterator[None]:
@@ -104,7 +115,7 @@ class Shutdown:
             # However many hang, those after them have some time left.
             seconds = min(CLEANUP_SECONDS, max(deadline - time.monotonic(), 0.1) / 2)
             try:
-                within(seconds, cleanup)
+                within(seconds, partial(_clean_up, cleanup))
             except Abandoned:
                 logger.error("Abandoned %s after %.1f s", what, seconds)
         if not self._reach_parent():  # Else the parent does it.
@@ -112,6 +123,10 @@ class Shutdown:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
         os._exit(int(bool(self._failure)))  # A plugin's threads must not keep the process alive.
+
+    def _write_once(self, name: str, reason: str) -> None:
+        with suppress(OSError), (self._runtime_dir / name).open("xb") as file:
+            file.write(reason.encode())
 
     def _reach_parent(self) -> bool:
         with suppress(OSError):
