@@ -1,6 +1,7 @@
 """Malformed frames at ple_offload's door, and on both ends of a rank's link."""
 
 import itertools
+import os
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -72,7 +73,7 @@ class Scene:
                 door.send_multipart(frames)
             assert decoded(link.recv(), wire.Reply) == wire.Passed("load")
             link.send(b"")
-            assert decoded(link.recv(), wire.Reply) == wire.Passed("attach")
+            assert decoded(link.recv(), wire.Reply) == wire.Passed("attach", os.getpid())
             yield link
 
 
@@ -144,7 +145,9 @@ def test_a_rank_s_bad_frame_drops_only_that_rank(scene, frames):
 def test_a_rank_takes_no_rows_from_a_table_process_that_talks_nonsense(scene, turn, frames):
     answers = [wire.Passed("load"), wire.Passed("attach"), wire.Rows(1, 2, 0)]
     sent = decoded(frames[0], wire.Reply)
-    assume(answers[turn] != (replace(sent, cache_hits=0) if type(sent) is wire.Rows else sent))
+    if type(sent) in (wire.Rows, wire.Passed):  # Any value is right for a metric.
+        sent = replace(sent, **{"cache_hits" if type(sent) is wire.Rows else "pid": 0})
+    assume(answers[turn] != sent)
     with (
         FakeWorker() as worker,
         ThreadPoolExecutor(1) as pool,

@@ -1,5 +1,6 @@
 """ple_offload on an engine in this process, with real table processes."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hookhost_ple_offload import provider
+from hookhost_ple_offload import child, provider
 from hookhost_ple_offload.options import PleOptions
 from hookspecs import ConfigError, EngineError, RequestError
 from hookspecs.testing import wait_until
@@ -32,6 +33,10 @@ def answers(engine):
 
 def offloaded(folder, **options):
     return Engine(folder, plugins=["ple_offload"], max_num_batched_tokens=64, **options)
+
+
+def reports_memory(engine, process):
+    return engine.metrics.value("ple_table_memory_bytes") == process.memory_info().rss > 0
 
 
 @pytest.fixture(autouse=True)
@@ -58,12 +63,15 @@ def rewrite(folder, change):
     [("gemma4", {}, "auto"), ("qwen4_exp", {}, "bfloat16"), ("qwen4_exp", TWO_TABLES, "auto")],
 )
 def test_the_bits_are_those_of_a_run_without_it(tiny_checkpoint, family, config, dtype, storage):
-    folder = tiny_checkpoint(family, **config)
+    folder, before = tiny_checkpoint(family, **config), {*psutil.Process().children()}
     with offloaded(folder, dtype=dtype, ple_storage=storage) as engine:
         assert answers(engine) == answers(Engine(folder, dtype=dtype))
         rows, hits = (engine.metrics.value(f"ple_{n}_total") for n in ("rows", "cache_hits"))
         assert 0 < hits <= rows
         assert (hits == rows) == (storage == "ram")
+        [table] = {*psutil.Process().children()} - before
+        wait_until(lambda: reports_memory(engine, table), 60)
+    assert not any("phase shutdown" in failure for failure in engine.failures)
 
 
 @pytest.mark.parametrize("storage", ["ram", "disk"])
@@ -117,11 +125,22 @@ def test_a_fault_in_a_step_gives_no_token(tiny_checkpoint, kind, reason):
         assert reason in engine.failures[0]
 
 
-@pytest.mark.parametrize("kind", ["raise", "stall", "kill"])
-def test_a_fault_at_shutdown_leaves_no_process(tiny_checkpoint, kind, caplog):
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        ("raise", "failed: RuntimeError: an injected fault"),
+        ("stall", "did not stop within 1 s"),
+        ("kill", "died"),
+        ("garble", "failed: ValueError: nonsense"),
+    ],
+)
+def test_a_fault_at_shutdown_is_a_failure(tiny_checkpoint, kind, reason, monkeypatch):
+    monkeypatch.setattr(child, "STOP_SECONDS", 1 if kind == "stall" else 60)
     with offloaded(tiny_checkpoint("gemma4"), ple_fault=f"shutdown:{kind}") as engine:
         assert engine.run(ASKED[0])
-    assert "The table process ended with status" in caplog.text
+    assert f"plugin ple_offload: phase shutdown, rank 0: the table process {reason}" in (
+        engine.failures
+    )
 
 
 def test_a_file_that_changes_on_disk_stops_the_engine(copy):
@@ -207,5 +226,15 @@ def test_replicas_share_a_table_and_one_s_mistakes_are_its_own(tiny_checkpoint, 
             in subprocess.run(command, capture_output=True, text=True).stderr
         )
         assert answers(first) == expected
+        wait_until(lambda: reports_memory(first, psutil.Process(process.pid)), 60)
         process.kill()
         assert "phase idle" in wait_until(lambda: first.failures, 60)[0]
+        process.wait()
+        assert math.isnan(first.metrics.value("ple_table_memory_bytes"))
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 0), (["--ple-fault=shutdown:raise"], 1)])
+def test_a_shared_table_process_s_exit_status_tells_of_a_fault(tiny_checkpoint, flags, status):
+    with table_process(tiny_checkpoint("gemma4"), *flags) as (process, _, _):
+        process.terminate()
+        assert process.wait(60) == status

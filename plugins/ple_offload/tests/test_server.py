@@ -54,6 +54,27 @@ def test_two_ranks_share_one_table_and_a_fault_names_its_rank(tiny_checkpoint):
     assert is_gone(table)
 
 
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [
+        ("raise", 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(None, 1), ("stall", 1), ("kill", 1), (None, 2), ("kill", 2)]
+        ),
+    ],
+)
+def test_a_fault_at_shutdown_sets_the_exit_status(tiny_checkpoint, kind, ranks):
+    flags = [f"--tensor-parallel-size={ranks}", *([f"--ple-fault=shutdown:{kind}"] if kind else [])]
+    with Server(tiny_checkpoint("qwen4_exp"), *OFFLOAD, *flags) as server:
+        [table] = tables(server)
+        wait_until(lambda: server.metric("ple_table_memory_bytes") == table.memory_info().rss, 60)
+        assert server.stop() == (1 if kind else 0), server.log
+    begins = "error: the shutdown failed: plugin ple_offload: phase shutdown, rank 0: the table "
+    assert [line[: len(begins)] for line in server.complaints] == ([begins] if kind else [])
+    assert is_gone(table)
+
+
 @pytest.mark.parametrize("fault", ["monitor:raise", "load:kill"])
 def test_a_fault_at_the_start_gives_one_diagnostic(tiny_checkpoint, fault):
     result = run_host(

@@ -1,25 +1,24 @@
 """The table process that a server starts for itself: `main` runs in it, and `Child` outside."""
 
 import ctypes
-import logging
 import os
 import select
 import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from msgspec import json
 
 from hookhost_ple_offload import wire
 from hookhost_ple_offload.faults import Fault, inject
-from hookhost_ple_offload.server import TableServer, log_memory, start_logging
-
-logger = logging.getLogger(__name__)
+from hookhost_ple_offload.server import TableServer, shut_down, start_logging
 
 PR_SET_PDEATHSIG = 1
-STOP_SECONDS = 1.5
+STOP_SECONDS, EXIT_SECONDS = 3.0, 1.5
+"""Together they fit in the 5 seconds that the host gives a clean-up."""
 
 
 class Child:
@@ -39,33 +38,53 @@ class Child:
             self._lifeline.flush()
 
     def await_ready(self, seconds: float) -> None:
-        """It prints an empty line once it listens, or else what went wrong."""
-        if not select.select([self._output], [], [], seconds)[0]:
-            raise TimeoutError("the table process did not start within --ple-startup-timeout")
-        if (line := self._output.readline().decode(errors="replace")) != "\n":
-            raise OSError(line.strip() or "the table process died")
+        self._await_success(seconds, "start within --ple-startup-timeout")
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
     def stop(self) -> None:
-        failed = self.failed  # The monitor sets it too, once the process has ended.
-        urges = self._lifeline.close, self._process.kill
-        for urge in urges[-1:] if failed else urges:  # Clients are waiting for the error.
-            with suppress(OSError, subprocess.TimeoutExpired):
-                urge()
-                self._process.wait(STOP_SECONDS)
-                break
-        if self._process.returncode and not failed:
-            logger.warning("The table process ended with status %s", self._process.returncode)
+        """Raises `OSError` unless it ends cleanly.
+
+        That goes by its word, since a process that frees a large table is slow to exit.
+        """
+        if self.failed:  # Clients are waiting for the error.
+            self._process.kill()
+        with suppress(OSError):
+            self._lifeline.close()
+        try:
+            self._await_success(STOP_SECONDS, f"stop within {STOP_SECONDS:g} s")
+        finally:
+            self._process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(EXIT_SECONDS)
+
+    def _await_success(self, seconds: float, goal: str) -> None:
+        """It prints an empty line once it listens and at its end, or else what went wrong."""
+        if not select.select([self._output], [], [], seconds)[0]:
+            raise TimeoutError(f"the table process did not {goal}")
+        if not (line := self._output.readline().decode(errors="replace")):
+            raise OSError("the table process died")
+        if line != "\n":
+            raise OSError(f"the table process failed: {line.strip()}")
+
+
+@contextmanager
+def _exiting() -> Iterator[None]:
+    try:
+        yield
+        os._exit(0)
+    except Exception as error:
+        print(f"{type(error).__name__}: {' '.join(str(error).split())}", flush=True)
+    finally:
+        os._exit(1)
 
 
 def _exit_when_asked(fault: Fault | None) -> None:
     os.read(0, 1)
-    with suppress(Exception):
-        inject(fault, "shutdown", None, log_memory)("at its end")
-        os._exit(0)
-    os._exit(1)
+    with _exiting():
+        shut_down(fault)
+        print(flush=True)
 
 
 def main() -> None:
@@ -73,16 +92,13 @@ def main() -> None:
     for number in signal.SIGTERM, signal.SIGINT:  # Its server needs it while requests drain.
         signal.signal(number, signal.SIG_IGN)
     start_logging()
-    try:
+    with _exiting():
         if not select.select([0], [], [], float(sys.argv[1]))[0]:
             raise TimeoutError("the table process got no configuration in time")
         setup = json.decode(sys.stdin.buffer.readline(), type=wire.Setup)
         threading.Thread(target=_exit_when_asked, args=[setup.fault], daemon=True).start()
         server = inject(setup.fault, "config", None, TableServer)(setup, True)
         server.run(lambda: print(flush=True))
-    except Exception as error:
-        print(f"{type(error).__name__}: {' '.join(str(error).split())}", flush=True)
-        os._exit(1)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import os
 import tempfile
 import threading
@@ -9,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import psutil
 import torch
 import zmq
 from msgspec import msgpack
@@ -39,6 +41,9 @@ class Rank:
         self.wait = metrics.histogram("ple_wait_seconds", "A layer's wait for rows.", WAIT_BUCKETS)
         self.rows = metrics.counter("ple_rows", "Rows fetched.")
         self.hits = metrics.counter("ple_cache_hits", "Rows that were in memory.")
+        self.table_pid = 0
+        memory = metrics.gauge("ple_table_memory_bytes", "The table process's resident memory.")
+        memory.set_function(self._table_memory)
 
         self.door = (options.ple_socket or worker.runtime_dir / "door").expanduser().absolute()
         self.child: Child | None = None
@@ -48,7 +53,7 @@ class Rank:
             storage = options.ple_storage or "ram"
             setup = wire.Setup(str(self.door), storage, options.cache_bytes, self.fault)
             self.child = child = Child(setup, options.ple_startup_timeout)
-            worker.defer(child.stop)
+            worker.defer(self._stop_child)
             try:
                 child.await_ready(options.ple_startup_timeout)
             except OSError as error:
@@ -59,6 +64,20 @@ class Rank:
         if self.child:
             self.child.failed = True
         return f"phase {phase}, step {step}, rank {self.worker.rank}: {reason}"
+
+    def _stop_child(self) -> None:
+        assert self.child
+        try:
+            self.child.stop()
+        except OSError as error:
+            self.worker.fail(f"phase shutdown, rank {self.worker.rank}: {error}")
+
+    def _table_memory(self) -> float:
+        """Read from outside, so that a scrape never waits for the table process."""
+        try:
+            return psutil.Process(self.table_pid).memory_info().rss
+        except psutil.Error:
+            return math.nan
 
 
 class Provider:
@@ -126,11 +145,13 @@ class Provider:
             for phase in "load", "attach":
                 self._phase = phase
                 reply = self._receive(rank.options.ple_startup_timeout, "--ple-startup-timeout")
-                if reply != wire.Passed(phase):
+                if not isinstance(reply, wire.Passed) or reply.phase != phase:
                     raise ValueError(f"the table process sent {reply} out of turn")
                 if phase == "load":
                     with suppress(zmq.Again):  # It has died, which the next wait will tell.
                         self._link.send(b"", zmq.NOBLOCK)
+                else:
+                    rank.table_pid = reply.pid
 
     def _check_and_send(self, row_ids: torch.Tensor) -> None:
         if self._pending:

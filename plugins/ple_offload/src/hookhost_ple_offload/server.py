@@ -1,6 +1,7 @@
 """The table process's work: a thread for each rank and table, so that none can hold up another."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ import zmq
 from msgspec import msgpack
 
 from hookhost_ple_offload import wire
-from hookhost_ple_offload.faults import inject
+from hookhost_ple_offload.faults import Fault, inject
 from hookhost_ple_offload.sources import Source
 from hookhost_ple_offload.storage import DiskTable, RamTable, RowCache, Table
 from hookspecs import ConfigError
@@ -34,6 +35,12 @@ def log_memory(phase: str) -> None:
     logger.info(
         "The table process holds %d MiB %s", psutil.Process().memory_info().rss >> 20, phase
     )
+
+
+def shut_down(fault: Fault | None) -> None:
+    """The process's last act. The tables need no clean-up."""
+    if garbled := inject(fault, "shutdown", None, log_memory)("at its end"):
+        raise ValueError(garbled)
 
 
 class TableServer:
@@ -99,7 +106,7 @@ class TableServer:
                 fetch = inject(
                     self._setup.fault, "gather", attach.rank, Attachment(table, attach).fetch
                 )
-                link.send(msgpack.encode(wire.Passed(phase)))
+                link.send(msgpack.encode(wire.Passed(phase, os.getpid())))
                 phase = "gather"
                 while gone not in zmq.select([link, gone], [], [])[0]:
                     link.send(msgpack.encode(fetch(msgpack.decode(link.recv(), type=wire.Fetch))))

@@ -14,7 +14,7 @@ import msgspec
 from hookhost_ple_offload import wire
 from hookhost_ple_offload.faults import Fault
 from hookhost_ple_offload.options import PleOptions
-from hookhost_ple_offload.server import TableServer, start_logging
+from hookhost_ple_offload.server import TableServer, shut_down, start_logging
 from hookhost_ple_offload.sources import find_tables
 from hookspecs import ConfigError
 
@@ -71,6 +71,10 @@ def serve(model: str, path: Path, options: PleOptions) -> None:
         server.run(lambda: logger.info("Serving the tables of %s at %s", model, path))
     except KeyboardInterrupt:
         path.unlink(missing_ok=True)
+    try:
+        shut_down(fault)
+    except Exception as error:
+        sys.exit(f"error: phase shutdown: {error}")
 
 
 def main() -> None:

@@ -5,10 +5,11 @@ one for each table. Row ids and rows lie in the rank's shared buffer: the ids fi
 """
 
 import mmap
+from typing import Annotated
 
 import numpy as np
 import zmq
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from hookhost_ple_offload.faults import Fault
 from hookhost_ple_offload.options import Storage
@@ -42,6 +43,8 @@ class Passed(Message, frozen=True):
     """The phase "load", and then "attach", has ended well."""
 
     phase: str
+    pid: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    """After "attach", that of the table process."""
 
 
 class Fetch(Message, frozen=True):
