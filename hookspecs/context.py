@@ -56,7 +56,8 @@ class Context(Protocol):
     def fail(self, reason: str) -> None:
         """Stop the server with an error. Safe from any thread, even while a step is stuck.
 
-        Once a shutdown has begun, it reports nothing.
+        Once a shutdown has begun, it reports nothing, unless a clean-up in the engine or a worker
+        calls it. The server then prints the reason after the teardown, and exits with status 1.
         """
 
 

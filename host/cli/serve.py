@@ -3,8 +3,8 @@
 import argparse
 import logging
 import signal
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from hookspecs import ConfigError, EngineError
@@ -77,11 +77,19 @@ def _with_dashes(word: str, parser: Parser) -> str:
     return dashed + equals + value if (dashed := name.replace("_", "-")) in parser.flags else word
 
 
+@contextmanager
+def _launched(settings: Settings) -> Iterator[Launcher]:
+    with closing(Launcher(settings)) as launcher:
+        yield launcher
+    if launcher.ranks and (failure := launcher.ranks.cleanup_failure):
+        raise EngineError(f"the shutdown failed: {failure}")
+
+
 def lend_ranks(settings: Settings) -> None:
     """On the machines after the first, run ranks until the server stops."""
     config = settings.config
     logger.info("Joining the server at %s:%s", config.master_addr, config.master_port)
-    with closing(Launcher(settings)) as launcher, suppress(KeyboardInterrupt):
+    with _launched(settings) as launcher, suppress(KeyboardInterrupt):
         if not launcher.ranks:
             raise ConfigError("--node-rank needs the built-in engine")
         if failure := launcher.ranks.ended.result():
@@ -96,7 +104,7 @@ def run(argv: list[str]) -> None:
     if settings.config.node_rank:
         lend_ranks(settings)
         return
-    with bind(settings.config) as listener, closing(Launcher(settings)) as launcher:
+    with bind(settings.config) as listener, _launched(settings) as launcher:
         # These imports take a while, and the engine is loading meanwhile.
         import uvloop
 

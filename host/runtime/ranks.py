@@ -17,6 +17,7 @@ import msgspec
 
 from host.plugins.settings import Settings
 from host.runtime.messages import DRAINING, FAILURE_FILE, HURRY, STOP, TEARDOWN_SECONDS, Launch
+from host.runtime.shutdown import CLEANUP_FAILURE_FILE
 
 KILL_SECONDS = TEARDOWN_SECONDS + 5
 DEAF_SECONDS = 2.0
@@ -69,6 +70,8 @@ class RankProcesses:
         self.runtime_dir = runtime_dir
         self.ended: Future[str | None] = Future()
         """Set once a rank has failed or ended: to the reason, or to None if it was told to stop."""
+        self.cleanup_failure: str | None = None
+        """After `close`: what a plugin's clean-up gave to `fail`."""
         config = settings.config
         self._alone = config.tensor_parallel_size == 1
         count = config.tensor_parallel_size // config.nnodes
@@ -104,6 +107,7 @@ class RankProcesses:
                         rank.process.kill()
                     time.sleep(GLANCE_SECONDS)
                 rank.lifeline.close()
+        self.cleanup_failure = self._recorded_failure(CLEANUP_FAILURE_FILE)
 
     def _watch(self, rank: int) -> None:
         status = self._ranks[rank].process.wait()
@@ -120,9 +124,9 @@ class RankProcesses:
             if failure := self._recorded_failure():
                 self._end(failure)
 
-    def _recorded_failure(self) -> str | None:
+    def _recorded_failure(self, name: str = FAILURE_FILE) -> str | None:
         with suppress(OSError):
-            return (self.runtime_dir / FAILURE_FILE).read_text("utf-8", "replace")
+            return (self.runtime_dir / name).read_text("utf-8", "replace")
         return None
 
     def _end(self, reason: str | None) -> None:
