@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PLUGINS = "kv_nixl", "ple_offload", "worker_ext"
+PLUGINS = "kv_nixl", "ple_offload", "quantized", "worker_ext"
 
 
 def register(folder):

@@ -1,9 +1,16 @@
 """Whole engines against the reference on the CPU, with the same dummy weights."""
 
+import json
 from functools import partial
+from pathlib import Path
 from statistics import mean
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors.torch import load_file, save_file
 
 from gpu_check.engine import Engine
+from hookspecs.model_files import read_json
 from hookspecs.testing import tiny
 from host.ops.device import CPU
 
@@ -23,6 +30,20 @@ SAMPLING = [
 def config_of(family, **changes):
     own = FALLBACK if family == "fallback" else {"model_type": family, **tiny.FAMILIES[family]}
     return tiny.SHAPE | COMMON | own | changes
+
+
+def in_fp8(family, folder, **changes):
+    """A checkpoint whose projections are quantized, with a scale for each row."""
+    file = tiny.build_tiny(family, folder, **changes) / "model.safetensors"
+    tensors = load_file(file)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        scales = tensors[f"{name}_scale"] = tensors[name].abs().amax(1, keepdim=True) / 448
+        tensors[name] = (tensors[name] / scales).to(torch.float8_e4m3fn)
+    save_file(tensors, file.with_suffix(".new"))
+    file.with_suffix(".new").replace(file)
+    config = read_json(folder / "config.json") | {"quantization_config": {"quant_method": "fp8"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def generate(engine, lengths, new_tokens, **more):
@@ -52,12 +73,16 @@ def errors(reference, generated):
     return found
 
 
-def check(device, family, dtype, lengths=None, new_tokens=None, limits=LIMITS, **changes):
+def check(
+    device, family, dtype, lengths=None, new_tokens=None, limits=LIMITS, fp8=False, **changes
+):
     lengths = lengths or ((30, 5, 3) if device == CPU else (150, 5, 60))
     new_tokens = new_tokens or (4 if device == CPU else 40)
-    config = config_of(family, **changes)
-    engine = Engine(config, device=device.type, ops="triton", dtype=dtype, **limits)
-    reference = Engine(config, device="cpu", ops="reference", dtype=dtype, **LIMITS)
+    with TemporaryDirectory() as folder:
+        config = in_fp8(family, Path(folder), **changes) if fp8 else config_of(family, **changes)
+        engine = Engine(config, device=device.type, ops="triton", dtype=dtype, **limits)
+        reference = Engine(config, device="cpu", ops="reference", dtype=dtype, **LIMITS)
+    assert fp8 == any(place.packed_bytes for place in engine.worker._weights.places.values())
     generated = generate(engine, lengths, new_tokens, logprobs=0, prompt_logprobs=0)
     found = errors(reference, generated)
     summary = f"logprob error {mean(found):.1e} on average, {max(found):.1e} at worst"
@@ -68,12 +93,9 @@ def check(device, family, dtype, lengths=None, new_tokens=None, limits=LIMITS, *
     return summary
 
 
-def invariance(device, family, dtype, length=None, new_tokens=None, **changes):
+def invariance(device, family, dtype, **changes):
     """One request alone, in a batch, in chunks and from the prefix cache."""
-    length, new_tokens = (
-        length or (37 if device == CPU else 700),
-        new_tokens or 2 + 30 * (device != CPU),
-    )
+    length, new_tokens = (37, 2) if device == CPU else (700, 32)
     config, seqs = config_of(family, **changes), 3 if device == CPU else 24
     options = {"device": device.type, "ops": "triton", "dtype": dtype, "batch_invariant": True}
     options |= {"threads": 1, "kv_cache_tokens": 8 * length + 256, "max_num_seqs": seqs}
@@ -100,7 +122,7 @@ CHECKS = {
     f"{family} in {dtype}": partial(check, family=family, dtype=dtype)
     for family in [*tiny.FAMILIES, "fallback"]
     for dtype in ("float32", "bfloat16")
-}
+} | {"qwen3_moe in FP8": partial(check, family="qwen3_moe", dtype="bfloat16", fp8=True)}
 # Wide enough for several tiles of every matmul, and with the released models' heads.
 WIDE = {
     "hidden_size": 1024,

@@ -14,7 +14,7 @@ STEPS = [(35, 1, 0), (1, 2, 0), (1, 1, 1), (29, 0, 0)]
 LONG = [(700, 1, 0), (1, 333, 64), (1, 1, 1), (90, 1, 1)]
 
 
-def run(ops, floats, width, steps, work, alike=False):
+def run(ops, floats, width, steps, work, alike=False, dtype=torch.float32):
     """`work` takes a back end, a slice of inputs and a batch. The blocks begin full of NaN."""
     torch.manual_seed(0)
     sequences = len(steps[0])
@@ -41,7 +41,7 @@ def run(ops, floats, width, steps, work, alike=False):
             pairs[-1].append(work(each, x.to(each.device)[:, 16:], batch))
     ours, true = (cache.cpu() for _, cache in sides)
     assert ours.isnan().equal(true.isnan()), "other parts of the blocks were written"
-    return compare([*pairs, (ours.nan_to_num(), true.nan_to_num())])
+    return compare([*pairs, (ours.nan_to_num(), true.nan_to_num())], dtype)
 
 
 def convolution(ops, channels, taps, dilation, steps=STEPS):
@@ -53,9 +53,10 @@ def convolution(ops, channels, taps, dilation, steps=STEPS):
     return run(ops, (taps - 1) * dilation * channels, channels, steps, work)
 
 
-def delta_rule(ops, key_heads, heads, key_dim, value_dim, steps=STEPS, alike=False):
+def delta_rule(ops, key_heads, heads, key_dim, value_dim, dtype, steps=STEPS, alike=False):
     """Keys that are all `alike`, as a repeated token's are, make the chunked form hardest."""
     torch.manual_seed(1)
+    ops.dtype = dtype
     rates = torch.linspace(-5, -4 if alike else 2, heads), torch.randn(heads)
     norm, channels = Norm(torch.randn(value_dim), 1e-6), 2 * key_heads * key_dim + heads * value_dim
 
@@ -65,18 +66,23 @@ def delta_rule(ops, key_heads, heads, key_dim, value_dim, steps=STEPS, alike=Fal
         return each.delta_rule(x[:, :channels], x[:, channels:], layer, batch)
 
     width = channels + heads * (value_dim + 2)
-    return run(ops, heads * key_dim * value_dim, width, steps, work, alike)
+    return run(ops, heads * key_dim * value_dim, width, steps, work, alike, dtype)
 
 
 SMALL = {"key_heads": 1, "heads": 2, "key_dim": 12, "value_dim": 40}
+TYPES = torch.float32, torch.bfloat16
 CHECKS = {
     "convolution": partial(convolution, channels=40, taps=4, dilation=3),
-    "delta rule": partial(delta_rule, **SMALL),
-    "delta rule, repeated keys": partial(delta_rule, **SMALL, steps=[(40,)], alike=True),
+    **{f"delta rule in {one}": partial(delta_rule, **SMALL, dtype=one) for one in TYPES},
+    **{
+        f"delta rule in {one}, repeated keys": partial(
+            delta_rule, **SMALL, dtype=one, steps=[(40,)], alike=True
+        )
+        for one in TYPES
+    },
 }
+RELEASED = {"key_heads": 2, "heads": 4, "key_dim": 128, "value_dim": 128, "steps": LONG}
 GPU_CHECKS = {
     "convolution, long": partial(convolution, channels=8200, taps=4, dilation=1, steps=LONG),
-    "delta rule, long": partial(
-        delta_rule, key_heads=2, heads=4, key_dim=128, value_dim=128, steps=LONG
-    ),
+    **{f"delta rule in {one}, long": partial(delta_rule, **RELEASED, dtype=one) for one in TYPES},
 }

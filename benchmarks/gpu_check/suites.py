@@ -43,7 +43,9 @@ def plan(device):
         (f"kernel {name}, batch-invariant", partial(on_kernels, check, device, True))
         for module in (kernels, matmuls, recurrent)
         for name, check in of(module, device).items()
-        if name.startswith(("linear", "delta", "attention, grouped", "logprobs"))
+        if name.startswith(
+            ("linear", "delta rule in torch.float32", "attention, grouped", "logprobs")
+        )
     ]
     suites += [
         dict(small[at : at + KERNELS_A_SUITE]) for at in range(0, len(small), KERNELS_A_SUITE)

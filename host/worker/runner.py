@@ -148,8 +148,8 @@ class Runner:
 
     def _paged(self, group: int, work: Pass) -> PagedBatch:
         tensors = inputs.pages(work.spans, [tables[group] for tables in work.block_ids])
-        saved = work.saves and group == self._recurrent
-        saves = [inputs.saves(work, len(work.token_ids))] if saved else []
+        # Even if there are none, so that no kernel is compiled for the first checkpoint.
+        saves = [inputs.saves(work, len(work.token_ids))] if group == self._recurrent else []
         there = (upload(tensor, self._ops.device) for tensor in [*tensors, *saves])
         return PagedBatch(self._caches[group], *there)
 

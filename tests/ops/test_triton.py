@@ -29,12 +29,20 @@ def test_a_kernel_matches_the_reference(name):
     assert CHECKS[name](select_ops("triton", 1))
 
 
-@pytest.mark.parametrize("name", ["linear in torch.bfloat16", "delta rule", "logprobs"])
+@pytest.mark.parametrize(
+    "name", ["linear in torch.bfloat16", "delta rule in torch.float32", "logprobs"]
+)
 def test_a_batch_invariant_kernel_matches_the_reference(name):
     assert CHECKS[name](select_ops("triton", 1, invariant=True))
 
 
-@pytest.mark.parametrize("family", models.INVARIANT)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(one, marks=[pytest.mark.slow] * (one != "qwen3_moe"))
+        for one in models.INVARIANT
+    ],
+)
 def test_batch_invariant_gives_equal_bits_alone_cached_batched_and_chunked(family):
     layers = ["sliding_attention" if family == "gemma4" else "linear_attention", "full_attention"]
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
@@ -51,12 +59,20 @@ def test_a_check_fails_on_one_nan():
 
 @pytest.mark.slow
 def test_kernels_compile_once_for_all_batches_and_fit_shared_memory():
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "PYTHONPATH": str(TESTS.parents[1] / "benchmarks"),
+    }
     command = [sys.executable, TESTS / "compile_kernels.py"]
     compiled = json.loads(subprocess.check_output(command, env=environment))
     assert all(shared <= SHARED_BYTES[target] for target, _, shared in compiled)
-    # For each of two layers, attention has one form for decodes and one for all other batches.
-    expected = {"norm": 2, "activation": 4, "rope": 2, "attention": 4, "merge": 2}
+    # Each kernel has a form for each set of constants, and none for the size of a batch. Attention
+    # has two for each of two layers, for decodes and for the rest, and a matmul has a few tilings.
+    expected = dict.fromkeys(["blend", "add", "match", "log_softmax", "sample", "route"], 1)
+    expected |= dict.fromkeys(["convolution", "tail", "step", "prepare", "scan", "group"], 1)
+    expected |= dict.fromkeys(["store", "score", "pick", "combine"], 1)
+    expected |= {"norm": 3, "activation": 4, "finish": 3, "rope": 2, "attention": 4, "merge": 2}
+    expected |= {"matmul": 16, "unpack": 3}
     for target in SHARED_BYTES:
         names = (name.removesuffix("_kernel") for own, name, _ in compiled if own == target)
         assert Counter(names) == expected
@@ -77,7 +93,7 @@ def test_a_server_runs_a_bare_config_through_them(tmp_path):
 
 @pytest.mark.slow
 def test_gpu_check_runs_from_the_checkout():
-    command = ["make", "gpu-check", f"PYTHON={sys.executable}", "ARGS=--tiny sampling speed"]
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", "ARGS=--tiny streams speed"]
     printed = subprocess.check_output(command, cwd=TESTS.parents[1], text=True)
     assert "times transformers' generate" in printed
     assert "2 of 2 checks passed" in printed

@@ -77,6 +77,17 @@ def test_every_family_runs_quantized_matrices(tiny_checkpoint, tmp_path, family)
     assert errors.median() < 0.05  # A near tie may choose another expert or position.
 
 
+@pytest.mark.slow
+@pytest.mark.triton
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gemma4"])
+def test_the_triton_kernels_run_them_as_they_are(tiny_checkpoint, tmp_path, family, caplog):
+    wide = {"hidden_size_per_layer_input": 16} if family == "gemma4" else {}
+    source = convert(tiny_checkpoint(family, **wide), tmp_path)
+    with Engine(source, ["bundle"], ops="triton") as engine:
+        assert (logprobs(engine) - logprobs(Engine(tmp_path / "plain"))).abs().max() < 0.002
+    assert "Dequantizing" not in caplog.text
+
+
 def test_a_back_end_without_the_kernels_dequantizes_and_says_so(tiny_checkpoint, tmp_path, caplog):
     with Engine(convert(tiny_checkpoint(), tmp_path), ["bundle"], ops="reference") as engine:
         assert logprobs(engine).equal(logprobs(Engine(tmp_path / "plain", ops="reference")))

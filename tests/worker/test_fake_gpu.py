@@ -113,6 +113,11 @@ def test_with_ple_offload_each_replay_reads_its_own_rows(gpu, tiny_checkpoint, n
     assert found[1] == pytest.approx(found[0], abs=1e-4)
 
 
+def test_a_quantized_checkpoint_stays_packed_and_is_captured(gpu):
+    limits = LIMITS | {"kv_cache_tokens": 64}
+    models.check(CUDA, "qwen3_moe", "float32", [3], 2, limits, fp8=True, **SMALL)
+
+
 def test_a_padded_graph_matches_the_reference(gpu):
     models.check(CUDA, "mistral", "float32", (6, 2, 1), 4, sliding_window=4, **SMALL)
     assert gpu.replays == 4

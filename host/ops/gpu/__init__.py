@@ -118,9 +118,8 @@ class TritonOps(HostOps):
     def delta_rule(
         self, qkv: Tensor, gates: Tensor, layer: DeltaLayer, batch: PagedBatch
     ) -> Tensor:
-        out = self.normalize(
-            delta.recall(qkv, gates, layer, batch, self.policy.invariant), layer.norm
-        )
+        how = self.policy.invariant, self.dtype == torch.float32
+        out = self.normalize(delta.recall(qkv, gates, layer, batch, *how), layer.norm)
         return self.activate(gates[:, : out.shape[1]], layer.activation, times=out)
 
     def blend_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:

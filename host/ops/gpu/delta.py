@@ -10,16 +10,17 @@ depend on S, so `prepare_kernel` inverts all of those at once, and `scan_kernel`
 matmuls for each tile. Tiles end where blocks do, which is where checkpoints are saved.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hookspecs.ops import BLOCK_TOKENS, DeltaLayer, PagedBatch
-from host.ops.gpu.common import close_product, dot_side, find_chunk
+from host.ops.gpu.common import close_product, dot_side, find_chunk, product
 
 TILE, LEVELS = tl.constexpr(BLOCK_TOKENS), tl.constexpr(BLOCK_TOKENS.bit_length() - 1)
 FACTORS = tl.constexpr(4)
-STRIP = 32
+STEP_STRIP, SCAN_STRIP = 32, 64
 LENGTH_EPS = tl.constexpr(1e-6)
 
 
@@ -39,11 +40,9 @@ def _queries_and_keys(qkv, head, key, live, HEADS, KEY_HEADS, KEY_DIM):
 
 
 @triton.jit
-def _strip(head, KEY_DIM, VALUE_DIM, KEYS: tl.constexpr, STRIP: tl.constexpr):
-    """This program's columns, and where its part of the matrix lies in a block."""
-    key, column = tl.arange(0, KEYS)[:, None], tl.program_id(1) * STRIP + tl.arange(0, STRIP)
-    inside = (key < KEY_DIM) & (column < VALUE_DIM)[None, :]
-    return column, (head * KEY_DIM + key) * VALUE_DIM + column[None, :], inside
+def _place(head, key, column, KEY_DIM, VALUE_DIM):
+    """Where these elements of a head's matrix lie in a block, and whether it has them."""
+    return (head * KEY_DIM + key) * VALUE_DIM + column, (key < KEY_DIM) & (column < VALUE_DIM)
 
 
 @triton.jit
@@ -57,11 +56,12 @@ def step_kernel(
     first, rows = tl.load(entry).to(tl.int64), tl.load(entry + 1)
     if rows == 0:
         return
-    column, place, inside = _strip(head, KEY_DIM, VALUE_DIM, KEYS, STRIP)
+    key, column = tl.arange(0, KEYS), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
+    place, inside = _place(head, key[:, None], column[None, :], KEY_DIM, VALUE_DIM)
     state = cache + tl.load(block_ids + tl.load(entry + 3)).to(tl.int64) * block_stride + place
     matrix = tl.where(tl.load(entry + 2) > 0, tl.load(state, inside, 0), 0)
     for token in range(rows):
-        row, key = first + token, tl.arange(0, KEYS)
+        row = first + token
         source = qkv + row * qkv_stride
         q, k = _queries_and_keys(source, head, key, key >= 0, HEADS, KEY_HEADS, KEY_DIM)
         v = tl.load(
@@ -86,6 +86,16 @@ def step_kernel(
 
 
 @triton.jit
+def _product(left, right, EXACT: tl.constexpr):
+    """Only a product's operands are rounded. The state stays float32."""
+    if EXACT:
+        result = close_product(left, right)
+    else:
+        result = product(left.to(tl.bfloat16), right.to(tl.bfloat16), None)
+    return result
+
+
+@triton.jit
 def _tile(entry, number):
     """The rows of a chunk's tile, and which of them are the chunk's."""
     token = number * TILE - tl.load(entry + 2) % TILE + tl.arange(0, TILE)
@@ -96,7 +106,7 @@ def _tile(entry, number):
 def prepare_kernel(
     squares, factors, qkv, gates, log_rate, step_bias, chunks, sequences, qkv_stride, gates_stride,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEYS: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     """`squares` gets what turns errors into changes, and what turns changes into outputs."""
     entry, number = find_chunk(chunks, sequences, tl.program_id(0), TILE, 2)
@@ -116,17 +126,21 @@ def prepare_kernel(
 
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     fade = tl.exp(tl.where(i >= j, so_far[:, None] - so_far[None, :], -1e30)) * k_scale[None, :]
-    lower = close_product(k, tl.trans(k)) * fade * (strength * k_scale)[:, None]
+    lower = _product(k, tl.trans(k), EXACT) * fade * (strength * k_scale)[:, None]
     # Invert I + lower, in diagonal blocks that double. A power series would cancel badly.
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -lower, 0))
+    precision: tl.constexpr = "tf32x3" if EXACT else "tf32"
     for level in range(1, LEVELS):
         joining = tl.where((i ^ j) >> level == 1, lower, 0)
-        inverse -= close_product(close_product(inverse, joining), inverse)
+        joined = tl.dot(inverse, joining, input_precision=precision)
+        inverse -= tl.dot(joined, inverse, input_precision=precision)
 
     at = row * HEADS + head
     square = squares + at[:, None] * 2 * TILE + j
     tl.store(square, inverse * strength[None, :], live[:, None])
-    tl.store(square + TILE, close_product(q, tl.trans(k)) * fade * q_scale[:, None], live[:, None])
+    tl.store(
+        square + TILE, _product(q, tl.trans(k), EXACT) * fade * q_scale[:, None], live[:, None]
+    )
     tl.store(factors + at * FACTORS, k_scale * tl.exp(so_far), live)
     tl.store(factors + at * FACTORS + 1, q_scale * tl.exp(so_far), live)
     tl.store(factors + at * FACTORS + 2, k_scale * tl.exp(in_all - so_far), live)
@@ -137,66 +151,71 @@ def prepare_kernel(
 def scan_kernel(
     out, squares, factors, qkv, cache, chunks, block_ids, saves, qkv_stride, block_stride,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    KEYS: tl.constexpr, STRIP: tl.constexpr,
+    KEYS: tl.constexpr, STRIP: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
+    """All is transposed, so that the strip's registers are the tensor cores' left side."""
     entry, head = chunks + 4 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
     first, rows, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if rows == 0:
         return
-    column, place, inside = _strip(head, KEY_DIM, VALUE_DIM, KEYS, STRIP)
+    key, column = tl.arange(0, KEYS), (tl.program_id(1) * STRIP + tl.arange(0, STRIP))[:, None]
+    place, inside = _place(head, key[None, :], column, KEY_DIM, VALUE_DIM)
     state = cache + tl.load(block_ids + tl.load(entry + 3)).to(tl.int64) * block_stride + place
     matrix = tl.where(start > 0, tl.load(state, inside, 0), 0)
-    key, column = tl.arange(0, KEYS)[None, :], column[None, :]
     for begin in range(-(start % TILE), rows, TILE):
-        token = begin + tl.arange(0, TILE)[:, None]
+        token = begin + tl.arange(0, TILE)[None, :]
         row, live = (first + token).to(tl.int64), (token >= 0) & (token < rows)
         source, at = qkv + row * qkv_stride, row * HEADS + head
-        q, k = _queries_and_keys(source, head, key, live, HEADS, KEY_HEADS, KEY_DIM)
+        q, k = _queries_and_keys(source, head, key[:, None], live, HEADS, KEY_HEADS, KEY_DIM)
         wanted = live & (column < VALUE_DIM)
         v = tl.load(source + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column, wanted, 0)
         square, factor = (
-            squares + at * 2 * TILE + tl.arange(0, TILE)[None, :],
+            squares + at * 2 * TILE + tl.arange(0, TILE)[:, None],
             factors + at * FACTORS,
         )
         last = (first + tl.minimum(begin + TILE, rows) - 1).to(tl.int64)
 
-        errors = v - close_product(k, matrix) * tl.load(factor, live, 0)
-        changes = close_product(tl.load(square, live, 0), errors)
-        read = close_product(q, matrix) * tl.load(factor + 1, live, 0)
-        read += close_product(tl.load(square + TILE, live, 0), changes)
+        errors = v - _product(matrix, k, EXACT) * tl.load(factor, live, 0)
+        changes = _product(errors, tl.load(square, live, 0), EXACT)
+        read = _product(matrix, q, EXACT) * tl.load(factor + 1, live, 0)
+        read += _product(changes, tl.load(square + TILE, live, 0), EXACT)
         tl.store(out + at * VALUE_DIM + column, read, wanted)
         matrix *= tl.load(factors + (last * HEADS + head) * FACTORS + 3)
-        matrix += close_product(tl.trans(k), changes * tl.load(factor + 2, live, 0))
-        if saves is not None:
-            saved = tl.load(saves + last).to(tl.int64)
-            tl.store(
-                cache + saved * block_stride + place, matrix, inside & (saved + place * 0 >= 0)
-            )
+        matrix += _product(changes * tl.load(factor + 2, live, 0), tl.trans(k), EXACT)
+        if saves is not None:  # noqa: SIM102
+            if tl.load(saves + last) >= 0:
+                tl.store(
+                    cache + tl.load(saves + last).to(tl.int64) * block_stride + place,
+                    matrix,
+                    inside,
+                )
     tl.store(state, matrix, inside)
 
 
 def recall(
-    qkv: Tensor, gates: Tensor, layer: DeltaLayer, batch: PagedBatch, invariant: bool
+    qkv: Tensor, gates: Tensor, layer: DeltaLayer, batch: PagedBatch, invariant: bool, exact: bool
 ) -> Tensor:
-    """Each head's output, before its norm and its gate."""
+    """Each head's output, before its norm and its gate. `exact` is for a model in float32."""
     rows, sequences, heads, dim = len(qkv), len(batch.chunks), len(layer.log_rate), layer.norm.width
     sizes = {"HEADS": heads, "KEY_HEADS": layer.key_heads, "KEY_DIM": layer.key_dim}
     sizes |= {"VALUE_DIM": dim, "KEYS": dot_side(layer.key_dim)}
-    inputs, strides = (
-        (qkv, gates, layer.log_rate, layer.step_bias),
-        (qkv.stride(0), gates.stride(0)),
-    )
+    inputs = qkv, gates, layer.log_rate, layer.step_bias
     state = batch.cache[:, layer.offset :], batch.chunks, batch.block_ids, batch.saves
-    out, grid = qkv.new_empty(rows, heads * dim), (sequences * heads, triton.cdiv(dim, STRIP))
-    block_stride = batch.cache.stride(0)
+    strides, block_stride = (qkv.stride(0), gates.stride(0)), batch.cache.stride(0)
+    out = qkv.new_empty(rows, heads * dim)
     if invariant or rows == sequences:
-        step_kernel[grid](out, *inputs, *state, *strides, block_stride, STRIP=STRIP, **sizes)
+        step_kernel[sequences * heads, triton.cdiv(dim, STEP_STRIP)](
+            out, *inputs, *state, *strides, block_stride, STRIP=STEP_STRIP, **sizes
+        )
         return out
-    prepared = [qkv.new_empty(rows, heads, n.value) for n in (2 * TILE, FACTORS)]
+    squares = qkv.new_empty(rows, heads, 2 * BLOCK_TOKENS, dtype=None if exact else torch.bfloat16)
+    factors = qkv.new_empty(rows, heads, FACTORS.value)
     prepare_kernel[rows // BLOCK_TOKENS + 2 * sequences, heads](
-        *prepared, *inputs, batch.chunks, sequences, *strides, **sizes
-    )
-    scan_kernel[grid](
-        out, *prepared, qkv, *state, strides[0], block_stride, STRIP=STRIP, num_stages=2, **sizes
-    )
+        squares, factors, *inputs, batch.chunks, sequences, *strides,
+        EXACT=exact, num_warps=2, **sizes,
+    )  # fmt: skip
+    scan_kernel[sequences * heads, triton.cdiv(dim, SCAN_STRIP)](
+        out, squares, factors, qkv, *state, strides[0], block_stride,
+        STRIP=SCAN_STRIP, EXACT=exact, num_stages=1 if exact else 2, **sizes,
+    )  # fmt: skip
     return out
