@@ -21,6 +21,11 @@ class BlockPool:
         return len(self._blank) + len(self._idle) + len(self._spared)
 
     @property
+    def num_spare(self) -> int:
+        """How many can be taken without evicting a favoured one."""
+        return len(self._blank) + len(self._idle)
+
+    @property
     def num_favoured(self) -> int:
         """Another thread may read it."""
         return sum(digest in self._by_hash for digest in list(self._favoured))

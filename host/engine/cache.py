@@ -70,6 +70,10 @@ class KVCache:
         """How many of its next `count` tokens one forward pass may compute."""
         return count
 
+    def reserve_saves(self, sequence: Sequence, count: int) -> abc.Sequence[tuple[int, int]]:
+        """The `Chunk.saves` of a pass over its next `count` tokens. `publish` caches them."""
+        return ()
+
     def next_block(self, sequence: Sequence) -> bytes | None:
         """The hash of the first block that it must compute, if another could share that block."""
         limit = sequence.reusable_tokens

@@ -2,6 +2,9 @@
 
 A checkpoint is a copy of the state at one position, cached under the digest of the tokens before
 it. Within a block, it comes with a copy of that unfinished block in each paged group.
+
+A forward pass writes the checkpoints at block edges as it goes. Only those at a prompt's end stop
+the pass, to be copied.
 """
 
 from collections import abc
@@ -26,6 +29,7 @@ class RecurrentCache(KVCache):
         [self._group] = set(range(len(self.pools))) - self._paged.keys()
         self._copy = copy
         self._forks: dict[Sequence, int] = {}  # Where each prompt diverges from a cached prefix.
+        self._saves: dict[Sequence, list[tuple[int, int]]] = {}  # Of the pass that is running.
         self._saveable: set[Sequence] = set()  # Their states are the result of a forward pass.
 
     def cached_tokens(self, sequence: Sequence) -> int:
@@ -56,7 +60,19 @@ class RecurrentCache(KVCache):
         return offered if offered <= sequence.reusable_tokens else 0
 
     def stride(self, sequence: Sequence, count: int) -> int:
-        return min(count, self._next_stop(sequence, sequence.computed) - sequence.computed)
+        cuts = (stop for stop in self._prompt_stops(sequence) if stop > sequence.computed)
+        return min([count, *(stop - sequence.computed for stop in cuts)])
+
+    def reserve_saves(self, sequence: Sequence, count: int) -> abc.Sequence[tuple[int, int]]:
+        pool, size, end = self.pools[self._group], self._block_size, sequence.computed + count
+        edges = range(end - end % size, sequence.computed, -size)  # The last are worth the most.
+        stops = [
+            at
+            for at in edges
+            if self._is_stop(sequence, at) and not pool.find([sequence.digest(at, size)])
+        ][: pool.num_spare]
+        self._saves[sequence] = saves = list(zip(stops, pool.take(len(stops)), strict=True))
+        return saves
 
     def publish(self, sequence: Sequence, count: int, loaded: bool = False) -> None:
         super().publish(sequence, count)
@@ -64,10 +80,14 @@ class RecurrentCache(KVCache):
         if loaded:  # A checkpoint also needs the last hidden row, which connectors do not bring.
             return
         self._saveable.add(sequence)
-        if self._next_stop(sequence, sequence.computed - 1) == sequence.computed:
+        for position, block in self._saves[sequence]:
+            self.pools[self._group].publish(block, sequence.digest(position, self._block_size))
+        self._release_saves(sequence)
+        if self._is_stop(sequence, sequence.computed):
             self._save(sequence, copied=True)
 
     def release(self, sequence: Sequence) -> None:
+        self._release_saves(sequence)
         if sequence in self._saveable:
             self._save(sequence, copied=False)
         self._saveable.discard(sequence)
@@ -116,15 +136,23 @@ class RecurrentCache(KVCache):
             found[group] = blocks[0]
         return found
 
-    def _next_stop(self, sequence: Sequence, position: int) -> int:
-        """The next checkpoint's position. They get sparser, so a long prompt evicts few others."""
-        closest = CLOSEST_BLOCKS * self._block_size
-        spacing = max(closest, 2 ** position.bit_length() // (2 * CHECKPOINTS_PER_DOUBLING))
-        stops = [sequence.prompt_length - 1] if sequence.exporters else []
-        if self.reuses_prefixes:
-            regular = position - position % spacing + spacing
-            stops += [regular, self._forks.get(sequence, 0), sequence.prompt_length]
-        return min((stop for stop in stops if stop > position), default=2**31)
+    def _prompt_stops(self, sequence: Sequence) -> list[int]:
+        """Where the state is copied, for an export and as a checkpoint."""
+        end = sequence.prompt_length
+        return [end - 1] * bool(sequence.exporters) + [end] * self.reuses_prefixes
+
+    def _is_stop(self, sequence: Sequence, position: int) -> bool:
+        """Whether a checkpoint belongs there. They get sparser, so a long prompt evicts few."""
+        doubling = 2 ** (position - 1).bit_length() // 2
+        spacing = max(CLOSEST_BLOCKS * self._block_size, doubling // CHECKPOINTS_PER_DOUBLING)
+        return self.reuses_prefixes and (
+            position % spacing == 0
+            or position == self._forks.get(sequence)
+            or position in self._prompt_stops(sequence)
+        )
+
+    def _release_saves(self, sequence: Sequence) -> None:
+        self.pools[self._group].release([block for _, block in self._saves.pop(sequence, ())])
 
     def _save(self, sequence: Sequence, copied: bool) -> None:
         """Without `copied`, the sequence is ending, and its own blocks become the checkpoint."""

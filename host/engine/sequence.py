@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from array import array
+from collections import abc
 from typing import NamedTuple, Protocol
 
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
@@ -33,14 +34,12 @@ class Constraint(Protocol):
 
 
 def _needs_the_host(sampling: SamplingParams) -> bool:
-    """Whether sampling looks at the tokens so far, or the host reads the step's logits."""
+    """Whether sampling looks at the tokens so far."""
     return bool(
         sampling.presence_penalty
         or sampling.frequency_penalty
         or sampling.repetition_penalty != 1
-        or sampling.logprobs is not None
         or sampling.bad_words_ids
-        or sampling.allowed_token_ids
     )
 
 
@@ -117,7 +116,7 @@ class Sequence:
         before = self._hashes[blocks - 1] if blocks else hashlib.blake2s(salt).digest()
         return hashlib.sha256(before + array("i", self.tokens[start:end]).tobytes()).digest()
 
-    def chunk(self, count: int, follows: int | None = None) -> Chunk:
+    def chunk(self, count: int, follows: int | None, saves: abc.Sequence[tuple[int, int]]) -> Chunk:
         """With `follows`, its input is the token that the running step samples in that row."""
         start = self.computed + (follows is not None)
         end, sampling, unscored = start + count, self.request.sampling, self._unscored
@@ -135,6 +134,7 @@ class Sequence:
             mask=self.constraint.mask if self.constraint else None,
             processors=self._processors,
             follows=follows,
+            saves=saves,
         )
 
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:

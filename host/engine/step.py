@@ -21,7 +21,7 @@ class Executor(Protocol):
 
 
 class Step:
-    """It takes one forward pass, or several if recurrent checkpoints lie within its chunks.
+    """It takes one forward pass, or more if recurrent state must be copied within a chunk.
 
     A sequence does not change until the core commits what `collect` returns.
     """
@@ -39,7 +39,8 @@ class Step:
         left, follows = self.unlaunched, self.batch.follows
         self._counts = counts = {s: cache.stride(s, count) for s, count in left.items()}
         self.unlaunched = {s: count - counts[s] for s, count in left.items() if count > counts[s]}
-        self._pending = executor.launch([s.chunk(n, follows.get(s)) for s, n in counts.items()])
+        chunks = [s.chunk(n, follows.get(s), cache.reserve_saves(s, n)) for s, n in counts.items()]
+        self._pending = executor.launch(chunks)
 
     def collect(self) -> abc.Iterator[tuple[Sequence, int, ChunkResult]]:
         """Wait for the pass. Returns each sequence with its number of tokens and its result."""

@@ -250,7 +250,8 @@ class NativeOps(HostOps):
 
     def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
         out = torch.empty(x.shape)
-        self.kernels.convolve(out, x, *_state(batch), layer.offset, layer.weight, layer.dilation)
+        state = *_state(batch), batch.saves, layer.offset
+        self.kernels.convolve(out, x, *state, layer.weight, layer.dilation)
         return out
 
     def matrix_floats(self, key_dim: int, value_dim: int) -> int:
@@ -260,10 +261,11 @@ class NativeOps(HostOps):
         self, qkv: Tensor, gates: Tensor, layer: DeltaLayer, batch: PagedBatch
     ) -> Tensor:
         out = torch.empty(qkv.shape[0], layer.log_rate.numel() * layer.norm.width)
-        shape = layer.offset, layer.key_heads, layer.key_dim
+        state = *_state(batch), batch.saves, layer.offset
+        shape = layer.key_heads, layer.key_dim
         weights = layer.log_rate, layer.step_bias, layer.norm.weight, layer.norm.eps
         activation = getattr(self.kernels, layer.activation.upper())
-        self.kernels.delta_rule(out, qkv, gates, *_state(batch), *shape, *weights, activation)
+        self.kernels.delta_rule(out, qkv, gates, *state, *shape, *weights, activation)
         return out
 
     def blend_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:

@@ -190,12 +190,15 @@ class ReferenceOps(HostOps):
                 v = _normalize(v, layer.v_norm) if layer.v_norm else v
                 k = _rotate(k, layer.rope, positions)
                 cache[blocks[positions], offsets[positions]] = torch.cat([k, v], dim=1)
-            keys, values = cache[blocks, offsets].transpose(0, 1).chunk(2)
+            # A mask would not hide a NaN in a block that has left the window.
+            window = layer.window or len(blocks)
+            context = torch.arange(max(len(blocks) - len(q) + 1 - window, 0), len(blocks))
+            keys, values = cache[blocks[context], offsets[context]].transpose(0, 1).chunk(2)
 
-            distance = positions[:, None] - torch.arange(len(blocks))
-            seen = (distance >= 0) & (distance < (layer.window or len(blocks)))
+            distance = positions[:, None] - context
+            seen = (distance >= 0) & (distance < window)
             if visible is not None:
-                seen &= (visible[rows, :, None] >> BITS & 1).flatten(1)[:, : len(blocks)].bool()
+                seen &= (visible[rows, :, None] >> BITS & 1).flatten(1)[:, context].bool()
             mixed = functional.scaled_dot_product_attention(
                 q.transpose(0, 1), keys, values, seen, scale=layer.scale, enable_gqa=True
             )

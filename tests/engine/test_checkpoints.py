@@ -48,6 +48,22 @@ def test_a_long_prompt_leaves_few_checkpoints():
     assert turn(rig, [*range(1000), -1]) == 960
 
 
+def test_a_step_is_one_pass_however_many_checkpoints_it_leaves():
+    rig, copies = Rig(recurrent=40, max_num_batched_tokens=50), []
+    rig.core.cache._copy = lambda order: copies.append(order) or rig.copy(order)
+    turn(rig, range(96), max_tokens=12)
+    assert {step.service_seconds for step in rig.reports} == {0.25}
+    assert not copies
+    assert [turn(rig, [*range(end), -1]) for end in (8, 48, 56, 96)] == [8, 48, 56, 96]
+
+
+def test_a_small_pool_gets_a_pass_s_last_checkpoints_and_spares_a_session_s():
+    rig = Rig(recurrent=5, max_num_batched_tokens=100)
+    turn(rig, [1] * 8, session_id="s")
+    turn(rig, range(60))
+    assert (turn(rig, [*range(50), -1]), turn(rig, [1] * 9)) == (48, 8)
+
+
 def test_an_exact_repeat_is_a_step_of_its_own_under_a_policy_that_allows_no_prefill(rig):
     rig.add([5], max_tokens=9)
     rig.step()
@@ -113,6 +129,18 @@ def test_the_bits_are_the_same_wherever_the_cached_prefix_ends(tiny_checkpoint, 
         [outputs] = engine.run(ask(prompt, cache_salt=str(end)))
         assert bits(outputs) == bits(expected)
         assert outputs[0].cached_tokens >= (end if recurrent else end - end % 32)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen4_exp"])
+def test_the_bits_are_the_same_from_a_checkpoint_within_a_pass(tiny_checkpoint, family):
+    prompt = random_prompt(200)
+    engine = Engine(tiny_checkpoint(family))
+    alone = Engine(tiny_checkpoint(family), enable_prefix_caching=False)
+    engine.run(ask(prompt[:5]), ask(prompt))
+    for end, hit in (64, 64), (140, 128), (192, 192):  # The first and the last are restores.
+        [outputs] = engine.run(ask(prompt[:end]))
+        assert outputs[0].cached_tokens == hit
+        assert bits(outputs) == bits(alone.run(ask(prompt[:end]))[0])
 
 
 class Wire:

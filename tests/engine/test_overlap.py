@@ -188,6 +188,11 @@ SAMPLING = [
     {"frequency_penalty": 2.0, "temperature": 0, "max_tokens": 9},
     {"logprobs": 2, "max_tokens": 5},
 ]
+ON_THE_DEVICE = [
+    {"logprobs": 2},
+    {"logprobs": 0, "logprobs_mode": "processed_logprobs", "top_k": 9},
+    {"allowed_token_ids": [5, 6, 7], "stop_token_ids": [7], "min_tokens": 8},
+]
 
 
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma4"] * 2)))
@@ -211,6 +216,18 @@ def test_a_real_model_gives_the_same_bits(padded, tiny_checkpoint, seed, family)
         assert found == expected
     assert {1, 2, 4} <= set(padded.sizes) <= {1, 2, 4, 6}
     assert seed >= 2 or ours.metrics.value("num_preemptions_total")
+
+
+def test_logprobs_and_allowed_tokens_are_launched_ahead_with_the_same_bits(padded, tiny_checkpoint):
+    requests = [
+        request(random_prompt(9, seed), max_tokens=20, seed=seed, **fields)
+        for seed, fields in enumerate(ON_THE_DEVICE)
+    ]
+    engine, ahead = padded.engine(), []
+    launch = engine.executor.launch
+    engine.executor.launch = lambda chunks: ahead.append(chunks[0].follows) or launch(chunks)
+    assert engine.run(*requests) == Engine(tiny_checkpoint()).run(*requests)
+    assert ahead == [None, None, *[0] * 18]
 
 
 def test_new_weights_do_not_meet_a_step_of_the_old(padded, tiny_checkpoint):

@@ -77,6 +77,27 @@ def check_state(ops, operation, blocks, sequences, step):
     assert torch.equal(whole, feed(ops, operation, blocks, sequences, step))
 
 
+def check_saves(ops, operation, blocks, x, start):
+    """A checkpoint is the state of a pass that ends there, and changes no other bit."""
+    edges = range(BLOCK_TOKENS, len(x) + 1, BLOCK_TOKENS)
+    saved = {edge: block for block, edge in enumerate(edges, 2) if edge > start and block != 4}
+
+    def run(end, saved):
+        """A neighbour in block 1 goes first, so that rows are not positions."""
+        cache, ids = torch.full((7, *blocks(ops)[0]), 7.0), int32([0, 1])
+        operation(ops, x[:start], PagedBatch(cache, int32([[0, start, 0, 0]]), ids))
+        chunks = int32([[0, 3, 0, 1], [3, end - start, start, 0]])
+        saves = int32([-1] * 3 + [saved.get(at + 1, -1) for at in range(start, end)])
+        rows = torch.cat([x[:3], x[start:end]])
+        return operation(ops, rows, PagedBatch(cache, chunks, ids, saves)), cache
+
+    (out, cache), (expected_out, expected) = run(len(x), saved), run(len(x), {})
+    for edge, block in saved.items():
+        expected[block] = run(edge, {})[1][0]
+    assert torch.equal(out, expected_out)
+    assert torch.equal(cache, expected)
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu", "sigmoid", "tanh"])
 @pytest.mark.parametrize("width", [1, 37, 9001])
 def test_activate(ops, activation, width):
@@ -185,6 +206,27 @@ def test_delta_rule(ops, lengths, key_heads, group, key_dim, value_dim, activati
     )
 
 
+@pytest.mark.parametrize("start", [1, 31, 32, 45])
+def test_checkpoints_within_a_chunk(ops, start):
+    torch.manual_seed(start)
+    taps = Convolution(3, torch.randn(4, 1100), 2)
+    rule = DeltaLayer(5, 1, 16, *torch.randn(2, 2), norm_of(76), "silu")
+    check_saves(
+        ops,
+        lambda o, x, batch: o.convolve(x, taps, batch),
+        lambda _: [(3 + 6 * 1100 + 2,)],
+        torch.randn(LONGEST, 1100),
+        start,
+    )
+    check_saves(
+        ops,
+        lambda o, x, batch: o.delta_rule(x[:, :184], x[:, 184:], rule, batch),
+        lambda o: [(5 + 2 * o.matrix_floats(16, 76) + 2,)],
+        torch.randn(LONGEST, 184 + 156),
+        start,
+    )
+
+
 @few
 @given(
     lengths=lengths,
@@ -239,9 +281,33 @@ def test_attention_that_reads_another_layers_keys_and_values(ops, lengths, step,
     check_state(ops, both, lambda o: [o.kv_block(2, 1, 9, torch.float32).shape], sequences, step)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("window", "rows"), [(1, 1), (33, 1), (33, 40), (70, 3), (70, 40)])
+def test_attention_ignores_the_blocks_before_its_window(ops, dtype, window, rows):
+    torch.manual_seed(0)
+    layer, x = AttentionLayer(0, 4, 16, None, window), torch.randn(300, 96)
+    for each in ops, REFERENCE:
+        block = each.kv_block(1, 1, 16, dtype)
+        cache, table = torch.zeros(11, *block.shape, dtype=block.dtype), int32(range(1, 11))
+        cache[0].view(torch.uint8).fill_(255)  # NaN, in the scales of int16 too.
+        each.attention(x.clone(), layer, PagedBatch(cache, int32([[0, 300, 0, 0]]), table))
+        for start in range(160, 260, 16):
+            freed = table.clone()
+            freed[: (start + 1 - window) // BLOCK_TOKENS] = 0
+            chunks, own = int32([[0, rows, start, 0]]), x[start : start + rows]
+            found, expected = (
+                each.attention(own.clone(), layer, PagedBatch(cache, chunks, ids))
+                for ids in (freed, table)
+            )
+            assert torch.equal(found, expected)
+
+
 def test_the_bindings_refuse_what_would_reach_outside_a_tensor(ops):
     def batch(*shape, start=0, block=0):
         return PagedBatch(torch.zeros(2, *shape), int32([[0, 2, start, 0]]), int32([block, 1]))
+
+    def saving(*blocks):
+        return replace(batch(64), saves=int32(blocks))
 
     x, one = torch.zeros(2, 8), torch.ones(1)
     rule = DeltaLayer(0, 1, 2, one, one, norm_of(4), "silu")
@@ -253,6 +319,9 @@ def test_the_bindings_refuse_what_would_reach_outside_a_tensor(ops):
     for call, last_good, first_bad in [
         (lambda n: ops.convolve(x, taps, batch(n)), 32, 31),
         (lambda n: ops.convolve(x, taps, batch(32, block=n)), 1, 2),
+        (lambda n: ops.convolve(x, taps, saving(-1, n)), 1, 2),
+        (lambda n: ops.convolve(x, taps, saving(*[-1] * n)), 2, 1),
+        (lambda n: ops.delta_rule(x, x[:, :6], rule, saving(n, 1)), -1, -2),
         (lambda n: ops.delta_rule(x, x[:, :6], rule, batch(n)), 64, 63),
         (lambda n: ops.delta_rule(x, x[:, :n], rule, batch(64)), 6, 5),
         (lambda n: ops.pick_positions(x, indexer, batch(1, 32, 4, start=n)), 38, 39),

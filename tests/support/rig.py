@@ -53,6 +53,10 @@ class Rig:
                 self.rows[block] = chunk.tokens[: chunk.end]
                 assert chunk.start == 0 or self.states[block] == chunk.tokens[: chunk.start]
                 self.states[block] = chunk.tokens[: chunk.end]
+                for position, saved in chunk.saves:
+                    assert position % BLOCK == 0
+                    assert chunk.start < position <= chunk.end
+                    self.states[saved] = self.rows[saved] = chunk.tokens[:position]
         return [
             ChunkResult(
                 next_token(chunk.tokens) if chunk.sample else None,

@@ -120,36 +120,45 @@ static bool state_fits(Batch batch, int rows, Tensor cache, int offset, double s
            batch_fits(batch, rows, INT32_MAX, cache.shape[0], INT32_MAX);
 }
 
-static Recurrent as_recurrent(Batch batch, Tensor cache, int offset) {
+// Whether `saves` is None, or has a block of the cache or -1 for each row.
+static bool saves_fit(Tensor saves, int rows, Tensor cache) {
+    const int32_t *blocks = saves.data;
+    for (int i = 0; blocks && i < saves.shape[0]; i++)
+        if (blocks[i] < -1 || blocks[i] >= cache.shape[0]) return false;
+    return is_none_or(saves, rows);
+}
+
+static Recurrent as_recurrent(Batch batch, Tensor saves, Tensor cache, int offset) {
     return (Recurrent){{(float *)cache.data + offset, cache.step}, batch.chunks.data, batch.block_ids.data,
-                       batch.chunks.shape[0]};
+                       saves.data, batch.chunks.shape[0]};
 }
 
 static PyObject *py_convolve(PyObject *self, PyObject *args) {
-    Tensor out = {2, F32}, x = {2, F32 | SLICE}, cache = {2, F32}, weight = {2, F32};
+    Tensor out = {2, F32}, x = {2, F32 | SLICE}, cache = {2, F32}, saves = {1, I32 | NONE}, weight = {2, F32};
     Batch batch = NEW_BATCH;
     int offset, dilation;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&iO&i", ARG(out), ARG(x), ARG(cache), BATCH_ARGS(batch), &offset,
-                          ARG(weight), &dilation))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&iO&i", ARG(out), ARG(x), ARG(cache), BATCH_ARGS(batch), ARG(saves),
+                          &offset, ARG(weight), &dilation))
         return NULL;
     const int rows = x.shape[0], channels = x.shape[1], taps = weight.shape[0];
     REQUIRE(is_shaped(out, rows, channels) && out.data != x.data && weight.shape[1] == channels && dilation >= 1);
     REQUIRE(state_fits(batch, rows, cache, offset, (taps - 1.0) * dilation * channels));
-    const Convolution work = {as_recurrent(batch, cache, offset), out.data, as_slice(x), weight.data,
+    REQUIRE(saves_fit(saves, rows, cache));
+    const Convolution work = {as_recurrent(batch, saves, cache, offset), out.data, as_slice(x), weight.data,
                               channels, taps, dilation};
     WITHOUT_GIL(convolve(&work));
     Py_RETURN_NONE;
 }
 
 static PyObject *py_delta_rule(PyObject *self, PyObject *args) {
-    Tensor out = {2, F32}, qkv = {2, F32 | SLICE}, gates = qkv, cache = {2, F32};
+    Tensor out = {2, F32}, qkv = {2, F32 | SLICE}, gates = qkv, cache = {2, F32}, saves = {1, I32 | NONE};
     Tensor log_rate = {1, F32}, step_bias = log_rate, norm = log_rate;
     Batch batch = NEW_BATCH;
     int offset, key_heads, key_dim, activation;
     float eps;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&iiiO&O&O&fi", ARG(out), ARG(qkv), ARG(gates), ARG(cache),
-                          BATCH_ARGS(batch), &offset, &key_heads, &key_dim, ARG(log_rate), ARG(step_bias),
-                          ARG(norm), &eps, &activation))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&iiiO&O&O&fi", ARG(out), ARG(qkv), ARG(gates), ARG(cache),
+                          BATCH_ARGS(batch), ARG(saves), &offset, &key_heads, &key_dim, ARG(log_rate),
+                          ARG(step_bias), ARG(norm), &eps, &activation))
         return NULL;
     const int rows = out.shape[0], heads = log_rate.shape[0], value_dim = norm.shape[0];
     const int64_t values = (int64_t)heads * value_dim;
@@ -157,7 +166,8 @@ static PyObject *py_delta_rule(PyObject *self, PyObject *args) {
     REQUIRE(activation >= 0 && activation < ACTIVATIONS && out.shape[1] == values);
     REQUIRE(is_shaped(qkv, rows, 2L * key_heads * key_dim + values) && is_shaped(gates, rows, values + 2L * heads));
     REQUIRE(state_fits(batch, rows, cache, offset, (double)heads * matrix_floats(key_dim, value_dim)));
-    const Delta work = {as_recurrent(batch, cache, offset), out.data, as_slice(qkv), as_slice(gates),
+    REQUIRE(saves_fit(saves, rows, cache));
+    const Delta work = {as_recurrent(batch, saves, cache, offset), out.data, as_slice(qkv), as_slice(gates),
                         log_rate.data, step_bias.data, norm.data, eps, activation,
                         heads, key_heads, key_dim, value_dim};
     WITHOUT_GIL(delta_rule(&work));
@@ -178,10 +188,11 @@ PyMethodDef state_methods[] = {
     {"head_bytes", py_head_bytes, METH_VARARGS, "head_bytes(head_dim, float32): a head's part of a block"},
     {"pick_positions", py_pick_positions, METH_VARARGS,
      "pick_positions(visible, qk, cache, chunks, block_ids, layer, rope, group, budget, q_norm, k_norm, eps)"},
-    {"convolve", py_convolve, METH_VARARGS, "convolve(out, x, cache, chunks, block_ids, offset, weight, dilation)"},
+    {"convolve", py_convolve, METH_VARARGS,
+     "convolve(out, x, cache, chunks, block_ids, saves, offset, weight, dilation)"},
     {"delta_rule", py_delta_rule, METH_VARARGS,
-     "delta_rule(out, qkv, gates, cache, chunks, block_ids, offset, key_heads, key_dim, log_rate, step_bias, "
-     "norm, eps, activation)"},
+     "delta_rule(out, qkv, gates, cache, chunks, block_ids, saves, offset, key_heads, key_dim, log_rate, "
+     "step_bias, norm, eps, activation)"},
     {"matrix_floats", py_matrix_floats, METH_VARARGS, "matrix_floats(key_dim, value_dim): a head's state"},
     {NULL},
 };

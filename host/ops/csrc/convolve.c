@@ -1,7 +1,8 @@
 // A short causal convolution along each channel, then SiLU.
 //
 // A task is a band of channels of one chunk. Inputs from before the chunk come from the state's
-// tail, oldest first, and the task then moves the chunk's last inputs into it.
+// tail, oldest first, and the task then moves the chunk's last inputs into it. A checkpoint gets the
+// inputs up to its row.
 #include "activate.h"
 
 enum { BAND = 1024 };
@@ -10,6 +11,14 @@ enum { BAND = 1024 };
 static float *input_at(const Convolution *c, const Chunk *chunk, int row) {
     if (row >= 0) return row_of(c->x, chunk->first_row + row);
     return state_of(c->state, chunk) + (size_t)((c->taps - 1) * c->dilation + row) * c->channels;
+}
+
+// Writes channels `begin` to `end` - 1 of the state that follows the chunk's first `rows` rows.
+static void store_tail(const Convolution *c, const Chunk *chunk, int rows, float *state, int begin, int end) {
+    const int tail = (c->taps - 1) * c->dilation;
+    for (int i = 0; i < tail; i++)
+        memmove(state + (size_t)i * c->channels + begin, input_at(c, chunk, rows - tail + i) + begin,
+                (end - begin) * sizeof(float));
 }
 
 static void run_task(const void *argument, int index) {
@@ -34,9 +43,10 @@ static void run_task(const void *argument, int index) {
                             load_some(weight + (size_t)tap * channels + i, end - i, 0), sum);
             store_some(out + i, activate(sum, SILU), end - i);
         }
+        float *checkpoint = checkpoint_after(c->state, chunk->first_row + row);
+        if (checkpoint) store_tail(c, chunk, row + 1, checkpoint, begin, end);
     }
-    for (int row = -tail; row < 0; row++)
-        memcpy(input_at(c, chunk, row) + begin, input_at(c, chunk, row + chunk->rows) + begin, bytes);
+    store_tail(c, chunk, chunk->rows, state_of(c->state, chunk), begin, end);
 }
 
 void convolve(const Convolution *c) { for_each_task(c->state.num_chunks * ceil_div(c->channels, BAND), run_task, c); }

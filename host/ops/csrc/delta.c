@@ -5,7 +5,7 @@
 // Prefill takes one token after another too: the blocked form of the rule would round differently
 // with each chunking. A task is one head of one chunk. The matrix's columns do not affect each
 // other, so it is stored as [strips][key_dim][STRIP], and a strip stays in the L1 cache for a run
-// of tokens.
+// of tokens. A run ends early at a checkpoint, which gets a copy of the matrix.
 #include <math.h>
 
 #include "activate.h"
@@ -83,15 +83,19 @@ static void run_task(const void *argument, int index) {
     float *matrix = state_of(d->state, chunk) + head * size;
 
     if (chunk->start == 0) memset(matrix, 0, size * sizeof(float));
-    for (int first = chunk->first_row; first < end; first += RUN) {
-        const int count = min(RUN, end - first);
+    for (int first = chunk->first_row, count; first < end; first += count) {
         Token tokens[RUN];
-        for (int i = 0; i < count; i++) tokens[i] = prepare(d, first + i, head);
+        float *checkpoint = NULL;
+        for (count = 0; count < min(RUN, end - first) && !checkpoint; count++) {
+            tokens[count] = prepare(d, first + count, head);
+            checkpoint = checkpoint_after(d->state, first + count);
+        }
         for (int column = 0; column < d->value_dim; column += STRIP) {
             float *strip = matrix + (size_t)column * d->key_dim;
             for (int i = 0; i < count - 1; i++) advance(strip, tokens[i], d->key_dim, column, d->value_dim, false);
             advance(strip, tokens[count - 1], d->key_dim, column, d->value_dim, true);
         }
+        if (checkpoint) memmove(checkpoint + head * size, matrix, size * sizeof(float));
         for (int i = 0; i < count; i++)
             gate_output(d, tokens[i].out, row_of(d->gates, first + i) + head * d->value_dim);
     }

@@ -276,10 +276,14 @@ typedef struct {
     Slice cache;  // A row for each block.
     const Chunk *chunks;
     const int32_t *block_ids;
+    const int32_t *saves;  // For each row, a block that also gets the state after it, or -1. May be NULL.
     int num_chunks;
 } Recurrent;
 static inline float *state_of(Recurrent r, const Chunk *chunk) {
     return row_of(r.cache, r.block_ids[chunk->first_block]);
+}
+static inline float *checkpoint_after(Recurrent r, int row) {
+    return r.saves && r.saves[row] >= 0 ? row_of(r.cache, r.saves[row]) : NULL;
 }
 
 // convolve.c: a causal convolution of each channel, then SiLU. The state is the last
