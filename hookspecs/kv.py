@@ -23,6 +23,11 @@ class CacheGroup(Struct, frozen=True):
     name: str
     kind: Literal["attention", "recurrent"]
     num_blocks: int
+    window: int | None = None
+    """If its layers see only this many positions, a request frees the blocks before them.
+
+    A lease still holds every block of its tokens. Since API 1.1.
+    """
 
 
 class CacheLayout(Struct, frozen=True):

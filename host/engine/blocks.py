@@ -45,8 +45,7 @@ class BlockPool:
     def take(self, count: int, cached: Sequence[int] = ()) -> list[int]:
         """Reference the `cached` blocks, and allocate `count` new ones after them."""
         for block in cached:
-            self._idle.pop(block, None)
-            self._spared.pop(block, None)
+            self._unshelve(block)
         taken = [
             *cached,
             *(self._blank.pop() if self._blank else self._evict() for _ in range(count)),
@@ -68,9 +67,18 @@ class BlockPool:
                 self._blank.append(block)
 
     def publish(self, block: int, digest: bytes) -> None:
-        """Add a full block to the prefix cache, unless one with the same content is there."""
-        if self._by_hash.setdefault(digest, block) == block:
-            self._hash_of[block] = digest
+        """Add a full block to the prefix cache, unless one with the same content is in use.
+
+        It replaces an unused one, which might be evicted while this one's sequence still runs.
+        """
+        if (old := self._by_hash.get(digest)) is not None:
+            if self._users[old]:
+                return
+            self._unshelve(old)
+            del self._hash_of[old]
+            self._blank.append(old)
+        self._by_hash[digest] = block
+        self._hash_of[block] = digest
 
     def favour(self, hashes: Sequence[bytes]) -> None:
         """Evict these blocks last. Calls are counted, and each is undone by one `unfavour`."""
@@ -91,6 +99,10 @@ class BlockPool:
 
     def _shelve(self, block: int) -> None:
         (self._spared if self._hash_of[block] in self._favoured else self._idle)[block] = None
+
+    def _unshelve(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self._spared.pop(block, None)
 
     def _reshelve(self, hashes: Sequence[bytes], shelf: OrderedDict[int, None]) -> None:
         for digest in reversed(hashes):

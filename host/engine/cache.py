@@ -1,27 +1,41 @@
-"""Allocates sequences' blocks in every cache group, and finds their cached prefixes."""
+"""Allocates sequences' blocks in every cache group, and finds their cached prefixes.
+
+In a group with a sliding window, a sequence frees the blocks that have left the window. They stay
+cached like any others, and a prefix is a hit if the window at its end is cached.
+"""
 
 import math
 from collections import abc
+from itertools import chain
 
-from hookspecs import CacheLayout
+from hookspecs import CacheLayout, Config
 from host.engine.blocks import BlockPool
 from host.engine.sequence import Sequence
+
+FREED = 0
+"""A table's entry before the window. Workers check that it is a block's id, but do not use it."""
 
 
 class KVCache:
     """For a model whose groups are all paged. `RecurrentCache` extends it to the others."""
 
-    def __init__(self, layout: CacheLayout, prefix_caching: bool) -> None:
+    def __init__(self, layout: CacheLayout, config: Config) -> None:
         self.layout = layout
-        self.reuses_prefixes = prefix_caching
+        self.reuses_prefixes = config.enable_prefix_caching
         self.pools = [BlockPool(group.num_blocks) for group in layout.groups]
         self._paged = {
             index: pool
             for index, pool in enumerate(self.pools)
             if layout.groups[index].kind == "attention"
         }
-        self._any_paged = min(self._paged)  # A sequence's paged tables are all equally long.
-        self._block_size = layout.tokens_per_block
+        self._block_size = size = layout.tokens_per_block
+        self._step_blocks = math.ceil(config.max_num_batched_tokens / size)
+        self._windows = {  # How many blocks before its own a token may read.
+            index: math.ceil(window / size)
+            for index in self._paged
+            if (window := layout.groups[index].window)
+        }
+        self.slides = bool(self._windows)
 
     @property
     def usage(self) -> float:
@@ -44,7 +58,7 @@ class KVCache:
         )
 
     def admit(self, sequence: Sequence) -> None:
-        """Reserve blocks for all of its tokens, so that a prefill never runs out half-way."""
+        """Reserve blocks for all of its tokens, or in a sliding group, for a window and a step."""
         self._take(sequence, self.cached_tokens(sequence))
 
     def admit_for_load(self, sequence: Sequence, end: int) -> None:
@@ -55,16 +69,14 @@ class KVCache:
         """How much of a connector's match it can use."""
         return min(offered, sequence.reusable_tokens)
 
-    def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
-        """Allocate a block for its newest token, or one `ahead` of it. False if none is free."""
-        room = len(sequence.block_ids[self._any_paged]) * self._block_size
-        if room >= len(sequence.tokens) + ahead:
-            return True
-        if not all(pool.can_take(1) for pool in self._paged.values()):
-            return False
+    def grow(self, sequence: Sequence, count: int) -> int:
+        """Allocate blocks for its next `count` tokens. Returns how many of those have room."""
+        size, end = self._block_size, sequence.computed + count
         for group, pool in self._paged.items():
-            sequence.block_ids[group] += pool.take(1)
-        return True
+            if len(table := sequence.block_ids[group]) * size < end:
+                table += pool.take(min(math.ceil(end / size) - len(table), pool.num_free))
+                end = min(end, len(table) * size)
+        return end - sequence.computed
 
     def stride(self, sequence: Sequence, count: int) -> int:
         """How many of its next `count` tokens one forward pass may compute."""
@@ -90,10 +102,24 @@ class KVCache:
                     pool.publish(
                         sequence.block_ids[group][index], sequence.block_hashes(size)[index]
                     )
+        if self.slides:
+            self.slide(sequence)
+
+    def slide(self, sequence: Sequence) -> None:
+        """Free the blocks that have left its windows, unless an export still needs them."""
+        index = sequence.computed // self._block_size
+        if index == sequence.slid or sequence.exporters:
+            return
+        for group in self._windows:
+            table = sequence.block_ids[group]
+            passed = slice(self._first(group, sequence.slid), self._first(group, index))
+            self.pools[group].release(table[passed])
+            table[passed] = [FREED] * (passed.stop - passed.start)
+        sequence.slid = index
 
     def release(self, sequence: Sequence) -> None:
-        for pool, table in zip(self.pools, sequence.block_ids, strict=True):
-            pool.release(table)
+        for group, table in enumerate(sequence.block_ids):
+            self.pools[group].release(table[self._first(group, sequence.slid) :])
         sequence.block_ids = []
         sequence.computed = 0
 
@@ -109,50 +135,85 @@ class KVCache:
         for group, pool in zip(self.layout.groups, self.pools, strict=True):
             pool.release(block_ids[group.name])
 
-    def favour(self, sequence: Sequence) -> list[bytes]:
-        """Evict its prefix last, until `unfavour` gets the hashes back."""
-        hashes = self._worth_keeping(sequence) if self.reuses_prefixes else []
-        for pool in self.pools:
-            pool.favour(hashes)
-        return hashes
+    def favour(self, sequence: Sequence) -> list[list[bytes]]:
+        """Evict its prefix last, until `unfavour` gets each group's hashes back."""
+        favoured = []
+        for group, pool in enumerate(self.pools):
+            favoured.append(self._worth_keeping(sequence, group) if self.reuses_prefixes else [])
+            pool.favour(favoured[-1])
+        return favoured
 
-    def unfavour(self, hashes: list[bytes]) -> None:
-        for pool in self.pools:
+    def unfavour(self, favoured: list[list[bytes]]) -> None:
+        for pool, hashes in zip(self.pools, favoured, strict=True):
             pool.unfavour(hashes)
 
     def favoured_tokens(self) -> int:
-        return min(pool.num_favoured for pool in self._paged.values()) * self._block_size
+        return max(pool.num_favoured for pool in self._paged.values()) * self._block_size
 
     def forget_prefixes(self) -> None:
         for pool in self.pools:
             pool.forget()
 
-    def _worth_keeping(self, sequence: Sequence) -> list[bytes]:
-        return sequence.block_hashes(self._block_size)
+    def _first(self, group: int, index: int) -> int:
+        """The index of the first block that a token in the block at `index` may read."""
+        return max(index - self._windows.get(group, index), 0)
+
+    def _worth_keeping(self, sequence: Sequence, group: int) -> list[bytes]:
+        """The blocks that its session's next turn is likely to read, or to export."""
+        size = self._block_size
+        hashes = sequence.block_hashes(size)
+        if group not in self._windows or sequence.exporters or sequence.exported:
+            return hashes[:]  # The sequence's own list grows.
+        prompt, reply = (
+            self._paged_tokens(sequence, end) // size
+            for end in (sequence.prompt_length, len(sequence.tokens) - 1)
+        )
+        # A chat template may drop the reply's reasoning, and the prompt's last few tokens with it.
+        windows = (
+            hashes[self._first(group, prompt - 1) : prompt],
+            hashes[self._first(group, reply) : reply],
+        )
+        return list(dict.fromkeys(chain(*windows)))
 
     def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
         size = self._block_size
         return sequence.block_hashes(size)[: tokens // size] if self.reuses_prefixes else []
 
     def _paged_tokens(self, sequence: Sequence, limit: int) -> int:
-        """The longest prefix of whole blocks that every paged group has."""
+        """The longest prefix of whole blocks of which every paged group has what it needs."""
         hashes = self._hashes(sequence, limit)
-        return min(len(pool.find(hashes)) for pool in self._paged.values()) * self._block_size
+        end = len(hashes)
+        while True:
+            firsts = {group: self._first_needed(sequence, group, end) for group in self._paged}
+            gap = min(at + len(self.pools[g].find(hashes[at:end])) for g, at in firsts.items())
+            if gap == end or not any(firsts.values()):
+                return gap * self._block_size
+            end = gap  # Any longer prefix has this gap in its window too.
+
+    def _first_needed(self, sequence: Sequence, group: int, hit_blocks: int) -> int:
+        return 0 if sequence.exporters else self._first(group, hit_blocks)
 
     def _needs(self, sequence: Sequence, hit: int) -> list[tuple[int, list[int]]]:
         """For each group: the number of new blocks, and the cached ones."""
         hashes = self._hashes(sequence, hit)
-        new = math.ceil(len(sequence.tokens) / self._block_size) - len(hashes)
-        return [
-            (new, pool.find(hashes)) if group in self._paged else (self._states(sequence), [])
-            for group, pool in enumerate(self.pools)
-        ]
+        leased = sequence.exporters or sequence.awaits_load
+        needs: list[tuple[int, list[int]]] = [(self._states(sequence), [])] * len(self.pools)
+        for group, pool in self._paged.items():
+            first = self._first_needed(sequence, group, len(hashes))
+            end = math.ceil(len(sequence.tokens) / self._block_size)
+            if group in self._windows and not leased:
+                end = min(end, first + min(self._windows[group] + self._step_blocks, pool.size))
+            needs[group] = end - len(hashes), pool.find(hashes[first:])
+        return needs
 
     def _states(self, sequence: Sequence) -> int:
         """The recurrent blocks that it needs."""
         return 0
 
     def _take(self, sequence: Sequence, hit: int) -> None:
-        needs = zip(self.pools, self._needs(sequence, hit), strict=True)
-        sequence.block_ids = [pool.take(*need) for pool, need in needs]
+        sequence.slid = 0 if sequence.exporters else hit // self._block_size
+        sequence.block_ids = [
+            [FREED] * self._first(group, sequence.slid) + self.pools[group].take(*need)
+            for group, need in enumerate(self._needs(sequence, hit))
+        ]
         sequence.computed = hit

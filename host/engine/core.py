@@ -52,9 +52,9 @@ class Core:
         self.wake: abc.Callable[[], object] = lambda: None
         """Called on any thread when `step` has something new to do."""
         self.cache = (
-            RecurrentCache(layout, config.enable_prefix_caching, executor.copy)
+            RecurrentCache(layout, config, executor.copy)
             if any(group.kind == "recurrent" for group in layout.groups)
-            else KVCache(layout, config.enable_prefix_caching)
+            else KVCache(layout, config)
         )
         self.scheduler = Scheduler(config, self.cache, metrics)
         self.planner = Planner(self.scheduler, metrics)
@@ -228,8 +228,10 @@ class Core:
                 continue
             if output:
                 if sequence.exporters:
-                    extensions, sequence.exporters = self.transfers.export(sequence), []
-                    output = replace(output, extensions=extensions)
+                    output = replace(output, extensions=self.transfers.export(sequence))
+                    self.cache.slide(sequence)
+                if self.cache.slides and len(sequence.tokens) == sequence.prompt_length + 1:
+                    self.sessions.record(sequence)  # The reply will slide past the prompt's end.
                 if sequence.constraint and output.token_ids:
                     self.masks.submit(sequence, output)
                 else:
@@ -302,13 +304,13 @@ class Core:
 
     def _activate(self, sequence: Sequence) -> None:
         self._sequences[sequence.ticket] = sequence
-        if self.transfers.matched(sequence):
+        if sequence.awaits_load:
             bisect.insort(self._to_load, sequence, key=RANK)
         else:
             self.scheduler.add(sequence)
 
     def _dequeue(self, sequence: Sequence) -> None:
-        if not self.transfers.matched(sequence):
+        if not sequence.awaits_load:
             self.scheduler.remove(sequence)
         elif sequence.block_ids:  # Its load may still write to them, so the lease keeps them.
             self.scheduler.unreserve(sequence)

@@ -22,6 +22,6 @@ def decodes_after(running: abc.Iterable[Sequence], scheduler: Scheduler, cache: 
     if not all(sequence in rows and sequence.may_overlap for sequence in scheduler.decoding):
         return Batch()
     going_on = [sequence for sequence in scheduler.decoding if sequence.tokens_left > 1]
-    if not all(cache.grow(sequence, ahead=1) for sequence in going_on):
+    if not all(cache.grow(sequence, 2) == 2 for sequence in going_on):
         return Batch()
     return Batch(dict.fromkeys(going_on, 1), follows={one: rows[one] for one in going_on})

@@ -9,7 +9,7 @@ the pass, to be copied.
 
 from collections import abc
 
-from hookspecs import CacheLayout
+from hookspecs import CacheLayout, Config
 from host.engine.cache import KVCache
 from host.engine.sequence import Sequence
 from host.worker.orders import Copy
@@ -22,10 +22,10 @@ class RecurrentCache(KVCache):
     """A sequence's recurrent table holds its live state, and then the one that it will export."""
 
     def __init__(
-        self, layout: CacheLayout, prefix_caching: bool, copy: abc.Callable[[Copy], object]
+        self, layout: CacheLayout, config: Config, copy: abc.Callable[[Copy], object]
     ) -> None:
         """`copy` takes effect before any later step or copy."""
-        super().__init__(layout, prefix_caching)
+        super().__init__(layout, config)
         [self._group] = set(range(len(self.pools))) - self._paged.keys()
         self._copy = copy
         self._forks: dict[Sequence, int] = {}  # Where each prompt diverges from a cached prefix.
@@ -40,7 +40,7 @@ class RecurrentCache(KVCache):
         # Try every position near the end of the cached blocks, and before that only block edges.
         near = range(min(paged + size - 1, limit), max(paged - size, 0), -1)
         positions = [*near, *range(paged - size, 0, -size)] if self.reuses_prefixes else []
-        return next((at for at in positions if self._checkpoint(sequence, at)), 0)
+        return next((at for at in positions if self._resumes(sequence, at)), 0)
 
     def repeats(self, waiting: abc.Iterable[Sequence]) -> abc.Iterator[Sequence]:
         return filter(self._is_repeat, waiting)
@@ -100,10 +100,10 @@ class RecurrentCache(KVCache):
         name = self.layout.groups[self._group].name
         return super().pin(sequence, start, end) | {name: pool.take(0, [state])}
 
-    def _worth_keeping(self, sequence: Sequence) -> list[bytes]:
+    def _worth_keeping(self, sequence: Sequence, group: int) -> list[bytes]:
         ends = sequence.prompt_length, len(sequence.tokens) - 1
         digests = (sequence.digest(end, self._block_size) for end in ends if end)
-        return list(dict.fromkeys([*super()._worth_keeping(sequence), *digests]))
+        return list(dict.fromkeys([*super()._worth_keeping(sequence, group), *digests]))
 
     def _states(self, sequence: Sequence) -> int:
         return 2 if sequence.exporters else 1
@@ -114,8 +114,14 @@ class RecurrentCache(KVCache):
             self.reuses_prefixes
             and not (sequence.block_ids or sequence.exporters)
             and sequence.reusable_tokens == length - 1
-            and bool(self._checkpoint(sequence, length))
-            and self._paged_tokens(sequence, length) + self._block_size > length
+            and self._resumes(sequence, length)
+        )
+
+    def _resumes(self, sequence: Sequence, position: int) -> bool:
+        """Whether the cache has a checkpoint there, and the blocks that the next token reads."""
+        return (
+            bool(self._checkpoint(sequence, position))
+            and self._paged_tokens(sequence, position) + self._block_size > position
         )
 
     def _groups_at(self, position: int) -> list[int]:

@@ -143,19 +143,24 @@ class Scheduler:
         return _remove(self.prefills, sequence)
 
     def _add_decodes(self, batch: Batch) -> None:
-        for sequence in self.decoding:  # Preemption shortens the list only behind this sequence.
-            if not sequence.ready:
-                continue
-            while not (fits := self._cache.grow(sequence)) and self.running[-1] is not sequence:
-                self._preempt_last(batch)
-            if fits:
+        for sequence in self.decoding:
+            if sequence.ready and self._grow(sequence, batch):
                 batch.decodes[sequence] = 1
+
+    def _grow(self, sequence: Sequence, batch: Batch) -> bool:
+        """Find blocks for its next token. Preemption shortens the queues only behind it."""
+        while not (fits := self._cache.grow(sequence, 1)) and self.running[-1] is not sequence:
+            self._preempt_last(batch)
+        return bool(fits)
 
     def _add_prefills(self, batch: Batch, plan: StepPlan, order: Iterable[Sequence]) -> None:
         allowed, largest = (
             self.token_budget if limit is None else limit
             for limit in (plan.prefill_token_limit, plan.chunk_token_limit)
         )
+        if self._cache.slides:  # A prompt may lack blocks. Preempt before a victim has a chunk.
+            for sequence in self.begun:
+                self._grow(sequence, batch)
         spent = 0
         admitting = True
         under_way: set[bytes | None] = set()
@@ -176,7 +181,10 @@ class Scheduler:
                 if not (admitting := self._admit(sequence, batch)):
                     continue
             room = min(allowed, self.token_budget - len(batch.decodes)) - spent
-            batch.prefills[sequence] = count = min(sequence.remaining, room, largest)
+            if not (count := self._cache.grow(sequence, min(sequence.remaining, room, largest))):
+                admitting = False
+                continue
+            batch.prefills[sequence] = count
             spent += count
             if block := self._cache.next_block(sequence):
                 under_way.add(block)

@@ -64,8 +64,11 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         self.computed = 0
         self.block_ids: list[list[int]] = []  # A table for each cache group, while it runs.
+        self.slid = 0  # The index of the block that its sliding windows have been moved up to.
         self.cached_tokens: int | None = None  # The cache hit at its first admission.
         self.exporters: list[str] = []  # The plugins that want its prompt's KV.
+        self.exported = False
+        self.awaits_load = False
         self.ready = True  # False while its constraint's next mask is being computed.
         self.queued = True  # Until its first step.
         self.constraint = constraint

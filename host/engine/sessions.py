@@ -11,7 +11,8 @@ from host.engine.sequence import Sequence, SessionKey
 
 class Session(NamedTuple):
     deadline: float
-    hashes: list[bytes]
+    hashes: list[list[bytes]]
+    """For each cache group."""
 
 
 class Sessions:
@@ -37,7 +38,7 @@ class Sessions:
             self._table.move_to_end(sequence.session)
 
     def record(self, sequence: Sequence) -> None:
-        """Called when a request finishes, fails or is aborted."""
+        """Called when a request ends in any way, and with sliding windows, when its prompt does."""
         if not (key := sequence.session) or not self._ttl:
             return
         if sequence.request.session_final:

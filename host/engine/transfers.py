@@ -98,12 +98,13 @@ class Transfers:
                 best = Loading(sequence, name, tokens)
         if best.tokens:
             self._of[sequence] = best
+            sequence.awaits_load = True
         else:
             self._forget(best)
 
     def matched(self, sequence: Sequence) -> int:
-        """How many tokens a connector is to load for it. It is 0 once the load has ended."""
-        return self._of[sequence].tokens if sequence in self._of else 0
+        """How many tokens a connector is to load for a sequence that awaits a load."""
+        return self._of[sequence].tokens
 
     def may_load(self, sequence: Sequence) -> bool:
         """Whether its match fits its connector's share of the cache."""
@@ -173,6 +174,7 @@ class Transfers:
                     self.leases.count(lease.id)
             self.leases.close_after(lease, futures)
             extensions |= export.extensions
+        sequence.exporters, sequence.exported = [], True
         return extensions
 
     def _may_export(self, name: str, sequence: Sequence) -> bool:
@@ -204,6 +206,7 @@ class Transfers:
         return EndedLoad(sequence, 0, error)
 
     def _forget(self, loading: Loading, failure: str | None = None) -> None:
+        loading.sequence.awaits_load = False
         for name in self.connectors:
             own = failure if name == loading.owner else None
             self._ask(name, "forget", object, loading.sequence, own)

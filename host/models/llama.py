@@ -127,8 +127,10 @@ class Decoder:
         rope = build.rope(scaling, config.rope_theta, config.head_size)
         kv_heads = config.kv_heads // build.world_size
         block = build.ops.kv_block(depth, kv_heads, config.head_size, build.dtype)
+        windows = [config.window(index) or 0 for index in range(depth)]
+        window = max(windows) if all(windows) else None
 
-        self.state_groups = [StateGroup("attention", "attention", block)]
+        self.state_groups = [StateGroup("attention", "attention", block, window)]
         self.embedding, self.head = build.embedding_and_head(config, hidden)
         self.layers = [Layer(config, build, index, rope) for index in range(depth)]
         self.norm = build.norm("model.norm", hidden, config.rms_norm_eps)

@@ -1,6 +1,5 @@
 """Allocates a rank's caches. Every rank has the same numbers of blocks."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -35,17 +34,20 @@ def allocate(
     least: Callable[[int], int],
     max_length: int,
     spare: int,
+    connectors: bool = True,
 ) -> Caches:
     """`least` gives the smallest of the ranks' numbers."""
-    tokens = least(sizing.cache_tokens(config, groups, memory))
+    tokens, paged = sizing.attention_pools(config, groups, memory, max_length, connectors)
+    tokens = least(tokens)
     states = least(sizing.recurrent_states(config, groups, memory, tokens))
-    blocks = {"attention": math.ceil(tokens / BLOCK_TOKENS), "recurrent": states}
+    blocks = {g.name: least(paged[g.name]) if g.name in paged else states for g in groups}
+    layout = [CacheGroup(g.name, g.kind, blocks[g.name], g.window) for g in groups]
     sizes = {"kv_cache_tokens": tokens, "recurrent_states": states or None}
     return Caches(
         replace(config, max_model_len=min(max_length, tokens), **sizes),
-        CacheLayout(BLOCK_TOKENS, [CacheGroup(g.name, g.kind, blocks[g.kind]) for g in groups]),
+        CacheLayout(BLOCK_TOKENS, layout),
         [
-            lazy_zeros((blocks[g.kind] + spare, *g.block.shape), g.block.dtype, memory.device)
+            lazy_zeros((blocks[g.name] + spare, *g.block.shape), g.block.dtype, memory.device)
             for g in groups
         ],
     )

@@ -14,7 +14,7 @@ from host.ops.native import NativeOps
 from host.worker.captured import buckets
 from host.worker.orders import Pass
 from support import Engine, random_prompt, request
-from support.rig import BLOCK, Rig
+from support.rig import Rig, some_windows
 
 
 class Queue:
@@ -74,9 +74,8 @@ class Store:
     def start(self, order):
         assert not (self.queue and self.queue.waiting), "a step may still write to these blocks"
         lease = order.lease
-        for at in range(lease.start_token, lease.end_token):
-            block = lease.block_ids["kv"][(at - lease.start_token) // BLOCK]
-            self.rig.slots[block, at % BLOCK] = self.prompts[lease.id][: at + 1]
+        for slot, at in self.rig.leased(lease):
+            self.rig.slots[slot] = self.prompts[lease.id][: at + 1]
         done = Future()
         done.set_result(None)
         return [done]
@@ -85,7 +84,9 @@ class Store:
 def simulate(seed, overlapped):
     rng = random.Random(seed)
     blocks, recurrent = rng.randint(6, 12), 8 if seed % 10 == 0 else 0
-    rig = Rig(blocks, recurrent=recurrent, max_num_seqs=rng.randint(1, 4), max_sessions=2)
+    windows = some_windows(rng, blocks, leased=True) if seed >= 100 else {}
+    limits = {"max_num_seqs": rng.randint(1, 4), "max_sessions": 2}
+    rig = Rig(blocks, recurrent=recurrent, **windows, **limits)
     queue = Queue(rig) if overlapped else None
     if not recurrent:
         Store(rig, queue)
@@ -125,7 +126,7 @@ def simulate(seed, overlapped):
 
 def test_whatever_happens_between_steps_the_replies_are_the_plain_loops():
     ahead = preemptions = 0
-    for seed in range(100):
+    for seed in range(130):
         replies, steps, preempted = simulate(seed, overlapped=True)
         assert replies == simulate(seed, overlapped=False)[0], seed
         ahead, preemptions = ahead + steps, preemptions + preempted

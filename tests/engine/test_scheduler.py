@@ -6,7 +6,7 @@ import pytest
 
 from hookspecs import StepPlan
 from host.engine.blocks import BlockPool
-from support.rig import BLOCK, Rig, next_token
+from support.rig import BLOCK, Rig, next_token, some_windows
 
 
 def wild_plan(rng):
@@ -25,7 +25,7 @@ def wild_plan(rng):
     return plan
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(210))
 def test_nothing_leaks_and_every_request_ends_rightly(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.randint(3, 24), rng.randint(1, 8)
@@ -38,6 +38,7 @@ def test_nothing_leaks_and_every_request_ends_rightly(seed):
         session_ttl=10,
         max_sessions=3,
         enable_prefix_caching=seed % 7 != 0,
+        **some_windows(rng, blocks) if seed >= 150 else {},
     )
     stems = [rng.choices(range(5), k=blocks * BLOCK) for _ in range(3)]
     asked, aborted = [], set()

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import pytest
 
 from hookspecs import Export, Load, RequestError
-from support.rig import BLOCK, Rig, next_token
+from support.rig import BLOCK, Rig, next_token, some_windows
 
 
 class Store:
@@ -43,9 +43,8 @@ class Store:
     def cells(self, lease):
         """Each place in the leased blocks, with what belongs there."""
         prompt = self.prompts[lease.id]
-        for position in range(lease.start_token, lease.end_token):
-            block = lease.block_ids["kv"][(position - lease.start_token) // BLOCK]
-            yield self.rig.slots, (block, position % BLOCK), prompt[: position + 1]
+        for slot, position in self.rig.leased(lease):
+            yield self.rig.slots, slot, prompt[: position + 1]
         for block in lease.block_ids.get("state", []) if lease.end_token else []:
             yield self.rig.states, block, prompt[: lease.end_token]
 
@@ -64,7 +63,7 @@ class Store:
             future.set_result(None)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(140))
 def test_whatever_transfers_do_no_answer_is_wrong_and_nothing_leaks(seed):
     rng = random.Random(seed)
     blocks = rng.randint(4, 24)
@@ -74,6 +73,7 @@ def test_whatever_transfers_do_no_answer_is_wrong_and_nothing_leaks(seed):
         recurrent=states,
         max_num_seqs=rng.randint(1, 6),
         enable_prefix_caching=seed % 7 != 0,
+        **some_windows(rng, blocks, leased=True) if seed >= 100 else {},
     )
     stores = [Store(rig, name, lambda n: rng.choice([n - 1, rng.randint(0, n)])) for name in "ab"]
     stems = [rng.choices(range(5), k=blocks * BLOCK) for _ in range(3)]
@@ -287,3 +287,26 @@ def test_loads_that_never_end_pin_only_half_of_the_cache_and_hold_up_no_other(re
     rig.drain()
     ends = [getattr(rig.outputs[ticket][0], "status", "computed") for ticket in loads]
     assert (ends, rig.core.cache.usage) == ([502 if required else "computed"] * 3, 0.5)
+
+
+@pytest.mark.parametrize("loads", [False, True])
+def test_a_window_frees_its_blocks_only_after_their_lease(loads):
+    rig = Rig(window=BLOCK)
+    store = Store(rig, "a", lambda length: length - 1 if loads else 0)
+    rig.add(range(41), max_tokens=9, extensions={} if loads else {"export": True})
+    while not (store.loads or store.exports):
+        rig.step()
+    assert rig.core.cache.usage == 11 / 64
+    store.land() if loads else store.read_out()
+    rig.step()
+    assert rig.core.cache.usage == 2 / 64
+
+
+def test_a_session_that_exports_keeps_the_blocks_before_its_window():
+    rig = Rig(blocks=16, window=BLOCK)
+    store = Store(rig, "a", lambda _: 0)
+    for first, session in (0, "s"), (100, None), (200, None), (0, "s"):
+        rig.add(range(first, first + 29), session_id=session, extensions={"export": True})
+        rig.drain()
+        store.read_out()
+    assert rig.outputs[-1][0].cached_tokens == 28
