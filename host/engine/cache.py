@@ -182,16 +182,17 @@ class KVCache:
     def _paged_tokens(self, sequence: Sequence, limit: int) -> int:
         """The longest prefix of whole blocks of which every paged group has what it needs."""
         hashes = self._hashes(sequence, limit)
-        end = len(hashes)
-        while True:
-            firsts = {group: self._first_needed(sequence, group, end) for group in self._paged}
-            gap = min(at + len(self.pools[g].find(hashes[at:end])) for g, at in firsts.items())
-            if gap == end or not any(firsts.values()):
-                return gap * self._block_size
-            end = gap  # Any longer prefix has this gap in its window too.
+        windows = {} if sequence.exporters else self._windows
+        whole = (pool for group, pool in self._paged.items() if group not in windows)
+        end = min((len(pool.find(hashes)) for pool in whole), default=len(hashes))
 
-    def _first_needed(self, sequence: Sequence, group: int, hit_blocks: int) -> int:
-        return 0 if sequence.exporters else self._first(group, hit_blocks)
+        def first_gap(group: int) -> int:
+            first = self._first(group, end)
+            return first + len(self.pools[group].find(hashes[first:end]))
+
+        while (gap := min(map(first_gap, windows), default=end)) < end:
+            end = gap  # The prefixes in between have this gap in their windows too.
+        return end * self._block_size
 
     def _needs(self, sequence: Sequence, hit: int) -> list[tuple[int, list[int]]]:
         """For each group: the number of new blocks, and the cached ones."""
@@ -199,7 +200,7 @@ class KVCache:
         leased = sequence.exporters or sequence.awaits_load
         needs: list[tuple[int, list[int]]] = [(self._states(sequence), [])] * len(self.pools)
         for group, pool in self._paged.items():
-            first = self._first_needed(sequence, group, len(hashes))
+            first = 0 if sequence.exporters else self._first(group, len(hashes))
             end = math.ceil(len(sequence.tokens) / self._block_size)
             if group in self._windows and not leased:
                 end = min(end, first + min(self._windows[group] + self._step_blocks, pool.size))

@@ -182,7 +182,7 @@ class Scheduler:
                     continue
             room = min(allowed, self.token_budget - len(batch.decodes)) - spent
             if not (count := self._cache.grow(sequence, min(sequence.remaining, room, largest))):
-                admitting = False
+                admitting = False  # It waits for blocks, so no later request may take them.
                 continue
             batch.prefills[sequence] = count
             spent += count

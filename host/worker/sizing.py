@@ -22,7 +22,6 @@ GPU_MARGIN = 0.08
 """Of a GPU's memory: for captured steps, and for steps that need more than the profiled one."""
 MOST_GPU_TOKENS = 2**24
 """A tiny model could have so many blocks that the engine's lists of them would be a burden."""
-
 SLIDING_MEMORY_SHARE = 0.75
 """Of the cache's memory, the most that sliding layers take. The rest is for long contexts."""
 SLIDING_PREFIX_SHARE = 0.25

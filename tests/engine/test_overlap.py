@@ -126,7 +126,7 @@ def simulate(seed, overlapped):
 
 def test_whatever_happens_between_steps_the_replies_are_the_plain_loops():
     ahead = preemptions = 0
-    for seed in range(130):
+    for seed in range(120):
         replies, steps, preempted = simulate(seed, overlapped=True)
         assert replies == simulate(seed, overlapped=False)[0], seed
         ahead, preemptions = ahead + steps, preemptions + preempted

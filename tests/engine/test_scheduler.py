@@ -25,7 +25,9 @@ def wild_plan(rng):
     return plan
 
 
-@pytest.mark.parametrize("seed", range(210))
+@pytest.mark.parametrize(
+    "seed", [*range(175), *(pytest.param(n, marks=pytest.mark.slow) for n in range(175, 300))]
+)
 def test_nothing_leaks_and_every_request_ends_rightly(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.randint(3, 24), rng.randint(1, 8)

@@ -35,7 +35,9 @@ def case(request, tiny_checkpoint):
 def make_case(name, tiny_checkpoint):
     family, _, quantization = name.partition(" ")
     real = family == "real"
-    folder = find_model(REAL_MODEL) if real else tiny_checkpoint(family)
+    # With a narrow window, the requests would all fit the smallest pool, and none be preempted.
+    changes = {"sliding_window": 130} if family == "mistral" else {}
+    folder = find_model(REAL_MODEL) if real else tiny_checkpoint(family, **changes)
     dtype = {"qwen2": "float16", "qwen3": "bfloat16", "qwen4_exp": "bfloat16"}.get(family, "auto")
     shared = random_prompt(40)
     lengths, new_tokens = ([20, 21, 95, 0], 12) if real else ([0, 20, 250, 110, 1, 23], 60)
