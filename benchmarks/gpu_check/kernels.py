@@ -90,6 +90,10 @@ def attention(
     for step in steps:
         rows = [0, *accumulate(step)]
         chunks = [(rows[i], n, done[i], tables[i]) for i, n in enumerate(step) if n]
+        for first, before in zip(tables, done, strict=False):  # Free what has left the window.
+            passed = max(before + 1 - more.get("window", math.inf), 0) // BLOCK_TOKENS
+            for _, _, cache in sides:
+                cache[block_ids[first : first + passed].to(cache.device)] = torch.nan
         done = [before + n for before, n in zip(done, step, strict=True)]
         wider = torch.randn(sum(step), 16 + (heads + 2 * kv_heads) * dim)
         words = torch.randint(-(2**31), 2**31, (sum(step), max(counts))).int() | 1
@@ -195,6 +199,7 @@ CHECKS = {
     "attention, grouped": _attention(torch.bfloat16, 8, 2, 128, turned=128),
     "attention, window": _attention(torch.float32, 3, 1, 24, turned=24, window=20),
     "attention, sparse": _attention(torch.float16, 2, 1, 256, turned=64, normed=True, sparse=True),
+    "attention, freed": _attention(torch.bfloat16, 2, 1, 32, window=4),
     "attention, wide": _attention(torch.bfloat16, 1, 1, 512, normed=True, scale=0.03, window=50),
     "attention, crowded": _attention(torch.float32, 1, 1, 8, turned=4, steps=CROWD),
     "indexer": indexer,

@@ -118,7 +118,10 @@ class CapturedSteps:
             padding = [[spare] * (math.ceil(count / BLOCK_TOKENS) or 1) for count in counts]
             chunks, block_ids = inputs.pages(spans, [*tables, *padding])
             own = block_ids.numpy()[: sum(map(len, tables))]
-            if block_ids.numel() > batch.block_ids.numel() or ((own < 0) | (own >= spare)).any():
+            wrong = ((own < 0) | (own >= spare)).any() or not (
+                self._paged[group] or all(0 <= block < spare for _, block in work.saves)
+            )
+            if wrong or block_ids.numel() > batch.block_ids.numel():
                 raise RuntimeError("a step's block tables do not fit the captured buffers")
             fill(batch.chunks, chunks)
             fill(batch.block_ids, block_ids)
