@@ -210,10 +210,11 @@ class Builder(Protocol):
     def linear(
         self,
         inputs: int,
-        parts: Mapping[str, int],
+        parts: Mapping[str, int | Sequence[int]],
         *,
         bias: bool = False,
         split: Literal["inputs", "outputs"] | None = None,
+        head_dim: int = 1,
         exact: bool = False,
     ) -> Linear:
         """`parts` gives the name and the number of outputs of each matrix that is fused into it.
@@ -221,6 +222,10 @@ class Builder(Protocol):
         If its outputs are `split`, each rank computes its share of every part. If its inputs are,
         each rank passes its share, and gets the whole sum. An `exact` matrix is never quantized:
         use it for a router, whose choices a small error would flip.
+
+        A part may list the sizes of its sections, and then a rank gets its share of each. Outputs
+        are dealt out in heads of `head_dim`. Where there are fewer heads than ranks, each rank gets
+        one, and neighbouring ranks get the same.
         """
 
     def embedding_and_head(self, config: ModelConfig, width: int) -> tuple[Linear, Linear]:
@@ -258,8 +263,17 @@ class Builder(Protocol):
     def table(self, name: str, rows: int, width: int, lookup: Lookup | None = None) -> Table:
         """The checkpoint may hold it whole or in shards, and in FP8 with scales."""
 
-    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """A small weight that is used as it is, in float32 by default. `name` is its whole name."""
+    def tensor(
+        self,
+        name: str,
+        *shape: int,
+        dtype: torch.dtype | None = None,
+        split: Sequence[int] | None = None,
+    ) -> Tensor:
+        """A small weight that is used as it is, in float32 by default. `name` is its whole name.
+
+        `split` lists the sizes of the sections of its first axis. A rank gets its share of each.
+        """
 
     def weight(
         self,
@@ -270,10 +284,12 @@ class Builder(Protocol):
         dtype: torch.dtype | None = None,
         fused: Fused | None = None,
         fixed: Tensor | None = None,
+        split: Sequence[int] | None = None,
     ) -> None:
         """A weight that the family stores itself. `load` gets its values, and again at an update.
 
-        If the config determines the values, give them as `fixed`, and others are refused.
+        If the config determines the values, give them as `fixed`, and others are refused. With
+        `split`, as in `tensor`, `load` gets only this rank's share.
         """
 
     def unpack(

@@ -16,7 +16,16 @@ from host.models.mlp import Mixture, Mlp
 from host.models.parallel import Ranks, SplitExperts, SplitInputs, SplitVocabulary
 from host.models.rope import rope_table
 from host.models.table import EmbeddingTable
-from host.models.weight import FLOATS, RemoteRows, RowsWanted, Values, Weight, select
+from host.models.weight import (
+    FLOATS,
+    Index,
+    RemoteRows,
+    RowsWanted,
+    Values,
+    Weight,
+    select,
+    shape_at,
+)
 from host.ops.interface import HostOps, LoadableLinear
 from host.ops.quantized import dequantize
 
@@ -52,22 +61,25 @@ class ModelBuilder:
     def linear(
         self,
         inputs: int,
-        parts: Mapping[str, int],
+        parts: Mapping[str, int | Sequence[int]],
         *,
         bias: bool = False,
         gate: Gate | None = None,
         split: Literal["inputs", "outputs"] | None = None,
+        head_dim: int = 1,
         exact: bool = False,
     ) -> Linear:
         ranks = self.ranks
         split = split if ranks.size > 1 else None
         width = inputs // ranks.size if split == "inputs" else inputs
-        sizes = [n // ranks.size if split == "outputs" else n for n in parts.values()]
+        sections = [[n] if isinstance(n, int) else n for n in parts.values()]
+        shares = [self._own(one if split == "outputs" else None, head_dim) for one in sections]
+        sizes = [shape_at([sum(one)], rows)[0] for one, rows in zip(sections, shares, strict=True)]
         layer = self.layer(width, sizes, gate, exact)
         if split == "inputs":
             layer = SplitInputs(layer, ranks)
-        for part, (name, outputs) in enumerate(parts.items()):
-            rows = (ranks.share(outputs),) if split == "outputs" else ()
+        for part, name in enumerate(parts):
+            outputs, rows = sum(sections[part]), shares[part]
             own = (slice(None), ranks.share(inputs)) if split == "inputs" else rows
             load = partial(layer.load, part)
             self.matrix(f"{name}.weight", Weight((outputs, inputs), self.dtype, load, own), exact)
@@ -142,9 +154,16 @@ class ModelBuilder:
         self.tables.append(table := EmbeddingTable(self, name, rows, width, lookup))
         return table
 
-    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype or torch.float32, device=self.ops.device)
-        self.weight(name, shape, tensor.copy_, dtype=dtype)
+    def tensor(
+        self,
+        name: str,
+        *shape: int,
+        dtype: torch.dtype | None = None,
+        split: Sequence[int] | None = None,
+    ) -> Tensor:
+        own = shape_at(shape, self._own(split))
+        tensor = torch.empty(own, dtype=dtype or torch.float32, device=self.ops.device)
+        self.weight(name, shape, tensor.copy_, dtype=dtype, split=split)
         return tensor
 
     def weight(
@@ -156,8 +175,10 @@ class ModelBuilder:
         dtype: torch.dtype | None = None,
         fused: Fused | None = None,
         fixed: Tensor | None = None,
+        split: Sequence[int] | None = None,
     ) -> None:
-        self.weights[name] = Weight(shape, dtype or torch.float32, load, fused=fused, fixed=fixed)
+        own = self._own(split)
+        self.weights[name] = Weight(shape, dtype or torch.float32, load, own, fused, fixed)
 
     def unpack(
         self,
@@ -199,6 +220,9 @@ class ModelBuilder:
                 weight, dtype=stored.dtype if stored.dtype in FLOATS else torch.float32
             )
         self.weights[name] = weight
+
+    def _own(self, sections: Sequence[int] | None, head_dim: int = 1) -> Index:
+        return (self.ranks.rows(sections, head_dim),) if sections and self.ranks.size > 1 else ()
 
     def _matrix_dtype(self, exact: bool = False) -> torch.dtype | None:
         if self.packs:

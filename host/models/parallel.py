@@ -23,6 +23,16 @@ class Ranks:
         step = -(-length // self.size)
         return slice(min(self.rank * step, length), min((self.rank + 1) * step, length))
 
+    def rows(self, sections: Sequence[int], head_dim: int = 1) -> slice | Tensor:
+        """This rank's heads of each section of an axis. With too few, neighbours hold the same."""
+        runs, offset = [], 0
+        for length in sections:
+            heads = length // head_dim
+            start = offset + self.rank * heads // self.size * head_dim
+            runs.append(slice(start, start + max(heads // self.size, 1) * head_dim))
+            offset += length
+        return torch.cat([torch.arange(offset)[run] for run in runs]) if runs[1:] else runs[0]
+
     def sum(self, partial: Tensor) -> Tensor:
         """An all-reduce in rank order. The library's order would depend on the batch size."""
         total, *others = self.gather(partial)

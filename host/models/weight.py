@@ -18,13 +18,23 @@ INT8_BYTES = 34 / 32
 
 
 Values = Tensor | QuantizedMatrix
+Index = tuple[slice | Tensor, ...]
+"""Only its first axis may be a tensor."""
 
 
-def select(values: Values, at: tuple[int | slice, ...]) -> Values:
+def shape_at(shape: Sequence[int], at: Index) -> tuple[int, ...]:
+    lengths = [
+        len(range(size)[axis] if isinstance(axis, slice) else axis)
+        for size, axis in zip(shape, at, strict=False)
+    ]
+    return *lengths, *shape[len(at) :]
+
+
+def select(values: Values, at: Index | tuple[int | slice, ...]) -> Values:
     """`values[at]`."""
     if not at:
         return values
-    if isinstance(values, Tensor) or not all(isinstance(axis, slice) for axis in at):
+    if isinstance(values, Tensor) or any(isinstance(axis, int) for axis in at):
         return dequantize(values)[at]
     rows, *inputs = cast(tuple[slice, ...], at)
     return take_inputs(values.take_rows(rows), *inputs) if inputs else values.take_rows(rows)
@@ -38,7 +48,7 @@ class Weight:
     dtype: torch.dtype
     """What its values are rounded to."""
     load: Callable[[Any], object]
-    own: tuple[slice, ...] = ()
+    own: Index = ()
     """The slice that this rank holds, which is what `load` takes."""
     fused: Fused | None = None
     """Where it is in the checkpoints that store it together with others."""

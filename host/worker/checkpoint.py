@@ -27,7 +27,7 @@ def spell(types: Sequence[torch.dtype | None]) -> str:
 
 
 def check_values(name: str, weight: Weight, values: Values, error: type[Exception]) -> None:
-    if weight.fixed is not None and not torch.equal(dequantize(values).cpu(), weight.fixed):
+    if weight.fixed is not None and not dequantize(values).cpu().equal(weight.fixed[weight.own]):
         raise error(f"the tensor {name} does not hold the values that config.json implies")
 
 

@@ -116,7 +116,7 @@ def test_gemma4_gives_the_same_bits_when_it_skips_rows(tiny_checkpoint):
 
 def test_a_family_that_cannot_be_split_says_so(tiny_checkpoint):
     with pytest.raises(ConfigError, match="runs only on 1 rank"):
-        Engine(tiny_checkpoint("qwen3_5"), tensor_parallel_size=2)
+        Engine(tiny_checkpoint("gpt2"), tensor_parallel_size=2)
 
 
 def test_native_families_load_without_transformers(tiny_checkpoint):

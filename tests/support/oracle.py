@@ -50,12 +50,13 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def load(folder, ranks=None, ops="native", **options):
+def load(folder, ranks=None, ops="native", checkpoint=None, **options):
     raw, config = read_json(folder / "config.json"), Config(**options)
     plugins = Plugins(with_claimants(Settings(config, {}), claims_of(raw)))
     offer = {"worker": FakeWorker(**options), "raw_config": raw}
     family = find_family(raw, plugins, lambda n: plugins.call(n, "host_model_family", **offer))
-    return load_model(folder, family, config, select_ops(ops, 1), ranks or Ranks(), Place())
+    where = select_ops(ops, 1), ranks or Ranks(), Place()
+    return load_model(folder, family, config, *where, given=checkpoint)
 
 
 def new_caches(loaded, fill=0.0, blocks=BLOCKS):

@@ -1,22 +1,25 @@
 """Tensor parallelism: the model in slices, and the processes that hold them."""
 
+import math
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from hookhost_qwen_hybrids.qwen3_5 import Qwen35Config
 from hookspecs import ConfigError
 from hookspecs.testing import Server
+from hookspecs.testing.tiny import SHAPE
 from host.common.model_source import find_model
-from host.models.parallel import Ranks
+from host.models.weight import shape_at
 from support import REAL_MODEL, Engine, random_prompt
 from support.namespaces import two_machines
 from support.oracle import forward, load, new_caches
+from support.quantized import PartlyQuantized
+from support.ranks import on_ranks
 
 TWO = "--tensor-parallel-size", "2"
 ASKED = {"max_tokens": 8, "seed": 1, "logprobs": 5, "echo": True, "ignore_eos": True}
@@ -55,32 +58,60 @@ def worst_error(server, folder, prompts):
             },
         ),
         *((name, {}) for name in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen4_exp")),
+        ("qwen3_5", {"attention_bias": True}),
     ],
 )
 def test_each_family_s_halves_add_up_to_transformers(tiny_checkpoint, family, config, ops):
-    """Threads stand in for the ranks' processes here, which makes room for every family."""
-    folder, prompt = tiny_checkpoint(family, **config), [258, *random_prompt(59)]
-    barrier, table = threading.Barrier(2, timeout=60), [None, None]
+    # These split only their MLPs, and Qwen3.5's ranks each read all of q_proj to take it apart.
+    share = {"gemma4": 1, "qwen4_exp": 1, "qwen3_5": 0.55}.get(family, 0.52)
+    check_shares(tiny_checkpoint(family, **config), 2, ops, share)
 
-    def half(rank):
-        def gather(tensor):
-            table[rank] = tensor
-            barrier.wait()
-            both = [one.clone() for one in table]
-            barrier.wait()
-            return both
 
-        loaded = load(folder, Ranks(rank, 2, gather), ops)
+def test_qwen3_5_runs_on_more_ranks_than_it_has_kv_heads(tiny_checkpoint):
+    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 12}
+    check_shares(tiny_checkpoint("qwen3_5", **heads), 4, "native", 0.32)
+
+
+@pytest.mark.parametrize("only", ["0.linear_attn.in_proj", "0.self_attn."])
+def test_qwen3_5_s_quantized_matrices_are_split_as_they_are(tiny_checkpoint, only):
+    """They are in the first layer, so that they round the same inputs on any number of ranks."""
+    kinds = sorted(["linear_attention", "full_attention"], reverse="linear" in only)
+    folder = tiny_checkpoint("qwen3_5", num_hidden_layers=2, layer_types=kinds)
+
+    def run(ranks):
+        loaded = load(folder, ranks, checkpoint=PartlyQuantized(folder, "one zero", only))
+        assert sum(bool(w.packed_bytes) for w in loaded.weights.places.values()) == 4
+        return forward(loaded, new_caches(loaded), (random_prompt(40), 0, [0, 1]))
+
+    assert (on_ranks(2, run)[0] - run(None)).abs().max() < 0.002
+
+
+def check_shares(folder, size, ops, share):
+    prompt = [258, *random_prompt(59)]
+
+    def run(ranks):
+        loaded = load(folder, ranks, ops)
         weights = loaded.weights.places.values()
-        held = sum(torch.empty(w.shape, device="meta")[w.own].numel() for w in weights)
-        share = 1 if family in ("gemma4", "qwen4_exp") else 0.52  # Those split only their MLPs.
-        assert held < share * sum(torch.Size(w.shape).numel() for w in weights)
+        held = sum(math.prod(shape_at(w.shape, w.own)) for w in weights)
+        assert held < share * sum(math.prod(w.shape) for w in weights)
         return forward(loaded, new_caches(loaded), (prompt, 0, [0, 1]))
 
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(half, range(2))
-    assert torch.equal(first, second)
+    first, *others = on_ranks(size, run)
+    assert all(map(first.equal, others))
     assert (first.log_softmax(-1) - expected_logprobs(folder, [prompt])[0]).abs().max() < 0.002
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "key_heads", "most"),
+    [(8, 2, 16, 8), (16, 4, 16, 16), (24, 4, 16, 8), (24, 4, 12, 4), (6, 3, 2, 1)],
+)
+def test_no_rank_of_qwen3_5_has_queries_for_part_of_two_kv_heads(heads, kv_heads, key_heads, most):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    sizes |= {"linear_num_key_heads": key_heads, "linear_num_value_heads": 48}
+    assert (
+        Qwen35Config.parse(SHAPE | sizes | {"vocab_size": 9, "intermediate_size": 96}).most_ranks
+        == most
+    )
 
 
 def test_two_ranks_match_transformers(tiny_checkpoint):

@@ -5,7 +5,7 @@ Their norms store each weight less one, except the delta net's own.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from hookspecs.ops import (
     Norm,
     PagedBatch,
 )
+
+T = TypeVar("T")
 
 Kind = Literal["linear_attention", "full_attention", "indexed_attention"]
 KV, RECURRENT = 0, 1
@@ -84,10 +86,15 @@ class HybridConfig(ModelConfig, frozen=True, kw_only=True):
 
 
 class Layout:
-    """Gives each layer its place in the state, while a model is built."""
+    """Gives each layer its place in the state, while a model is built.
 
-    def __init__(self, config: HybridConfig, build: Builder) -> None:
+    With `split`, the ranks share out the heads. Without it, every rank runs all of them.
+    """
+
+    def __init__(self, config: HybridConfig, build: Builder, split: bool) -> None:
         self._config, self._build = config, build
+        self.shards = build.world_size if split else 1
+        self.kv_heads = max(config.num_key_value_heads // self.shards, 1)
         self._floats = 0
         self.attention_layers = 0
         # Multimodal RoPE has three positions for a token. In text they are equal: this is plain.
@@ -103,14 +110,23 @@ class Layout:
         self._floats += count + -count % 16
         return offset
 
-    def convolution(self, name: str, channels: int, taps: int, dilation: int = 1) -> Convolution:
+    def split(self, how: T) -> T | None:
+        """An argument `split` for the builder."""
+        return how if self.shards > 1 else None
+
+    def convolution(
+        self, name: str, sections: Sequence[int], taps: int, dilation: int = 1
+    ) -> Convolution:
+        """Its channels are `sections`, end to end."""
+        channels, shape = sum(sections) // self.shards, (sum(sections), 1, taps)
         weight = torch.empty(taps, channels, device=self._build.ops.device)
-        self._build.weight(f"{name}.weight", (channels, 1, taps), weight.T[:, None].copy_)
+        stored = weight.T[:, None]
+        self._build.weight(f"{name}.weight", shape, stored.copy_, split=self.split(sections))
         return Convolution(self.take_floats((taps - 1) * dilation * channels), weight, dilation)
 
     def state_groups(self) -> list[StateGroup]:
         config, build = self._config, self._build
-        shape = self.attention_layers, config.num_key_value_heads, config.head_dim
+        shape = self.attention_layers, self.kv_heads, config.head_dim
         return [
             StateGroup("attention", "attention", build.ops.kv_block(*shape, build.dtype)),
             StateGroup("recurrent", "recurrent", Block((self._floats,), torch.float32)),
@@ -123,26 +139,27 @@ class DeltaNet:
     ) -> None:
         key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
         heads, value_dim = config.linear_num_value_heads, config.linear_value_head_dim
-        channels = 2 * key_heads * key_dim + heads * value_dim
-        widths = {"qkv": channels, "z": heads * value_dim, "b": heads, "a": heads}
+        hidden, inner, shards = config.hidden_size, heads * value_dim, layout.shards
+        qkv = [key_heads * key_dim, key_heads * key_dim, inner]
+        widths = {"qkv": qkv, "z": [inner], "b": [heads], "a": [heads]}
+        parts = {f"{name}.in_proj_{part}": sections for part, sections in widths.items()}
 
         self.ops = build.ops
-        self.widths = channels, sum(widths.values()) - channels
-        self.input = build.linear(
-            config.hidden_size, {f"{name}.in_proj_{part}": n for part, n in widths.items()}
-        )
-        taps = config.linear_conv_kernel_dim
-        self.convolution = layout.convolution(f"{name}.conv1d", channels, taps)
+        self.widths = sum(qkv) // shards, (inner + 2 * heads) // shards
+        self.input = build.linear(hidden, parts, split=layout.split("outputs"))
+        self.convolution = layout.convolution(f"{name}.conv1d", qkv, config.linear_conv_kernel_dim)
         self.rule = DeltaLayer(
-            layout.take_floats(heads * build.ops.matrix_floats(key_dim, value_dim)),
-            key_heads,
+            layout.take_floats(heads // shards * build.ops.matrix_floats(key_dim, value_dim)),
+            key_heads // shards,
             key_dim,
-            build.tensor(f"{name}.A_log", heads),
-            build.tensor(f"{name}.dt_bias", heads),
+            build.tensor(f"{name}.A_log", heads, split=layout.split([heads])),
+            build.tensor(f"{name}.dt_bias", heads, split=layout.split([heads])),
             build.norm(f"{name}.norm", value_dim, config.rms_norm_eps),
             gate,
         )
-        self.output = build.linear(heads * value_dim, {f"{name}.out_proj": config.hidden_size})
+        self.output = build.linear(
+            inner, {f"{name}.out_proj": hidden}, split=layout.split("inputs")
+        )
 
     def mix(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor:
         """The input of `output`."""
@@ -159,20 +176,24 @@ class GatedAttention:
         q_norm, k_norm = (build.norm(f"{name}.{p}_norm", dim, eps, plus=1) for p in "qk")
         kv_width, bias = config.num_key_value_heads * dim, config.attention_bias
         widths = {"gate": heads * dim, "q": heads * dim, "k": kv_width, "v": kv_width}
+        parts = {f"{name}.{p}_proj": n for p, n in widths.items()}
+        hidden, own_heads = config.hidden_size, heads // layout.shards
 
         self.ops = build.ops
-        self.widths = heads * dim, heads * dim + 2 * kv_width
+        self.widths = own_heads * dim, (own_heads + 2 * layout.kv_heads) * dim
         self.input = build.linear(
-            config.hidden_size, {f"{name}.{p}_proj": n for p, n in widths.items()}, bias=bias
+            hidden, parts, bias=bias, split=layout.split("outputs"), head_dim=dim
         )
-        shapes = {"weight": (2 * heads * dim, config.hidden_size), "bias": (2 * heads * dim,)}
+        shapes = {"weight": (2 * heads * dim, hidden), "bias": (2 * heads * dim,)}
         for kind in shapes if bias else ["weight"]:
             stored, gate = f"{name}.q_proj.{kind}", f"{name}.gate_proj.{kind}"
             build.unpack(stored, shapes[kind], [stored, gate], partial(_deinterleave, heads))
         self.layer = AttentionLayer(
-            layout.take_layer(), heads, dim, layout.rope, qk_norms=(q_norm, k_norm)
+            layout.take_layer(), own_heads, dim, layout.rope, qk_norms=(q_norm, k_norm)
         )
-        self.output = build.linear(heads * dim, {f"{name}.o_proj": config.hidden_size}, bias=bias)
+        self.output = build.linear(
+            heads * dim, {f"{name}.o_proj": hidden}, bias=bias, split=layout.split("inputs")
+        )
 
     def visible(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor | None:
         return None

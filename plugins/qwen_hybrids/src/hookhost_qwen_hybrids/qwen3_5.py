@@ -1,5 +1,6 @@
 """Qwen3.5: gated delta nets, with gated attention in every few layers."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -13,6 +14,14 @@ from hookspecs.ops import PagedBatch
 class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
     intermediate_size: Count
     partial_rotary_factor: Share = 0.25
+
+    @property
+    def most_ranks(self) -> int:
+        """KV heads are few, so there may be more ranks, if no rank's queries straddle two."""
+        most = math.gcd(self.num_attention_heads, self.linear_num_key_heads, self.intermediate_size)
+        kv_heads = self.num_key_value_heads
+        straddles = any(kv_heads % n and n % kv_heads for n in range(1, most + 1) if most % n == 0)
+        return math.gcd(most, kv_heads) if straddles else most
 
     def build(self, builder: Builder) -> Network:
         return Decoder(self, builder)
@@ -37,7 +46,7 @@ class Layer:
 
 class Decoder:
     def __init__(self, config: Qwen35Config, build: Builder) -> None:
-        layout = Layout(config, build)
+        layout = Layout(config, build, split=True)
         self.embedding, self.head = build.embedding_and_head(config, config.hidden_size)
         self.layers = [Layer(config, build, layout, i) for i in range(config.num_hidden_layers)]
         self.norm = build.norm("model.norm", config.hidden_size, config.rms_norm_eps, plus=1)

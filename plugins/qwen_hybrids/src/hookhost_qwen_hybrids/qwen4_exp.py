@@ -149,7 +149,7 @@ class NgramEmbedding:
             config.stream_norm(build, f"{name}.norm_{part}") for part in ("key", "query", "conv")
         )
         self.convolution = layout.convolution(
-            f"{name}.conv1d", self.count * hidden, config.ple_conv_kernel_size, config.ngram_size
+            f"{name}.conv1d", [self.count * hidden], config.ple_conv_kernel_size, config.ngram_size
         )
 
     def add_to(self, streams: Tensor, token_ids: Tensor, batch: PagedBatch) -> None:
@@ -199,7 +199,7 @@ class Layer:
 
 class Decoder:
     def __init__(self, config: Qwen4ExpConfig, build: Builder) -> None:
-        layout = Layout(config, build)
+        layout = Layout(config, build, split=False)
         self.streams = config.hc_count
         self.embedding, self.head = build.embedding_and_head(config, config.hidden_size)
         self.layers = [Layer(config, build, layout, i) for i in range(config.num_hidden_layers)]
