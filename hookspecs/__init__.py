@@ -35,6 +35,7 @@ from hookspecs.scheduling import (
     StepPlan,
     StepReport,
 )
+from hookspecs.shards import Shard, Strip
 from hookspecs.weights import Model, WeightUpdate
 
 __all__ = [
@@ -73,9 +74,11 @@ __all__ = [
     "SamplingParams",
     "SchedulerView",
     "SchedulingPolicy",
+    "Shard",
     "StepKind",
     "StepPlan",
     "StepReport",
+    "Strip",
     "StructuredOutputs",
     "TableSpec",
     "TokenLogprobs",

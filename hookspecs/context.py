@@ -170,6 +170,13 @@ class EngineContext(Context, Protocol):
         and the number of ranks, and a restart does not change it. Any thread may call it.
         """
 
+    def unsharded_fingerprint(self) -> str:
+        """As `fingerprint`, but the same for any number of ranks. Since API 1.1.
+
+        KV under it differs only by rounding. It is for a plugin that has a KV connector: without
+        one, or if the ranks were given different weights, it depends on their number too.
+        """
+
     @property
     def kept_requests(self) -> int:
         """Unfinished requests that a pause has frozen. Weights cannot change while there are."""

@@ -21,6 +21,7 @@ from hookspecs.kv import CacheLayout, KVConnector, KVTransport
 from hookspecs.models import ModelConfig
 from hookspecs.plugin import hookspec
 from hookspecs.scheduling import SchedulingPolicy
+from hookspecs.shards import Shard
 from hookspecs.weights import Model
 
 if TYPE_CHECKING:
@@ -187,13 +188,19 @@ def host_logits_processor(worker: WorkerContext) -> LogitsProcessor | None:
 
 @hookspec
 def host_kv_transport(
-    worker: WorkerContext, layout: CacheLayout, caches: Mapping[str, Tensor]
+    worker: WorkerContext,
+    layout: CacheLayout,
+    caches: Mapping[str, Tensor],
+    shards: Mapping[str, Shard],
 ) -> KVTransport | None:
     """Each worker, once the cache exists. By group, `caches` has a tensor that never moves.
 
     It is contiguous, and its first index is the block. Copy a block's bytes as they are: their
     meaning is the same on the same rank, wherever the fingerprint is. Any thread may read and
     write the blocks of its lease.
+
+    Since API 1.1, `shards` says which part of each group's blocks this rank holds. The bytes of a
+    whole row mean the same wherever the engine's `unsharded_fingerprint` is the same.
     """
 
 

@@ -131,6 +131,11 @@ class StateGroup:
 
     The host then frees the blocks that have left it. Their entries in a table are any block's id.
     """
+    shards: int | None = None
+    """Into how many equal parts the ranks divide its heads, in order. By default each has its own.
+
+    With fewer, neighbouring ranks hold the same part, and with 1, every rank holds all of it.
+    """
 
 
 class Network(Protocol):

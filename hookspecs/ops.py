@@ -16,6 +16,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
+from hookspecs.shards import Strip
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
@@ -155,10 +157,17 @@ class Block(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    strips: tuple[Strip, ...] = ()
+    """Where its heads lie, for a transfer to a server that splits them differently."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def in_rows(self, rows: int) -> Block:
+        """This block, as one strip of equal rows, each of which has every head in turn."""
+        width = self.nbytes // rows
+        return self._replace(strips=(Strip(0, rows, width, width),))
 
 
 class Linear(Protocol):

@@ -80,6 +80,9 @@ class FakeEngine(FakeContext):
     def fingerprint(self) -> str:
         return self.weights
 
+    def unsharded_fingerprint(self) -> str:
+        return f"all of {self.weights}"
+
 
 class FakeWorker(FakeContext):
     """A `WorkerContext` on the CPU, without a process group."""

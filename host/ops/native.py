@@ -215,7 +215,7 @@ class NativeOps(HostOps):
         _require_at_most("head_dim", head_dim, self.kernels.MAX_HEAD_DIM)
         stored = torch.float32 if dtype == torch.float32 else torch.int16
         head = self.kernels.head_bytes(head_dim, dtype == torch.float32) // stored.itemsize
-        return Block((layers, kv_heads, head), stored)
+        return Block((layers, kv_heads, head), stored).in_rows(layers)
 
     def attention(
         self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None

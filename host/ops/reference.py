@@ -173,7 +173,8 @@ class ReferenceOps(HostOps):
         return out if times is None else out * times
 
     def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
-        return Block((layers, BLOCK_TOKENS, 2 * kv_heads, head_dim), torch.float32)
+        block = Block((layers, BLOCK_TOKENS, 2 * kv_heads, head_dim), torch.float32)
+        return block.in_rows(layers * BLOCK_TOKENS * 2)
 
     def attention(
         self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None

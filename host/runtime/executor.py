@@ -73,10 +73,9 @@ class Executor:
 
     def settle(self, load: bool) -> None:
         self._states: list[State] = self._ask(Settle(load))
-        digests = [state.digest for state in self._states]
-        # Stored KV may outlive a release.
-        decisive = [version("hookhost"), digests, self._settings]
-        self.fingerprint = hashlib.sha256(repr(decisive).encode()).hexdigest()
+        self.fingerprint = self._fingerprint([state.digest for state in self._states])
+        wholes = [state.unsharded_digest for state in self._states]
+        self.unsharded_fingerprint = self._fingerprint(wholes if len({*wholes}) > 1 else wholes[:1])
 
     def handshakes(self, owner: str) -> list[bytes]:
         return [state.handshakes[owner] for state in self._states if owner in state.handshakes]
@@ -84,6 +83,10 @@ class Executor:
     def transfer(self, order: Transfer) -> list[Future[None]]:
         theirs = [link.start(order) for link in self._links]
         return [start_transfer(self._worker.transports, order), *theirs]
+
+    def _fingerprint(self, digests: list[str]) -> str:
+        decisive = [version("hookhost"), digests, self._settings]  # Stored KV outlives a release.
+        return hashlib.sha256(repr(decisive).encode()).hexdigest()
 
     def _announce(self, order: Order) -> None:
         for link in self._links:

@@ -49,6 +49,9 @@ class EngineContext(PluginContext):
     def fingerprint(self) -> str:
         return self._service.executor.fingerprint
 
+    def unsharded_fingerprint(self) -> str:
+        return self._service.executor.unsharded_fingerprint
+
     def expose(self, name: str, function: Callable[..., object]) -> None:
         self._service.controls.exposed[f"{self._name}.{name}"] = function
 

@@ -27,7 +27,7 @@ def spell(types: Sequence[torch.dtype | None]) -> str:
 
 
 def check_values(name: str, weight: Weight, values: Values, error: type[Exception]) -> None:
-    if weight.fixed is not None and not dequantize(values).cpu().equal(weight.fixed[weight.own]):
+    if weight.fixed is not None and not torch.equal(dequantize(values).cpu(), weight.fixed):
         raise error(f"the tensor {name} does not hold the values that config.json implies")
 
 
@@ -97,7 +97,7 @@ class Reader:
     def read(
         self, weights: Mapping[str, Weight], progress: bool = False, unread: Collection[str] = ()
     ) -> Iterator[tuple[str, Values]]:
-        """This rank's slice of each weight, once the checkpoint is known to match them.
+        """Each weight's whole values, once the checkpoint is known to match them.
 
         Beside them, it may hold only the tensors in `unread`.
         """
@@ -124,10 +124,10 @@ class Reader:
             if part.name not in held:
                 held.clear()
                 held[part.name] = self._values(part.name)
-            own = select(select(held[part.name], part.at), weight.own)
-            check_values(self._keys[part.name], weight, own, ConfigError)
-            yield name, own
-            del own
+            values = select(held[part.name], part.at)
+            check_values(self._keys[part.name], weight, values, ConfigError)
+            yield name, values
+            del values
 
     def find(self, name: str, weight: Weight) -> Fused:
         """The tensor that holds a weight, whose type and shape must be right."""

@@ -44,6 +44,5 @@ def _values(name: str, weight: Weight) -> Tensor:
 
 
 def dummy_weights(weights: Mapping[str, Weight]) -> Iterator[tuple[str, Tensor]]:
-    """This rank's slice of each."""
     for name, weight in weights.items():
-        yield name, (_values(name, weight) if weight.fixed is None else weight.fixed)[weight.own]
+        yield name, _values(name, weight) if weight.fixed is None else weight.fixed

@@ -95,6 +95,8 @@ class Settle(Tagged, frozen=True):
 class State(Tagged, frozen=True):
     digest: str
     """Of all on this rank that decides the bits of its KV."""
+    unsharded_digest: str
+    """The same, but of the whole tensors that its slices came from."""
     handshakes: dict[str, bytes]
     """Of each plugin's KV transport."""
 

@@ -1,11 +1,12 @@
 """One rank's KV transports."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
-from hookspecs import CacheLayout, KVTransport
+from hookspecs import CacheLayout, KVTransport, Shard
+from hookspecs.models import StateGroup
 from host.common.validation import sendable
 from host.plugins.errors import FAULTS, blame
 from host.plugins.manager import Plugins
@@ -14,14 +15,26 @@ from host.worker.orders import Transfer
 logger = logging.getLogger(__name__)
 
 
+def shards_of(groups: Sequence[StateGroup], rank: int, world_size: int) -> dict[str, Shard]:
+    shards = {}
+    for group in groups:
+        total = group.shards or world_size
+        shards[group.name] = Shard(rank * total // world_size, total, group.block.strips)
+    return shards
+
+
 def open_transports(
-    plugins: Plugins, contexts: Mapping[str, object], layout: CacheLayout, caches: Mapping[str, Any]
+    plugins: Plugins,
+    contexts: Mapping[str, object],
+    layout: CacheLayout,
+    caches: Mapping[str, Any],
+    shards: Mapping[str, Shard],
 ) -> tuple[dict[str, KVTransport], dict[str, bytes]]:
     """The transports and their handshakes, by plugin."""
     transports, handshakes = {}, {}
     for name, context in contexts.items():
         found = plugins.call(
-            name, "host_kv_transport", worker=context, layout=layout, caches=caches
+            name, "host_kv_transport", worker=context, layout=layout, caches=caches, shards=shards
         )
         if found is not None:
             with blame(name, "handshake"):

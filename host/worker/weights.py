@@ -19,17 +19,24 @@ from hookspecs import ConfigError, RequestError
 from hookspecs.models import Fused
 from hookspecs.tensor_files import TensorFiles
 from hookspecs.validation import suggest
-from host.models.weight import Values, Weight
+from host.models.weight import Values, Weight, select
 from host.ops.memory import ALIGNMENT
 from host.ops.quantized import bytes_of, dequantize, digest
 from host.worker.checkpoint import Reader, check_values, spell
+
+
+class Digests(NamedTuple):
+    own: bytes
+    """Of this rank's slice of a weight."""
+    whole: bytes
 
 
 class Weights:
     """Implements `hookspecs.Model`. `twins` are further names for weights that are tied.
 
     `naming` gives the name in `places` of a checkpoint's tensor, and `weight_shapes` lists those
-    that the model was loaded from.
+    that the model was loaded from. If they are `compared` with another server's, digests also
+    cover what this rank does not hold.
     """
 
     def __init__(
@@ -38,12 +45,14 @@ class Weights:
         twins: Mapping[str, str],
         naming: Callable[[str], str | None],
         weight_shapes: Mapping[str, tuple[int, ...]],
+        compared: bool = False,
     ) -> None:
         self.places = places
         self.twins = twins
         self.naming = naming
         self.weight_shapes = weight_shapes
-        self.digests: dict[str, bytes] = {}
+        self.digests: dict[str, Digests] = {}
+        self._compared = compared
         self._caller: Thread | None = None  # The thread of the latest hook or call.
         self._applied: list[Update] = []
         self.parts: dict[str, dict[str, Fused]] = {}
@@ -53,14 +62,18 @@ class Weights:
             for part in filter(None, [Fused(name, place.shape, ()), place.fused]):
                 self.parts.setdefault(part.name, {})[name] = part
 
-    def load(self, slices: Iterable[tuple[str, Values]]) -> None:
-        for name, own in slices:
-            place = self.places[name]
-            if isinstance(own, Tensor) or not place.packs:
-                own = dequantize(own, place.dtype).contiguous()
-            place.load(own)
-            self.digests[name] = digest(own)
-            del own  # Before the next is read.
+    def load(self, tensors: Iterable[tuple[str, Values]]) -> None:
+        for name, whole in tensors:
+            own, self.digests[name] = self.cut(self.places[name], whole)
+            self.places[name].load(own)
+            del own, whole  # Before the next is read.
+
+    def cut(self, place: Weight, whole: Values) -> tuple[Values, Digests]:
+        """This rank's slice, as it is loaded."""
+        own = _as_loaded(place, select(whole, place.own))
+        hashed = digest(own)
+        beyond = self._compared and place.own
+        return own, Digests(hashed, digest(_as_loaded(place, whole)) if beyond else hashed)
 
     def note_provided(self, checkpoint: Reader, exact: bool) -> None:
         """Digest what plugins hold. Only if `exact` is it read, and comparable across machines."""
@@ -71,7 +84,7 @@ class Weights:
                     hashed.update(bytes_of(values.to(place.dtype)))
                 if not exact:
                     hashed.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ino}".encode())
-                self.digests[name] = hashed.digest()
+                self.digests[name] = Digests(hashed.digest(), hashed.digest())
 
     def digest(self, *, split: bool = True) -> str:
         """Of this rank's values; without `split`, only of those that every rank holds."""
@@ -80,7 +93,10 @@ class Weights:
             for name, place in self.places.items()
             if split or not (place.own or place.provided)
         ]
-        return xxhash.xxh3_128_hexdigest(b"".join(self.digests[name] for name in names))
+        return xxhash.xxh3_128_hexdigest(b"".join(self.digests[name].own for name in names))
+
+    def unsharded_digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(b"".join(self.digests[n].whole for n in self.places))
 
     @contextmanager
     def collecting(self, updates: list["Update"]) -> Iterator[None]:
@@ -113,6 +129,12 @@ class Weights:
         return names
 
 
+def _as_loaded(place: Weight, values: Values) -> Values:
+    if isinstance(values, Tensor) or not place.packs:
+        return dequantize(values, place.dtype).cpu().contiguous()
+    return values
+
+
 class Spool:
     """A temporary file, which is closed with the last update that uses it."""
 
@@ -124,7 +146,7 @@ class Spool:
 class Staged(NamedTuple):
     offset: int
     shape: torch.Size
-    digest: bytes
+    digests: Digests
 
 
 class Update:
@@ -133,7 +155,7 @@ class Update:
     def __init__(self, weights: Weights, spool: Spool | None = None) -> None:
         self.staged: dict[str, Staged] = {}
         self.weights = weights
-        self.twin_digests: dict[str, bytes] = {}
+        self.twin_digests: dict[str, Digests] = {}
         self.spool = spool or Spool()
         self._file = self.spool.file
 
@@ -152,10 +174,9 @@ class Update:
             raise RequestError(f"{name} is a {type(tensor).__name__}, not a tensor")
         self.check(name, tensor.shape, tensor.dtype)
         for weight, part in self._parts(name).items():
-            place = self._place(weight)
-            own = tensor.detach()[part.at][place.own]
-            check_values(name, place, own, RequestError)
-            self._stage(weight, own)
+            whole = tensor.detach()[part.at]
+            check_values(name, self._place(weight), whole, RequestError)
+            self._stage(weight, whole)
 
     def add_folder(self, folder: Path) -> None:
         for name in self.weights.places:
@@ -163,8 +184,8 @@ class Update:
         try:
             checkpoint = Reader(TensorFiles(folder), self.weights.naming)
             twins = {name: self._place(name) for name in self.weights.twins if name in checkpoint}
-            for name, own in checkpoint.read({**self.weights.places, **twins}):
-                self._stage(name, dequantize(own))
+            for name, whole in checkpoint.read({**self.weights.places, **twins}):
+                self._stage(name, dequantize(whole))
         except ConfigError as error:
             raise RequestError(str(error)) from None
 
@@ -201,22 +222,24 @@ class Update:
     def _place(self, name: str) -> Weight:
         return self.weights.places[self.weights.twins.get(name, name)]
 
-    def _stage(self, name: str, own: Tensor) -> None:
-        own = own.to("cpu", self._place(name).dtype).contiguous()
+    def _stage(self, name: str, whole: Tensor) -> None:
+        own, digests = self.weights.cut(self._place(name), whole)
+        assert isinstance(own, Tensor)
         if name in self.weights.twins:
-            self.twin_digests[name] = digest(own)
+            self.twin_digests[name] = digests
             return
         end = self._file.seek(0, os.SEEK_END)
         offset = self._file.seek(end + -end % ALIGNMENT)
         self._file.write(bytes_of(own))
         self._file.flush()  # A full disk must show now, while nothing has changed.
-        self.staged[name] = Staged(offset, own.shape, digest(own))
+        self.staged[name] = Staged(offset, own.shape, digests)
 
 
 def require_tied(updates: Sequence[Update]) -> None:
     """Once a call has applied all of its updates, since a twin may come before or after."""
     for weights in {update.weights for update in updates}:
-        digests = weights.digests | {n: s.digest for one in updates for n, s in one.staged.items()}
+        staged = {name: each.digests for one in updates for name, each in one.staged.items()}
+        digests = weights.digests | staged
         for twin, hashed in chain.from_iterable(one.twin_digests.items() for one in updates):
             if hashed != digests[name := weights.twins[twin]]:
                 raise RequestError(f"{twin} differs from {name}, but this model ties them")

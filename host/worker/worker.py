@@ -36,7 +36,7 @@ from host.worker.group import barrier, join_group
 from host.worker.loading import load_model
 from host.worker.profiling import gpu_token_budget, profile_step
 from host.worker.runner import Runner
-from host.worker.transports import open_transports
+from host.worker.transports import open_transports, shards_of
 from host.worker.weights import require_tied
 
 logger = logging.getLogger(__name__)
@@ -132,7 +132,11 @@ class Worker:
         self.runner = Runner(ops, model, caches.pools, loaded.tables, captured)
         synchronize(device)  # Transports do not queue behind the zeroing of the caches.
         self.transports, self._handshakes = open_transports(
-            self._plugins, self._contexts, self.layout, caches.by_name
+            self._plugins,
+            self._contexts,
+            self.layout,
+            caches.by_name,
+            shards_of(groups, ranks.rank, ranks.size),
         )
 
         self.vocab_size = model_config.vocab_size
@@ -155,9 +159,9 @@ class Worker:
                 updates, self._calls.updates = self._calls.updates, []
                 for update in updates if load else []:
                     update.load()
-                return orders.State(
-                    f"{self._kind} {self.backend} {self._weights.digest()}", self._handshakes
-                )
+                digests = self._weights.digest(), self._weights.unsharded_digest()
+                own, whole = (f"{self._kind} {self.backend} {digest}" for digest in digests)
+                return orders.State(own, whole, self._handshakes)
 
     def _call(self, name: str, hook: str, **arguments: object) -> Any:
         return self._plugins.call(name, hook, worker=self._contexts[name], **arguments)

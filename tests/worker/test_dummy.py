@@ -49,14 +49,14 @@ def test_it_keeps_the_configs_type_and_has_another_fingerprint(tiny_checkpoint, 
     assert dummy.executor.fingerprint != real.executor.fingerprint
 
 
-def test_a_large_matrix_has_distinct_rows_and_ranks_share_it():
+def test_a_large_matrix_has_distinct_rows_and_is_the_same_on_every_rank():
     shape = PERIOD // 16, 64
-    [(_, whole)], [(_, half)] = (
+    [(_, whole)], [(_, other)] = (
         dummy_weights({"w": Weight(shape, torch.float32, print, own)})
         for own in [(), (slice(None), slice(32, 64))]
     )
     assert len(whole.unique(dim=0)) == len(whole)
-    assert torch.equal(half, whole[:, 32:])
+    assert torch.equal(other, whole)
 
 
 def test_a_plugin_that_reads_the_tables_files_is_refused(tiny_checkpoint):

@@ -153,7 +153,7 @@ class Decoder:
             layers = kinds[: config.own_kv_layers].count(kind)
             block = build.ops.kv_block(layers, *heads, build.dtype)
             window = config.sliding_window if kind == "sliding_attention" else None
-            self.state_groups.append(StateGroup(kind, "attention", block, window))
+            self.state_groups.append(StateGroup(kind, "attention", block, window, shards=1))
 
         self.ops, self.config = build.ops, config
         self.embedding, self.head = build.embedding_and_head(config, config.hidden_size)

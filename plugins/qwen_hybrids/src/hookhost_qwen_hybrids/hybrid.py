@@ -5,12 +5,13 @@ Their norms store each weight less one, except the delta net's own.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-from hookspecs import Count
+from hookspecs import Count, Strip
 from hookspecs.models import Builder, ModelConfig, Positive, RopeParameters, Share, StateGroup
 from hookspecs.ops import (
     Activation,
@@ -96,6 +97,7 @@ class Layout:
         self.shards = build.world_size if split else 1
         self.kv_heads = max(config.num_key_value_heads // self.shards, 1)
         self._floats = 0
+        self._strips: list[Strip] = []
         self.attention_layers = 0
         # Multimodal RoPE has three positions for a token. In text they are equal: this is plain.
         self.rope = build.rope(config.rope, config.rope_theta, config.rotary_dim)
@@ -104,9 +106,16 @@ class Layout:
         self.attention_layers += 1
         return self.attention_layers - 1
 
-    def take_floats(self, count: int) -> int:
-        """An offset in the recurrent block. Each is on a cache line of its own."""
-        offset = self._floats
+    def take_floats(self, rows: int, sections: Sequence[int]) -> int:
+        """An offset in the recurrent block, for rows that hold this rank's share of each section.
+
+        Each is on a cache line of its own.
+        """
+        offset, size = self._floats, torch.float32.itemsize
+        widths = [section // self.shards for section in sections]
+        for start, width in zip(accumulate(widths, initial=offset), widths, strict=False):
+            self._strips.append(Strip(start * size, rows, sum(widths) * size, width * size))
+        count = rows * sum(widths)
         self._floats += count + -count % 16
         return offset
 
@@ -122,14 +131,17 @@ class Layout:
         weight = torch.empty(taps, channels, device=self._build.ops.device)
         stored = weight.T[:, None]
         self._build.weight(f"{name}.weight", shape, stored.copy_, split=self.split(sections))
-        return Convolution(self.take_floats((taps - 1) * dilation * channels), weight, dilation)
+        return Convolution(self.take_floats((taps - 1) * dilation, sections), weight, dilation)
 
     def state_groups(self) -> list[StateGroup]:
         config, build = self._config, self._build
         shape = self.attention_layers, self.kv_heads, config.head_dim
+        kv = build.ops.kv_block(*shape, build.dtype)
+        kv_shards = config.num_key_value_heads // self.kv_heads
+        recurrent = Block((self._floats,), torch.float32, tuple(self._strips))
         return [
-            StateGroup("attention", "attention", build.ops.kv_block(*shape, build.dtype)),
-            StateGroup("recurrent", "recurrent", Block((self._floats,), torch.float32)),
+            StateGroup("attention", "attention", kv, shards=kv_shards),
+            StateGroup("recurrent", "recurrent", recurrent, shards=self.shards),
         ]
 
 
@@ -149,7 +161,7 @@ class DeltaNet:
         self.input = build.linear(hidden, parts, split=layout.split("outputs"))
         self.convolution = layout.convolution(f"{name}.conv1d", qkv, config.linear_conv_kernel_dim)
         self.rule = DeltaLayer(
-            layout.take_floats(heads // shards * build.ops.matrix_floats(key_dim, value_dim)),
+            layout.take_floats(1, [heads * build.ops.matrix_floats(key_dim, value_dim)]),
             key_heads // shards,
             key_dim,
             build.tensor(f"{name}.A_log", heads, split=layout.split([heads])),

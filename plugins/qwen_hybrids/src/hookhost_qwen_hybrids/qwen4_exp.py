@@ -207,7 +207,10 @@ class Decoder:
         keys = Block(
             (layout.attention_layers, BLOCK_TOKENS, config.indexer_head_dim), torch.float32
         )
-        self.state_groups = [*layout.state_groups(), StateGroup("indexer", "attention", keys)]
+        self.state_groups = [
+            *layout.state_groups(),
+            StateGroup("indexer", "attention", keys, shards=1),
+        ]
 
     def forward(
         self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
