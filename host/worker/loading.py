@@ -101,7 +101,7 @@ def load_model(
 
     shapes = {name: weight.shape for name, weight in builder.weights.items()}
     shapes = checkpoint.shapes(twins) if checkpoint else shapes
-    weights = Weights(builder.weights, twins, model_config.weight_name, shapes)
+    weights = Weights(builder.weights, twins, model_config.weight_name, shapes, exact_digest)
     if checkpoint:
         weights.load(checkpoint.read(builder.weights, progress=place.rank == 0, unread=twins))
         weights.note_provided(checkpoint, exact_digest)
