@@ -85,7 +85,7 @@ class TritonOps(ReferenceOps):
         return rows.activate(x, activation, scale, times, torch.float32)
 
     def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
-        return Block((layers, 2 * kv_heads, BLOCK_TOKENS, head_dim), dtype)
+        return Block((layers, 2 * kv_heads, BLOCK_TOKENS, head_dim), dtype).in_rows(layers * 2)
 
     def attention(
         self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None
