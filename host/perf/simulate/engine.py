@@ -113,6 +113,8 @@ class VirtualContext(PluginContext):
     def fingerprint(self) -> str:
         return "simulation"
 
+    unsharded_fingerprint = fingerprint
+
     def expose(self, name: str, function: Callable[..., object]) -> None:
         """Nothing can call it."""
 
