@@ -14,23 +14,27 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 
+import numpy as np
 import psutil
 import torch
 from msgspec import msgpack
 
-from hookhost_kv_nixl.agents import Owner, Piece, Reader, merge
+from hookhost_kv_nixl.agents import Owner, Reader
+from hookhost_kv_nixl.pieces import merge
 from hookhost_kv_nixl.wire import Endpoint
+from hookspecs import Shard
 from hookspecs.testing import Server, free_port
 
 BLOCK_BYTES, BLOCKS = 760_320, 64  # 2,048 tokens of SmolLM2-135M.
 SMALL_BYTES = BLOCK_BYTES // 32
 TOTAL = BLOCK_BYTES * BLOCKS
+WHOLE = {"kv": Shard(0, 1, ())}
 
 Figures = dict[str, list[float]]
 
 
 def own(pipe: Connection) -> None:
-    owner = Owner({"kv": torch.ones(2, TOTAL, dtype=torch.uint8)})
+    owner = Owner({"kv": torch.ones(2, TOTAL, dtype=torch.uint8)}, WHOLE)
     pipe.send_bytes(msgpack.encode(owner.endpoint))
     pipe.poll(None)
 
@@ -46,11 +50,11 @@ def measure_reads(figures: Figures) -> None:
     multiprocessing.get_context("spawn").Process(target=own, args=[theirs], daemon=True).start()
     remote = msgpack.decode(ours.recv_bytes(), type=Endpoint)
     target, source = (torch.ones(1, TOTAL, dtype=torch.uint8) for _ in range(2))
-    readers = {threads: Reader({"kv": target}, threads) for threads in (0, 4)}
+    readers = {threads: Reader({"kv": target}, WHOLE, threads) for threads in (0, 4)}
 
-    def pieces(size: int, stride: int) -> list[Piece]:
+    def pieces(size: int, stride: int) -> np.ndarray:
         here, there = target.data_ptr(), remote.regions["kv"].address
-        return [Piece(here + i * size, there + i * stride, size) for i in range(TOTAL // size)]
+        return np.array([(here + i * size, there + i * stride, size) for i in range(TOTAL // size)])
 
     reads = {
         "64 neighbours, merged": (4, merge(pieces(BLOCK_BYTES, BLOCK_BYTES))),

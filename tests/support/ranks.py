@@ -7,18 +7,26 @@ from host.models.parallel import Ranks
 
 
 def on_ranks(size, function):
-    """What `function` gives for each rank's `Ranks`."""
-    barrier, table = threading.Barrier(size, timeout=60), [None] * size
+    """What `function` gives for each rank's `Ranks`. They take turns, for Triton's interpreter."""
+    barrier, turn, table = threading.Barrier(size, timeout=120), threading.Lock(), [None] * size
+
+    def wait():
+        turn.release()
+        try:
+            barrier.wait()
+        finally:
+            turn.acquire()
 
     def run(rank):
         def gather(tensor):
             table[rank] = tensor
-            barrier.wait()
+            wait()
             everyone = [one.clone() for one in table]
-            barrier.wait()
+            wait()
             return everyone
 
-        return function(Ranks(rank, size, gather))
+        with turn:
+            return function(Ranks(rank, size, gather))
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))

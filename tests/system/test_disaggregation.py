@@ -1,6 +1,7 @@
 """kv_nixl behind the real router, and between machines."""
 
 import runpy
+from contextlib import nullcontext
 from pathlib import Path
 
 import httpx
@@ -18,6 +19,29 @@ def choices(http, path, body, stream):
     response = http.post(path, json=body | {"stream": stream}).raise_for_status()
     replies = events(response.text.splitlines()) if stream else [response.json()]
     return [reply["choices"] for reply in replies]
+
+
+@pytest.mark.parametrize(
+    ("count", "listed", "expected", "shared"),
+    [(0, "", ["", ""], False), (1, "", ["0", "0"], True), (3, "5,2,7", ["5", "2"], False)],
+)
+def test_the_example_gives_each_server_a_gpu_or_a_share(
+    monkeypatch, count, listed, expected, shared
+):
+    started = []
+
+    def server(model, *flags, env):
+        started.append((env["CUDA_VISIBLE_DEVICES"], "--gpu-memory-utilization=0.4" in flags))
+        if len(started) == 2:
+            raise KeyboardInterrupt
+        return nullcontext()
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: count)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("hookspecs.testing.Server", server)
+    runpy.run_path(EXAMPLE)["main"]()
+    assert started == [(gpu, shared) for gpu in expected]
 
 
 @pytest.mark.slow

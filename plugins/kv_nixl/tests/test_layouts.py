@@ -1,6 +1,10 @@
 """Transfers between servers of several ranks."""
 
+from contextlib import contextmanager
+
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from hookspecs.testing import free_port, random_prompt
 
@@ -18,14 +22,48 @@ def two_ranks(node, tiny_checkpoint):
 
 
 @pytest.mark.slow
-def test_equal_sizes_work_and_unequal_ones_are_refused(two_ranks, node, tiny_checkpoint):
-    prefill, decode, channel = two_ranks
+def test_equal_sizes_give_equal_bits(two_ranks):
+    prefill, decode, _ = two_ranks
     prompt = random_prompt(100)
     assert decode.answer(prompt, prefill.prefill(prompt)) == (prefill.answer(prompt)[0], 99)
-    flags = "--plugins=kv_nixl", "--nixl-peers", channel, "--kv-load-failure-policy=fail"
-    with node(tiny_checkpoint(), *flags) as single:
-        response = single.post(prompt, prefill.prefill(prompt))
-    assert "--tensor-parallel-size is 2, and ours 1" in response.text
+
+
+@contextmanager
+def one_rank_and_two(node, model):
+    """Each can take either role, and fails a request whose KV it cannot get."""
+    port = free_port(run=2)
+    channels = [f"127.0.0.1:{port + n}" for n in range(2)]
+    flags = "--plugins=kv_nixl", "--kv-load-failure-policy=fail", "--nixl-peers", ",".join(channels)
+    with (
+        node(model, *flags, "--nixl-side-channel", channels[0]) as one,
+        node(model, *flags, "--nixl-side-channel", channels[1], "--tensor-parallel-size=2") as two,
+    ):
+        yield one, two
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5",
+        *(pytest.param(one, marks=pytest.mark.slow) for one in ("llama", "gemma4", "qwen4_exp")),
+    ],
+)
+def test_one_rank_and_two_reuse_each_other_s_kv(node, tiny_checkpoint, family):
+    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family))
+    with one_rank_and_two(node, tiny_checkpoint(family)) as servers:
+        for seed, (prefill, decode) in enumerate([servers, servers[::-1]]):
+            whole = random_prompt(200, seed)
+            for prompt in whole[:100], whole:  # Then decode may need only the later blocks.
+                params = prefill.prefill(prompt)
+                [choice], cached = decode.answer(prompt, params, return_token_ids=True)
+                assert cached == len(prompt) - 1
+                with torch.inference_mode():
+                    logits = model(torch.tensor([prompt + choice["token_ids"]])).logits
+                odds = logits[0, cached:-1].log_softmax(-1)[range(6), choice["token_ids"]]
+                found = choice["logprobs"]["token_logprobs"]
+                assert found == pytest.approx(odds.tolist(), abs=0.002)
+            prefill.await_rest()
+            assert not decode.server.complaints
 
 
 @pytest.mark.slow

@@ -198,6 +198,7 @@ def test_heartbeats_keep_one_lease_while_the_rest_expire(prefill, strict, alone)
             for _ in range(3):
                 prefill.prefill(fresh())
             wait_until(lambda: prefill.metric(EXPIRED) == expired + 3)
+            assert prefill.server.log.count("The KV lease of request cmpl-") == expired + 3
             assert not queued.done()
         assert queued.result() == (alone(prompt), 99)
 

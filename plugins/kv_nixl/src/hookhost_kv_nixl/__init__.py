@@ -20,6 +20,7 @@ from hookspecs import (
     KVTransport,
     Plugin,
     RequestError,
+    Shard,
     WorkerContext,
     hookimpl,
 )
@@ -59,8 +60,12 @@ class KVNixl(Plugin):
 
     @hookimpl
     def host_kv_transport(
-        self, worker: WorkerContext, layout: CacheLayout, caches: Mapping[str, "Tensor"]
+        self,
+        worker: WorkerContext,
+        layout: CacheLayout,
+        caches: Mapping[str, "Tensor"],
+        shards: Mapping[str, Shard],
     ) -> KVTransport:
         from hookhost_kv_nixl.transport import Transport  # Only a worker needs NIXL itself.
 
-        return Transport(self.options, worker, layout, caches)
+        return Transport(self.options, worker, layout, caches, shards)

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -17,17 +17,13 @@ from nixl import _bindings as nixl
 from torch import Tensor
 
 from hookhost_kv_nixl.wire import Endpoint, Region
+from hookspecs import Shard
 
 PROGRESS_DELAY_MICROSECONDS = 100_000
 SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.0001, 0.05
 
-
-class Piece(NamedTuple):
-    """One descriptor on each side."""
-
-    local: int
-    remote: int
-    size: int
+Caches = Mapping[str, Tensor]
+Shards = Mapping[str, Shard]
 
 
 class Timing(NamedTuple):
@@ -35,24 +31,12 @@ class Timing(NamedTuple):
     seconds: float
 
 
-def merge(pieces: Sequence[Piece]) -> list[Piece]:
-    """Join the pieces that are neighbours on both sides."""
-    merged: list[Piece] = []
-    for piece in sorted(pieces):
-        last = merged[-1] if merged else Piece(-1, -1, 0)
-        if (last.local + last.size, last.remote + last.size) == (piece.local, piece.remote):
-            merged[-1] = last._replace(size=last.size + piece.size)
-        else:
-            merged.append(piece)
-    return merged
-
-
 def _segment(gpu: int | None) -> object:
     return nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG
 
 
 class Agent:
-    def __init__(self, caches: Mapping[str, Tensor], progress: bool, threads: int) -> None:
+    def __init__(self, caches: Caches, shards: Shards, progress: bool, threads: int) -> None:
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.useListenThread = progress, False
         config.pthrDelay, config.syncMode = PROGRESS_DELAY_MICROSECONDS, nixl.NIXL_THREAD_SYNC_RW
@@ -61,7 +45,7 @@ class Agent:
         self._agent.createBackend("UCX", {"num_threads": str(threads)} if threads else {})
         self._caches = caches
         self.regions = {
-            name: Region(cache.data_ptr(), cache[0].nbytes, cache.device.index)
+            name: Region(cache.data_ptr(), cache[0].nbytes, cache.device.index, shards[name])
             for name, cache in caches.items()
         }
         for cache in caches.values():
@@ -70,23 +54,23 @@ class Agent:
 
 
 class Owner(Agent):
-    def __init__(self, caches: Mapping[str, Tensor]) -> None:
-        super().__init__(caches, progress=True, threads=0)
+    def __init__(self, caches: Caches, shards: Shards) -> None:
+        super().__init__(caches, shards, progress=True, threads=0)
         self.endpoint = Endpoint(self._name, self._agent.getLocalMD(), self.regions)
 
 
 class Reader(Agent):
-    def __init__(self, caches: Mapping[str, Tensor], threads: int) -> None:
-        super().__init__(caches, progress=False, threads=threads)
+    def __init__(self, caches: Caches, shards: Shards, threads: int) -> None:
+        super().__init__(caches, shards, progress=False, threads=threads)
         self._latest: dict[object, str] = {}
         self._reads: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def read(self, peer: object, remote: Endpoint, pieces: Sequence[Piece]) -> Timing:
+    def read(self, peer: object, remote: Endpoint, pieces: np.ndarray) -> Timing:
         """Returns or raises only once no more bytes can land, however long the peer stalls."""
         began = time.perf_counter()
         with self._knowing(peer, remote):
-            table = np.array(pieces, np.uint64)
+            table = pieces.astype(np.uint64)
             sides = _side(table, 0, self.regions), _side(table, 1, remote.regions)
             handle = self._agent.createXferReq(nixl.NIXL_READ, *sides, remote.agent, "", [])
             try:

@@ -40,9 +40,8 @@ class Connector:
         self._readers = Readers()
         self._failures = engine.metrics.counter("nixl_num_failed_transfers", "Loads that failed.")
         endpoints = [msgpack.decode(one, type=wire.Endpoint) for one in handshakes if one]
-        self._holds = Holds(
-            options.nixl_lease_seconds, endpoints, engine.fingerprint, engine.clock, engine.metrics
-        )
+        seconds, fingerprint = options.nixl_lease_seconds, engine.unsharded_fingerprint
+        self._holds = Holds(seconds, endpoints, fingerprint, engine.clock, engine.metrics)
         if options.side_channel:
             channel.listen(options.side_channel, self._holds.answer, self._holds.expire)
         if options.peers:
@@ -57,10 +56,8 @@ class Connector:
         source = self._wish(request).source
         assert source
         peer, engine_id, token = source
-        ranks = self._engine.config.tensor_parallel_size
-        claim = wire.Claim(
-            engine_id, token, prompt_digest(request), self._engine.fingerprint(), ranks
-        )
+        fingerprint = self._engine.unsharded_fingerprint()
+        claim = wire.Claim(engine_id, token, prompt_digest(request), fingerprint)
         return Load(
             ticket=msgpack.encode(wire.Ticket(peer, claim)),
             timeout_seconds=self._options.nixl_read_timeout,
@@ -93,7 +90,7 @@ class Connector:
             remote_port=address.port,
             remote_request_id=token,
         )
-        done = self._holds.add(token, prompt_digest(request), lease)
+        done = self._holds.add(token, call, prompt_digest(request), lease)
         longest = max(LONGEST_SECONDS, self._options.nixl_lease_seconds) + 1
         fields = {FIELD: msgspec.to_builtins(params)}
         return Export(until=done, extensions=fields, timeout_seconds=longest)

@@ -30,6 +30,7 @@ class Hold:
 class Entry:
     """What one call left: a hold for each of its choices."""
 
+    request_id: str
     began: float
     deadline: float = 0.0
     holds: list[Hold] = field(default_factory=list)
@@ -55,9 +56,9 @@ class Holds:
         self._lock = threading.Lock()
         self._expired = metrics.counter("nixl_num_kv_expired_reqs", "Leases that nobody released.")
 
-    def add(self, token: str, prompt: bytes, lease: Lease) -> Future[None]:
+    def add(self, token: str, request_id: str, prompt: bytes, lease: Lease) -> Future[None]:
         with self._lock:
-            entry = self._entries.setdefault(token, Entry(self._clock()))
+            entry = self._entries.setdefault(token, Entry(request_id, self._clock()))
             entry.deadline = self._clock() + self._seconds
             entry.prompts.add(prompt)
             entry.holds.append(hold := Hold(lease, prompt, self._fingerprint()))
@@ -67,6 +68,12 @@ class Holds:
         with self._lock:
             now = self._clock()
             for token in [token for token, entry in self._entries.items() if entry.deadline <= now]:
+                entry = self._entries[token]
+                logger.warning(
+                    "The KV lease of request %s expired after %.0f s: no decode server released it",
+                    entry.request_id,
+                    now - entry.began,
+                )
                 self._expired.inc()
                 self._release(token, None)
 
@@ -92,15 +99,11 @@ class Holds:
     def _grant(self, claim: wire.Claim) -> wire.Answer:
         entry = self._entries[claim.token]
         hold = next((hold for hold in entry.holds if hold.prompt == claim.prompt), None)
-        if claim.ranks != len(self._endpoints):
-            return wire.Denial(
-                f"its --tensor-parallel-size is {len(self._endpoints)}, and ours {claim.ranks}"
-            )
         if not hold:
             return wire.Denial("the lease is for another prompt or cache_salt")
         if hold.fingerprint != self._fingerprint():
             return wire.Denial("its weights have been updated since")
-        if hold.fingerprint != claim.fingerprint:
+        if hold.fingerprint != claim.unsharded_fingerprint:
             return wire.Denial("its fingerprint differs: it has other weights, dtype or kernels")
         self._renew(entry)
         return wire.Grant(hold.lease.id, hold.lease.block_ids, self._endpoints)

@@ -2,18 +2,21 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Future
 
+import numpy as np
 import torch
 from msgspec import msgpack
 from torch import Tensor
 
 from hookhost_kv_nixl import wire
-from hookhost_kv_nixl.agents import Owner, Piece, Reader, merge
+from hookhost_kv_nixl.agents import Owner, Reader
 from hookhost_kv_nixl.channel import Conversation
 from hookhost_kv_nixl.options import NixlOptions
-from hookspecs import CacheLayout, KVTransport, Lease, WorkerContext
+from hookhost_kv_nixl.pieces import merge, plan
+from hookspecs import CacheLayout, KVTransport, Lease, Shard, WorkerContext
 
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
 
@@ -25,12 +28,14 @@ class Transport(KVTransport):
         worker: WorkerContext,
         layout: CacheLayout,
         caches: Mapping[str, Tensor],
+        shards: Mapping[str, Shard],
     ) -> None:
         addresses = [address for address in (options.side_channel, *options.peers) if address]
         if addresses and all(address.is_loopback for address in addresses):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Else UCX listens on every interface.
-        self._owner = Owner(caches) if options.side_channel else None
-        self._reader = Reader(caches, options.nixl_num_threads) if options.peers else None
+        self._owner = Owner(caches, shards) if options.side_channel else None
+        threads = options.nixl_num_threads
+        self._reader = Reader(caches, shards, threads) if options.peers else None
         self._timeout = options.nixl_read_timeout
         self._rank = worker.rank
         self._device = worker.device
@@ -66,22 +71,29 @@ class Transport(KVTransport):
             torch.cuda.set_device(self._device)
         with Conversation(ticket.peer, self._timeout) as peer:
             grant = peer.ask(ticket.claim, wire.Grant)
-            remote = grant.endpoints[self._rank]
-            first = lease.start_token // self._layout.tokens_per_block
-            pieces = []
-            for group in self._layout.groups:
-                here, there = self._reader.regions[group.name], remote.regions[group.name]
-                ours, size = lease.block_ids[group.name], here.block_bytes
-                theirs = grant.block_ids[group.name][first if group.kind == "attention" else 0 :]
-                pieces += [
-                    Piece(here.address + to * size, there.address + source * size, size)
-                    for to, source in zip(ours, theirs[: len(ours)], strict=True)
-                ]
-            pieces = merge(pieces)
-            timing = self._reader.read(ticket.peer, remote, pieces)
+            reads = self._plan(lease, grant, self._reader.regions)
+            timings = [
+                self._reader.read((ticket.peer, rank), grant.endpoints[rank], pieces)
+                for rank, pieces in reads.items()
+            ]
             confirm = wire.Confirm(ticket.claim.engine_id, ticket.claim.token, grant.hold)
             peer.ask(confirm, wire.Confirmed)
-        self._seconds.observe(timing.seconds)
-        self._posting.observe(timing.post_seconds)
-        self._bytes.observe(sum(piece.size for piece in pieces))
-        self._descriptors.observe(len(pieces))
+        self._seconds.observe(sum(timing.seconds for timing in timings))
+        self._posting.observe(sum(timing.post_seconds for timing in timings))
+        self._bytes.observe(sum(int(pieces[:, 2].sum()) for pieces in reads.values()))
+        self._descriptors.observe(sum(map(len, reads.values())))
+
+    def _plan(
+        self, lease: Lease, grant: wire.Grant, regions: Mapping[str, wire.Region]
+    ) -> dict[int, np.ndarray]:
+        """The pieces to read, by the peer's rank."""
+        first = lease.start_token // self._layout.tokens_per_block
+        reads = defaultdict(list)
+        for group in self._layout.groups:
+            ours = lease.block_ids[group.name]
+            theirs = grant.block_ids[group.name][first if group.kind == "attention" else 0 :]
+            blocks = list(zip(ours, theirs[: len(ours)], strict=True))
+            remote = [endpoint.regions[group.name] for endpoint in grant.endpoints]
+            for rank, pieces in plan(self._rank, regions[group.name], remote, blocks):
+                reads[rank].append(pieces)
+        return {rank: merge(np.concatenate(pieces)) for rank, pieces in reads.items()}

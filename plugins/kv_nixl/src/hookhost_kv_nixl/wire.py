@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from hookhost_kv_nixl.options import Address
+from hookspecs import Shard
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -17,6 +18,7 @@ class Region(Struct, frozen=True):
     address: int
     block_bytes: int
     gpu: int | None
+    shard: Shard
 
 
 class Endpoint(Struct, frozen=True):
@@ -33,8 +35,7 @@ class Claim(Message, frozen=True):
     engine_id: str
     token: str
     prompt: bytes
-    fingerprint: str
-    ranks: int
+    unsharded_fingerprint: str
 
 
 class Grant(Message, frozen=True):
