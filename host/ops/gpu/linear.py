@@ -41,6 +41,10 @@ class DeviceLinear:
             self._bias = torch.zeros(sum(self._parts), device=self._device)
         self._bias.split(self._parts)[part].copy_(bias)
 
+    def bias(self, part: int) -> Tensor:
+        assert self._bias is not None
+        return self._bias.split_with_sizes(self._parts)[part]
+
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         dtype = self._dtype if self._rounds() else torch.float32
         if norm:
