@@ -206,5 +206,6 @@ class WorkerContext(Context, Protocol):
     def expose(self, name: str, function: Callable[..., object]) -> None:
         """Let this plugin's `call_workers` call `function`, between two steps.
 
-        It runs on a thread of its own. After its timeout it runs on, but can load no weights.
+        It runs on a thread of its own, whose current GPU is the rank's, as do `defer`'s functions.
+        After its timeout it runs on, but can load no weights.
         """

@@ -290,11 +290,13 @@ class Builder(Protocol):
         fused: Fused | None = None,
         fixed: Tensor | None = None,
         split: Sequence[int] | None = None,
+        read: Callable[[], Tensor] | None = None,
     ) -> None:
         """A weight that the family stores itself. `load` gets its values, and again at an update.
 
         If the config determines the values, give them as `fixed`, and others are refused. With
-        `split`, as in `tensor`, `load` gets only this rank's share.
+        `split`, as in `tensor`, `load` gets only this rank's share. `read` gives back what it got,
+        and without it, a plugin cannot read the weight.
         """
 
     def unpack(

@@ -1,8 +1,8 @@
-"""Loading new weights into a live model."""
+"""Reading a live model's weights, and loading new ones."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -38,6 +38,20 @@ class Model(Protocol):
     @property
     def weight_shapes(self) -> Mapping[str, tuple[int, ...]]:
         """Each weight's whole shape, by its name in the checkpoint."""
+
+    def get_parameter(self, name: str) -> torch.Tensor:
+        """A copy of a weight's live values, whole and on the CPU. Since API 1.1.
+
+        Call it in a hook or an exposed function. Every rank must ask for the same names in the same
+        order, and gets the same tensors. An update shows only after the call that applied it.
+
+        A matrix has the server's dtype, and a quantized one is dequantized to float32. Norms,
+        biases and other small weights are float32. A norm that is stored less one is rounded as
+        its sum with one is. `RequestError` says why a name cannot be read.
+        """
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """`get_parameter` of each in turn, except the tables that a plugin holds. Since API 1.1."""
 
     def new_update(self) -> WeightUpdate: ...
 

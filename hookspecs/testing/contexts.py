@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -203,6 +203,14 @@ class FakeModel:
     @property
     def weight_shapes(self) -> Mapping[str, tuple[int, ...]]:
         return {name: tuple(weight.shape) for name, weight in self.weights.items()}
+
+    def get_parameter(self, name: str) -> torch.Tensor:
+        if name not in self.weights:
+            raise RequestError(f"the model has no weight {name!r}")
+        return self.weights[name].clone()
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, self.get_parameter(name)) for name in self.weights)
 
     def new_update(self) -> WeightUpdate:
         return _Update(self)

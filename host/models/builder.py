@@ -16,18 +16,9 @@ from host.models.mlp import Mixture, Mlp
 from host.models.parallel import Ranks, SplitExperts, SplitInputs, SplitVocabulary
 from host.models.rope import rope_table
 from host.models.table import EmbeddingTable
-from host.models.weight import (
-    FLOATS,
-    Index,
-    RemoteRows,
-    RowsWanted,
-    Values,
-    Weight,
-    select,
-    shape_at,
-)
+from host.models.unpack import unpacked
+from host.models.weight import FLOATS, Index, RemoteRows, RowsWanted, Weight, read_rows, shape_at
 from host.ops.interface import HostOps, LoadableLinear
-from host.ops.quantized import dequantize
 
 
 @dataclass
@@ -75,17 +66,18 @@ class ModelBuilder:
         sections = [[n] if isinstance(n, int) else n for n in parts.values()]
         shares = [self._own(one if split == "outputs" else None, head_dim) for one in sections]
         sizes = [shape_at([sum(one)], rows)[0] for one, rows in zip(sections, shares, strict=True)]
-        layer = self.layer(width, sizes, gate, exact)
-        if split == "inputs":
-            layer = SplitInputs(layer, ranks)
+        held = self.layer(width, sizes, gate, exact)
+        layer = SplitInputs(held, ranks) if split == "inputs" else held
         for part, name in enumerate(parts):
             outputs, rows = sum(sections[part]), shares[part]
             own = (slice(None), ranks.share(inputs)) if split == "inputs" else rows
-            load = partial(layer.load, part)
-            self.matrix(f"{name}.weight", Weight((outputs, inputs), self.dtype, load, own), exact)
+            weight = self.part_of(held, part, (outputs, inputs), own, sum(sizes[:part]))
+            self.matrix(f"{name}.weight", weight, exact)
             if bias:
-                load = partial(layer.load_bias, part)
-                self.weights[f"{name}.bias"] = Weight((outputs,), torch.float32, load, rows)
+                load, read = partial(layer.load_bias, part), partial(layer.bias, part)
+                self.weights[f"{name}.bias"] = Weight(
+                    (outputs,), torch.float32, load, rows, read=read, scattered=split == "inputs"
+                )
         return layer
 
     def embedding_and_head(self, config: ModelConfig, width: int) -> tuple[Linear, Linear]:
@@ -97,7 +89,12 @@ class ModelBuilder:
 
     def norm(self, name: str, width: int, eps: float, *, plus: int = 0, streams: int = 1) -> Norm:
         scales = torch.empty(streams * width, device=self.ops.device)
-        self.weight(f"{name}.weight", (len(scales),), lambda values: scales.copy_(values + plus))
+        self.weight(
+            f"{name}.weight",
+            (len(scales),),
+            lambda values: scales.copy_(values + plus),
+            read=lambda: scales - plus,
+        )
         return Norm(scales, eps, streams)
 
     def mlp(
@@ -111,21 +108,19 @@ class ModelBuilder:
     def experts(
         self, name: str, count: int, width: int, inner: int, gate: Gate = "silu"
     ) -> Experts:
-        sizes = count, width, inner // self.ranks.size
-        experts = self.ops.experts(*sizes, self._matrix_dtype(), gate)
+        share = inner // self.ranks.size
+        experts = self.ops.experts(count, width, share, self._matrix_dtype(), gate)
         rows = (self.ranks.share(inner),) if self.ranks.size > 1 else ()
         columns = (slice(None), *rows) if rows else ()
         gate_up = partial(Fused, f"{name}.gate_up_proj", (count, 2 * inner, width))
         down = partial(Fused, f"{name}.down_proj", (count, width, inner))
         for e in range(count):
             for part, which in enumerate(["gate", "up"]):
-                load = partial(experts.gate_up[e].load, part)
+                weight = self.part_of(experts.gate_up[e], part, (inner, width), rows, part * share)
                 fused = gate_up((e, slice(part * inner, (part + 1) * inner)))
-                weight = Weight((inner, width), self.dtype, load, rows, fused)
-                self.matrix(f"{name}.{e}.{which}_proj.weight", weight)
-            load = partial(experts.down[e].load, 0)
-            weight = Weight((width, inner), self.dtype, load, columns, down((e,)))
-            self.matrix(f"{name}.{e}.down_proj.weight", weight)
+                self.matrix(f"{name}.{e}.{which}_proj.weight", replace(weight, fused=fused))
+            weight = self.part_of(experts.down[e], 0, (width, inner), columns)
+            self.matrix(f"{name}.{e}.down_proj.weight", replace(weight, fused=down((e,))))
         return SplitExperts(experts, self.ranks) if rows else experts
 
     def mixture(
@@ -163,7 +158,7 @@ class ModelBuilder:
     ) -> Tensor:
         own = shape_at(shape, self._own(split))
         tensor = torch.empty(own, dtype=dtype or torch.float32, device=self.ops.device)
-        self.weight(name, shape, tensor.copy_, dtype=dtype, split=split)
+        self.weight(name, shape, tensor.copy_, dtype=dtype, split=split, read=lambda: tensor)
         return tensor
 
     def weight(
@@ -176,9 +171,11 @@ class ModelBuilder:
         fused: Fused | None = None,
         fixed: Tensor | None = None,
         split: Sequence[int] | None = None,
+        read: Callable[[], Tensor] | None = None,
     ) -> None:
-        own = self._own(split)
-        self.weights[name] = Weight(shape, dtype or torch.float32, load, own, fused, fixed)
+        own, dtype = self._own(split), dtype or torch.float32
+        read = read if fixed is None else lambda: fixed[own]
+        self.weights[name] = Weight(shape, dtype, load, own, fused, fixed, read=read)
 
     def unpack(
         self,
@@ -188,13 +185,7 @@ class ModelBuilder:
         split: Callable[[Tensor], Sequence[Tensor]],
     ) -> None:
         targets = [self.weights[one] if one == name else self.weights.pop(one) for one in into]
-
-        def load(values: Values) -> None:
-            for target, piece in zip(targets, _split(values, split), strict=True):
-                target.load(select(piece, target.own))
-
-        whole = replace(targets[0], shape=shape, load=load, own=(), fused=None, packed_bytes=0)
-        self.weights[name] = whole
+        self.weights[name] = whole = unpacked(shape, targets, split)
         if whole.packs:
             self.matrix(name, replace(whole, packs=False), not all(one.packs for one in targets))
 
@@ -208,6 +199,14 @@ class ModelBuilder:
         self, inputs: int, parts: Sequence[int], gate: Gate | None = None, exact: bool = False
     ) -> LoadableLinear:
         return self.ops.linear(inputs, parts, self._matrix_dtype(exact), gate=gate)
+
+    def part_of(
+        self, layer: LoadableLinear, part: int, shape: tuple[int, int], own: Index, first: int = 0
+    ) -> Weight:
+        """The weight in a part of a `layer`, which begins at the layer's row `first`."""
+        rows, inputs = shape_at(shape, own)
+        read = partial(read_rows, layer, range(first, first + rows), inputs, self.ops.device)
+        return Weight(shape, self.dtype, partial(layer.load, part), own, read=read)
 
     def matrix(self, name: str, weight: Weight, exact: bool = False) -> None:
         """Record a `layer`'s weight. An exact one is dequantized, so its inputs stay floats."""
@@ -236,20 +235,6 @@ class ModelBuilder:
         length = math.ceil(tokens / self.ranks.size)
         own = self.layer(width, [length])
         layer = SplitVocabulary(own, self.ranks, tokens, length)
-        load, rows = partial(layer.load, 0), (self.ranks.share(tokens),)
-        self.matrix(f"{name}.weight", Weight((tokens, width), self.dtype, load, rows))
+        weight = self.part_of(own, 0, (tokens, width), (self.ranks.share(tokens),))
+        self.matrix(f"{name}.weight", replace(weight, load=partial(layer.load, 0)))
         return layer
-
-
-def _split(values: Values, split: Callable[[Tensor], Sequence[Tensor]]) -> Sequence[Values]:
-    """A quantized matrix stays so, if `split` only deals out whole rows."""
-    if isinstance(values, Tensor):
-        return split(values)
-    rows, inputs = (torch.arange(size, dtype=torch.float32) for size in values.shape)
-    sources = [one[:, 0] for one in split(rows[:, None].expand(values.shape)) if one.ndim == 2]
-    if all(
-        one.ndim == 2 and one.shape[1] == len(inputs) and bool((one == inputs).all())
-        for one in split(inputs.expand(values.shape))
-    ):
-        return [values.take_rows(one.long()) for one in sources]
-    return split(dequantize(values))

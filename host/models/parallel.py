@@ -54,6 +54,9 @@ class SplitLinear:
     def load_bias(self, part: int, bias: Tensor) -> None:
         self._own.load_bias(part, bias)
 
+    def bias(self, part: int) -> Tensor:
+        return self._own.bias(part)
+
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         raise NotImplementedError
 
@@ -70,6 +73,9 @@ class SplitInputs(SplitLinear):
     def load_bias(self, part: int, bias: Tensor) -> None:
         if self._ranks.rank == 0:
             super().load_bias(part, bias)
+
+    def bias(self, part: int) -> Tensor:
+        return super().bias(part) if self._ranks.rank == 0 else torch.zeros(())
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         assert norm is None, "a norm needs all of the inputs"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -33,8 +33,13 @@ class HeldRows:
         """Not mapped before it is loaded, so that a table too large is refused with its size."""
         return lazy_zeros(self._shape, self._dtype, self._device)
 
-    def load(self, at: slice, values: Tensor) -> None:
-        self._values[at].copy_(values.view(-1, self._shape[1]))
+    def weight(self, at: slice, shape: tuple[int, ...], fused: Fused | None = None) -> Weight:
+        """The place for some of the rows."""
+
+        def rows() -> Tensor:
+            return self._values[at].view(shape)
+
+        return Weight(shape, self._dtype, lambda new: rows().copy_(new), fused=fused, read=rows)
 
     def take(self, ids: Tensor) -> Tensor:
         return self._values.index_select(0, ids)
@@ -46,8 +51,8 @@ class PackedRows:
     def __init__(self, build: ModelBuilder, shards: Mapping[str, slice], width: int) -> None:
         sizes = [at.stop - at.start for at in shards.values()]
         self._layer = layer = build.layer(width, sizes)
-        for part, (name, rows) in enumerate(zip(shards, sizes, strict=True)):
-            build.matrix(name, Weight((rows, width), build.dtype, partial(layer.load, part)))
+        for part, (name, at) in enumerate(shards.items()):
+            build.matrix(name, build.part_of(layer, part, (sizes[part], width), (), at.start))
 
     def take(self, ids: Tensor) -> Tensor:
         return self._layer.rows(ids.int())
@@ -79,8 +84,7 @@ class EmbeddingTable:
             held = plain = HeldRows((rows, width), dtype, build.ops.device)
             for piece, at in pieces.items():
                 fused = Fused(whole, (rows, width), (at,)) if piece != whole else None
-                load = partial(plain.load, at)
-                build.weights[piece] = Weight((at.stop - at.start, width), dtype, load, fused=fused)
+                build.weights[piece] = plain.weight(at, (at.stop - at.start, width), fused)
         self._scale: Tensor | None = None
         self._scales: Rows | None = None
         if dtype == FP8:
@@ -90,9 +94,7 @@ class EmbeddingTable:
             else:
                 scales = HeldRows((rows, 1), torch.float32, build.ops.device)
                 shape = shape if shape == (rows, 1) else (rows,)
-                build.weights[scale] = Weight(
-                    shape, torch.float32, partial(scales.load, slice(rows))
-                )
+                build.weights[scale] = scales.weight(slice(rows), shape)
                 self._scales = self._offer(build, RowsWanted(scale, [scale], rows, 1, each), scales)
         self._values = self._offer(build, RowsWanted(whole, list(pieces), rows, width, each), held)
 

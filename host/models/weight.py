@@ -10,11 +10,14 @@ from torch import Tensor
 
 from hookspecs.checkpoints import QuantizedMatrix
 from hookspecs.models import Fused
+from host.ops.interface import LoadableLinear
 from host.ops.quantized import dequantize, take_inputs
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INT8_BYTES = 34 / 32
 """Of a weight, with its share of a scale."""
+READ_ROWS = 1024
+"""Of a matrix at once, since a GPU's memory is full of cache."""
 
 
 Values = Tensor | QuantizedMatrix
@@ -62,6 +65,10 @@ class Weight:
     """Whether `load` takes a `QuantizedMatrix` too."""
     packed_bytes: int = 0
     """Its size, if the checkpoint has it as one and it is kept so."""
+    read: Callable[[], Tensor] | None = None
+    """The live values of `own`."""
+    scattered: bool = False
+    """Whether `load` keeps only a part of what it takes. `read` gives zeros for the rest."""
 
     @property
     def nbytes(self) -> int:
@@ -71,6 +78,16 @@ class Weight:
     @property
     def stored_types(self) -> tuple[torch.dtype, ...]:
         return FLOATS if self.dtype in FLOATS else (self.dtype,)
+
+
+def read_rows(layer: LoadableLinear, rows: range, inputs: int, device: torch.device) -> Tensor:
+    """float32, on the CPU."""
+    out = torch.empty(len(rows), inputs)
+    for at in range(0, len(rows), READ_ROWS):
+        some = rows[at : at + READ_ROWS]
+        ids = torch.arange(some.start, some.stop, dtype=torch.int32, device=device)
+        out[at : at + READ_ROWS].copy_(layer.rows(ids))
+    return out
 
 
 class RowsWanted(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -135,8 +135,8 @@ class CodedLinear:
         self._matrices: list[Any] = [None] * len(parts)
         self._biases: list[Tensor | None] = [None] * len(parts)
         self._width = parts[0] if gate else sum(parts)
-        stops = list(accumulate(parts))
-        self._ends = [(kernels.STORE, stop - n, stop) for n, stop in zip(parts, stops, strict=True)]
+        *self._starts, _ = edges = [0, *accumulate(parts)]
+        self._ends = [(kernels.STORE, start, stop) for start, stop in pairwise(edges)]
         if gate:
             self._ends[1] = getattr(kernels, f"{gate.upper()}_TIMES"), 0, self._width
 
@@ -147,6 +147,11 @@ class CodedLinear:
         if (padded := self._biases[part]) is None:
             padded = torch.zeros(self._stacks[part].panels * self._kernels.PANEL)
         padded[: len(bias)], self._biases[part] = bias, padded
+
+    def bias(self, part: int) -> Tensor:
+        padded, (_, start, stop) = self._biases[part], self._ends[part]
+        assert padded is not None
+        return padded[: stop - start]
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         out = torch.empty(x.shape[0], self._width)
@@ -162,7 +167,7 @@ class CodedLinear:
     def rows(self, ids: Tensor) -> Tensor:
         if len(self._matrices) == 1:
             return self._unpack(0, ids)
-        out, starts = torch.empty(len(ids), self._inputs), [start for _, start, _ in self._ends]
+        out, starts = torch.empty(len(ids), self._inputs), self._starts
         parts = torch.bucketize(ids, ids.new_tensor(starts), right=True) - 1
         for part in parts.unique().tolist():
             own = parts == part

@@ -42,12 +42,15 @@ class Uncapturable(Exception):
 
 
 class LoadableLinear(Linear, Protocol):
-    """Its values may come from any device."""
+    """Its values may come from any device. `rows` indexes its parts end to end, even if gated."""
 
     def load(self, part: int, weight: Any) -> None:
         """A tensor, or in a layer without a dtype also a `QuantizedMatrix`."""
 
     def load_bias(self, part: int, bias: Tensor) -> None: ...
+
+    def bias(self, part: int) -> Tensor:
+        """What `load_bias` has loaded."""
 
 
 class LoadableExperts(Experts, Protocol):

@@ -100,6 +100,10 @@ class PackedLinear:
             self._bias = torch.zeros(len(self._matrix) * self._kernels.PANEL)
         self._bias[self._outputs(part)] = bias.float()
 
+    def bias(self, part: int) -> Tensor:
+        assert self._bias is not None
+        return self._bias[self._outputs(part)]
+
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         out = torch.empty(x.shape[0], self._width)
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
@@ -110,6 +114,8 @@ class PackedLinear:
         self._kernels.linear(residual, x, self._matrix, self._bias, None, 0.0, self._kernels.ADD)
 
     def rows(self, ids: Tensor) -> Tensor:
+        if self._ending != self._kernels.STORE:
+            ids = torch.cat([self._outputs(0), self._outputs(1)])[ids]
         out = torch.empty(ids.shape[0], self._inputs)
         self._kernels.unpack(self._matrix, out, ids)
         return out

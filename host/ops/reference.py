@@ -105,7 +105,10 @@ class ReferenceLinear:
         self._weight.split(self._parts)[part].copy_(weight.to(self._dtype))
 
     def load_bias(self, part: int, bias: Tensor) -> None:
-        self._bias.split(self._parts)[part].copy_(bias)
+        self.bias(part).copy_(bias)
+
+    def bias(self, part: int) -> Tensor:
+        return self._bias.split_with_sizes(self._parts)[part]
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         ReferenceLinear.calls += 1

@@ -2,31 +2,47 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 import msgspec
+import torch
 
 from hookspecs import RequestError
 from hookspecs.validation import describe
 from host.common.deadline import Abandoned, within
 from host.common.validation import require_shallow, sendable, simplify
+from host.ops.device import CPU
 from host.plugins.errors import find_exposed
+from host.worker.assembly import Assembly
 from host.worker.orders import Invoke, Outcome
 from host.worker.weights import Update, Weights, require_tied
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class Calls:
     def __init__(self) -> None:
+        self.device = CPU
         self.exposed: dict[str, Callable[..., object]] = {}
         self.updates: list[Update] = []  # What the last call applied.
 
-    def invoke(self, order: Invoke, weights: Weights) -> Outcome:
+    def on_device(self, function: Callable[[], T]) -> T:
+        """For a new thread, whose current GPU is the first."""
+        if self.device != CPU:
+            with suppress(RuntimeError):  # A GPU that has failed must not cost a clean-up.
+                torch.cuda.set_device(self.device)
+        return function()
+
+    def invoke(self, order: Invoke, weights: Weights, assembly: Assembly) -> Outcome:
         updates: list[Update] = []
 
         def call() -> Outcome:
             try:
-                with weights.collecting(updates):
+                with weights.collecting(updates, assemble):
                     function = find_exposed(self.exposed, order.name, "the workers")
                     value = function(**order.arguments)
                 value = msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=simplify))
@@ -39,9 +55,10 @@ class Calls:
                 return Outcome(error=sendable(describe(error)), status=500)
             return Outcome(value, loads=sorted({name for one in updates for name in one.staged}))
 
-        try:
-            outcome = within(order.timeout, call)
-        except Abandoned:
-            return Outcome(error=f"it timed out after {order.timeout:g} s", status=504)
+        with assembly.call() as assemble:
+            try:
+                outcome = within(order.timeout, partial(self.on_device, call))
+            except Abandoned:
+                return Outcome(error=f"it timed out after {order.timeout:g} s", status=504)
         self.updates = updates if outcome.error is None else []
         return outcome

@@ -22,7 +22,9 @@ from hookspecs.validation import suggest
 from host.models.weight import Values, Weight, select
 from host.ops.memory import ALIGNMENT
 from host.ops.quantized import bytes_of, dequantize, digest
+from host.worker.assembly import Assemble
 from host.worker.checkpoint import Reader, check_values, spell
+from host.worker.parameters import read_parameter
 
 
 class Digests(NamedTuple):
@@ -55,6 +57,7 @@ class Weights:
         self._compared = compared
         self._caller: Thread | None = None  # The thread of the latest hook or call.
         self._applied: list[Update] = []
+        self._assemble: Assemble | None = None
         self.parts: dict[str, dict[str, Fused]] = {}
         """For each name that a tensor may have, the weights in it."""
         for name in [*places, *twins]:
@@ -99,9 +102,9 @@ class Weights:
         return xxhash.xxh3_128_hexdigest(b"".join(self.digests[n].whole for n in self.places))
 
     @contextmanager
-    def collecting(self, updates: list["Update"]) -> Iterator[None]:
+    def collecting(self, updates: list["Update"], assemble: Assemble) -> Iterator[None]:
         """Add to `updates` those that this thread applies. An abandoned call can then load none."""
-        self._caller, self._applied = current_thread(), updates
+        self._caller, self._applied, self._assemble = current_thread(), updates, assemble
         try:
             yield
         finally:
@@ -113,6 +116,31 @@ class Weights:
         if self._caller is not current_thread():
             raise RuntimeError("weights can be loaded only on the thread of a hook or a call")
         return self._applied
+
+    def parts_of(self, name: str) -> Mapping[str, Fused]:
+        """The weights in a checkpoint's tensor. There are none in one that the family skips."""
+        if (known := self.naming(name)) is None:
+            return {}
+        if known not in self.parts:
+            hint = suggest(name, self.weight_shapes)
+            raise RequestError(f"the model has no weight {name!r}{hint}")
+        return self.parts[known]
+
+    def place_of(self, name: str) -> Weight:
+        return self.places[self.twins.get(name, name)]
+
+    def get_parameter(self, name: str) -> Tensor:
+        assemble = self._assemble
+        if self._caller is not current_thread() or not assemble:
+            raise RuntimeError("weights can be read only on the thread of a hook or a call")
+        parts = [(self.place_of(weight), part) for weight, part in self.parts_of(name).items()]
+        return read_parameter(name, parts, assemble)
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        for name in self.weight_shapes:
+            weights = self.parts.get(self.naming(name) or "")  # A bias of zeros may have no place.
+            if weights and not any(self.place_of(weight).provided for weight in weights):
+                yield name, self.get_parameter(name)
 
     def new_update(self) -> "Update":
         return Update(self)
@@ -158,6 +186,7 @@ class Update:
         self.twin_digests: dict[str, Digests] = {}
         self.spool = spool or Spool()
         self._file = self.spool.file
+        self._parts, self._place = weights.parts_of, weights.place_of
 
     def check(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         for weight, part in self._parts(name).items():
@@ -205,22 +234,11 @@ class Update:
             place.load(own)
             self.weights.digests[name] = hashed
 
-    def _parts(self, name: str) -> Mapping[str, Fused]:
-        if (known := self.weights.naming(name)) is None:
-            return {}
-        if known not in self.weights.parts:
-            hint = suggest(name, self.weights.weight_shapes)
-            raise RequestError(f"the model has no weight {name!r}{hint}")
-        return self.weights.parts[known]
-
     def _require_own(self, name: str) -> None:
         if self._place(name).provided:
             raise RequestError(f"{name} is held by a plugin, and changes only with a restart")
         if self._place(name).packed_bytes:
             raise RequestError(f"{name} is quantized, and changes only with a restart")
-
-    def _place(self, name: str) -> Weight:
-        return self.weights.places[self.weights.twins.get(name, name)]
 
     def _stage(self, name: str, whole: Tensor) -> None:
         own, digests = self.weights.cut(self._place(name), whole)

@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from host.ops.device import CPU, synchronize
 from host.plugins.errors import BlamedProvider, blame, require_methods
 from host.plugins.manager import PluginContext, Services
 from host.worker import orders, sizing
+from host.worker.assembly import Assembly
 from host.worker.caches import allocate
 from host.worker.calls import Calls
 from host.worker.captured import CapturedSteps
@@ -48,12 +49,18 @@ class WorkerContext(PluginContext):
     def __init__(self, name: str, services: Services, place: orders.Place, calls: Calls) -> None:
         super().__init__(name, services)
         self.rank, self.local_rank, self.world_size = place.rank, place.local_rank, place.world_size
-        self.device = CPU  # Until `host_worker_prepare` has run.
         self._calls = calls
+
+    @property
+    def device(self) -> torch.device:
+        return self._calls.device
 
     @property
     def tp_group(self) -> distributed.ProcessGroup | None:
         return distributed.group.WORLD if self.world_size > 1 else None
+
+    def defer(self, cleanup: Callable[[], object]) -> None:
+        super().defer(wraps(cleanup, updated=())(partial(self._calls.on_device, cleanup)))
 
     def expose(self, name: str, function: Callable[..., object]) -> None:
         self._calls.exposed[f"{self._name}.{name}"] = function
@@ -92,8 +99,8 @@ class Worker:
             config.enforce_eager,
         )
         self._ranks = ranks = join_group(place, device)
+        self._calls.device, self._assembly = device, Assembly(place)
         for name, context in self._contexts.items():
-            context.device = device
             destroy = partial(self._call, name, "host_worker_destroy")
             self._call(name, "host_worker_init")
             context.defer(destroy)
@@ -154,7 +161,7 @@ class Worker:
                 self.runner.copy(order)
                 return None
             case orders.Invoke():
-                return self._calls.invoke(order, self._weights)
+                return self._calls.invoke(order, self._weights, self._assembly)
             case orders.Settle(load):
                 updates, self._calls.updates = self._calls.updates, []
                 for update in updates if load else []:
@@ -197,11 +204,12 @@ class Worker:
 
     def _announce_model(self) -> None:
         """The weights that plugins apply here are loaded by the first `Settle`."""
-        with self._weights.collecting(self._calls.updates):
+        updates = self._calls.updates
+        with self._assembly.call() as assemble, self._weights.collecting(updates, assemble):
             for name in self._contexts:
                 self._call(name, "host_model_loaded", model=self._weights)
                 with blame(name, "host_model_loaded"):
-                    require_tied(self._calls.updates)
+                    require_tied(updates)
 
     def _least(self, wanted: int) -> int:
         return min(map(int, self._ranks.gather(torch.tensor([wanted]))))

@@ -74,6 +74,40 @@ def test_through_the_real_router_the_real_model_answers_as_one_server_does():
 
 
 @pytest.mark.slow
+def test_servers_of_different_sizes_share_kv_only_while_their_weights_are_equal(tiny_checkpoint):
+    old, new = (tiny_checkpoint("qwen3_5", seed) for seed in (0, 1))
+    flags = (
+        "--threads=1",
+        "--plugins=kv_nixl,worker_ext",
+        "--admin",
+        "--kv-load-failure-policy=fail",
+    )
+    channel, body = f"127.0.0.1:{free_port()}", {"prompt": random_prompt(70), "max_tokens": 4}
+    body |= {"temperature": 0, "logprobs": 0, "ignore_eos": True}
+
+    def update(server):
+        path = {"model_path": str(new)}
+        server.http.post("/update_weights_from_disk", json=path).raise_for_status()
+
+    def hand_over():
+        first = prefill.complete(**body, kv_transfer_params={"do_remote_decode": True})
+        params = {"kv_transfer_params": first["kv_transfer_params"]}
+        return first, decode.http.post("/v1/completions", json=body | params).json()
+
+    with (
+        Server(old, *flags, "--nixl-side-channel", channel) as prefill,
+        Server(old, *flags, "--nixl-peers", channel, "--tensor-parallel-size=2") as decode,
+    ):
+        update(decode)
+        assert "it has other weights" in hand_over()[1]["error"]["message"]
+        update(prefill)
+        replies = hand_over()
+    assert replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 69
+    expected, found = (one["choices"][0]["logprobs"]["token_logprobs"] for one in replies)
+    assert found == pytest.approx(expected, abs=0.002)
+
+
+@pytest.mark.slow
 def test_a_transfer_crosses_between_two_machines(tiny_checkpoint):
     """The model is recurrent, so its state crosses too."""
     asked = {"prompt": random_prompt(300), "max_tokens": 6, "seed": 1, "logprobs": 2}

@@ -7,6 +7,8 @@ from safetensors.torch import load_file
 from hookspecs import RequestError
 from host.worker.orders import Invoke
 from support import Engine, random_prompt, request
+from support.oracle import load as load_model
+from support.ranks import on_ranks
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -33,6 +35,30 @@ def test_the_fingerprint_and_the_bits_depend_on_the_values_alone(tiny_checkpoint
     assert engine.executor.fingerprint == fresh.executor.fingerprint
     assert answer(engine) == answer(fresh)
     assert Engine(folders[1], ops=ops).executor.fingerprint != fresh.executor.fingerprint
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen4_exp"])
+def test_the_unsharded_digest_follows_the_whole_weights_on_any_ranks(tiny_checkpoint, family):
+    folder = tiny_checkpoint(family)
+    tensors = load_file(folder / "model.safetensors")
+    name = next(name for name in sorted(tensors) if "down_proj" in name)
+    changed = tensors[name].clone()
+    changed[0, -1] += 1  # Only the last rank holds it.
+
+    def digests(ranks):
+        weights = load_model(folder, ranks, dtype="bfloat16").weights
+        found = [weights.unsharded_digest()]
+        for new in {name: changed}, tensors:
+            update = weights.new_update()
+            for pair in new.items():
+                update.add(*pair)
+            update.load()
+            found.append(weights.unsharded_digest())
+        return found
+
+    first, second, again = alone = digests(None)
+    assert first == again != second
+    assert on_ranks(2, digests) == [alone, alone]
 
 
 def test_a_tied_head_may_be_sent_but_must_equal_the_embedding(tiny_checkpoint):

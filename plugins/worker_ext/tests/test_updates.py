@@ -19,7 +19,7 @@ from hookspecs.testing import Server, wait_until
 FLAGS = "--plugins", "worker_ext", "--admin"
 ASKED = {"prompt": "a prompt that is long enough to leave its first blocks in the prefix cache"}
 ASKED |= {"seed": 1, "logprobs": 3, "ignore_eos": True}
-NORM = "model.norm.weight"
+NORM, HEAD = "model.norm.weight", "lm_head.weight"
 
 DYING_TRAINER = """
 import os, sys
@@ -107,6 +107,25 @@ def test_a_broadcast_gives_the_bits_of_a_fresh_server(live, packed):
         assert live.server.http.get("/weight_info").json() == {"weight_version": "step 7"}
         sender.push(load_file(live.old / "model.safetensors"))
         assert live.version() == "old"
+
+
+def test_an_extension_reads_the_weights_that_an_update_left(live):
+    tensors = load_file(live.file)
+    del tensors[HEAD]
+    with WeightSender(live.server.url) as sender:
+        sender.push(tensors)
+    assert live.rpc("differing", path=live.file)["results"] == [[HEAD]] * live.ranks
+    assert "did you mean" in live.rpc("shapes", 400, names=[["lm_head.weights"]] * 2)
+
+
+def test_ranks_that_read_different_weights_get_an_error_and_can_read_again(live):
+    if live.ranks == 1:
+        pytest.skip("it needs two ranks")
+    for names in [[HEAD], []], [[HEAD], [HEAD, HEAD]], [[HEAD], ["model.embed_tokens.weight"]]:
+        assert "every rank must read the same" in live.rpc("shapes", 500, names=names)
+    live.rpc("shapes", 504, timeout=0.05, names=[[HEAD]] * 2, delays=[0, 0.5])
+    assert live.rpc("shapes", names=[[HEAD]] * 2)["results"] == [[[259, 64]]] * 2
+    assert live.rpc("differing", path=str(live.old / "model.safetensors"))["results"] == [[], []]
 
 
 def test_replies_say_which_version_made_them(live):

@@ -129,8 +129,8 @@ class Layout:
         """Its channels are `sections`, end to end."""
         channels, shape = sum(sections) // self.shards, (sum(sections), 1, taps)
         weight = torch.empty(taps, channels, device=self._build.ops.device)
-        stored = weight.T[:, None]
-        self._build.weight(f"{name}.weight", shape, stored.copy_, split=self.split(sections))
+        stored, split = weight.T[:, None], self.split(sections)
+        self._build.weight(f"{name}.weight", shape, stored.copy_, split=split, read=lambda: stored)
         return Convolution(self.take_floats((taps - 1) * dilation, sections), weight, dilation)
 
     def state_groups(self) -> list[StateGroup]:

@@ -23,7 +23,8 @@ def ngram_lookup(
     Before position 0 and before an end of text, every token counts as an end of text.
     """
     multipliers = torch.empty(longest, dtype=torch.int64)
-    build.weight(f"{name}.layer_multipliers", (longest,), multipliers.copy_, dtype=torch.int64)
+    stored, load = f"{name}.layer_multipliers", multipliers.copy_
+    build.weight(stored, (longest,), load, dtype=torch.int64, read=lambda: multipliers)
     primes = np.array(sizes).reshape(longest - 1, -1)
     starts = np.array([0, *accumulate(sizes[:-1])]).reshape(primes.shape)
     # The table is laid out by these, so other values would read the wrong rows.

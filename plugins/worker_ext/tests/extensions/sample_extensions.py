@@ -48,6 +48,15 @@ class A(Plain):
     def describe(self, *args, **kwargs):
         return [self.rank, self.local_rank, self.device, self.buffer, args, kwargs]
 
+    def differing(self, path):
+        live, stored = self.model_runner.model.named_parameters(), load_file(path)
+        return [name for name, one in live if not one.equal(stored[name].to(one.dtype))]
+
+    def shapes(self, names, delays=(0, 0)):
+        """Each rank has its own list of names."""
+        time.sleep(delays[self.rank])
+        return [self.model_runner.model.get_parameter(name).shape for name in names[self.rank]]
+
     def _private(self):
         return "secret"
 
