@@ -111,7 +111,7 @@ def _keep(name: str, tensor: Tensor, build: Builder) -> None:
     """transformers fuses experts' matrices, which most checkpoints store one by one."""
     shape, (owner, _, kind) = tuple(tensor.shape), name.rpartition(".")
     if build.has_tensor(name) or not (owner.endswith(".experts") and kind in EXPERT_PARTS):
-        build.weight(name, shape, tensor.copy_, dtype=tensor.dtype)
+        build.weight(name, shape, tensor.copy_, dtype=tensor.dtype, read=tensor.detach)
         return
     rows = shape[1] // len(EXPERT_PARTS[kind])
     for expert in range(shape[0]):
@@ -123,4 +123,5 @@ def _keep(name: str, tensor: Tensor, build: Builder) -> None:
                 tensor[at].copy_,
                 dtype=tensor.dtype,
                 fused=Fused(name, shape, at),
+                read=tensor[at].detach,
             )
