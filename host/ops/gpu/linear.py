@@ -48,7 +48,7 @@ class DeviceLinear:
 
     def bias(self, part: int) -> Tensor:
         assert self._bias is not None
-        return self._bias.split_with_sizes(self._parts)[part]
+        return self._bias.split_with_sizes(self._matrices.parts)[part]
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         dtype = self._input_type()
