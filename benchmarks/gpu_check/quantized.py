@@ -4,8 +4,7 @@ import math
 
 import torch
 
-from hookspecs.checkpoints import QuantizedMatrix, StoredTensor
-from hookspecs.tensor_files import TensorFiles
+from hookspecs.checkpoints import QuantizedMatrix
 
 TABLE = [-128, -90, -70, -50, -35, -20, -10, 0, 1, 12, 25, 40, 55, 70, 90, 127]
 FORMS = {
@@ -51,19 +50,3 @@ def random_matrix(form, rows, width, seed=0):
     if "columns" in fields:
         fields["columns"] = torch.randperm(width, generator=generator).int()
     return QuantizedMatrix(codes=codes, scales=scales, **fields)
-
-
-class PartlyQuantized(TensorFiles):
-    """A folder's checkpoint, with a random matrix for each whose name has the text `only`."""
-
-    def __init__(self, folder, form, only):
-        super().__init__(folder)
-        self._form = form
-        for name, stored in self.stored.items():
-            if only in name and len(stored.shape) == 2:
-                self.stored[name] = StoredTensor(stored.shape, None, math.prod(stored.shape))
-
-    def read(self, name):
-        if not (stored := self.stored[name]).packed_bytes:
-            return super().read(name)
-        return random_matrix(self._form, *stored.shape, sorted(self.stored).index(name))

@@ -55,13 +55,20 @@ def worst_error(folder, ops, prefill_ranks, decode_ranks, **options):
 @pytest.mark.parametrize("sizes", [(1, 2), (2, 1)], ids=str)
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize(
-    "ops", ["native", "reference", pytest.param("triton", marks=[slow, pytest.mark.triton])]
+    "ops",
+    [
+        "native",
+        pytest.param("reference", marks=slow),
+        pytest.param("triton", marks=[slow, pytest.mark.triton]),
+    ],
 )
 def test_decoding_goes_on_from_another_server_s_kv(tiny_checkpoint, ops, family, sizes):
     assert worst_error(tiny_checkpoint(family, **MODELS[family]), ops, *sizes) < 0.002
 
 
-@pytest.mark.parametrize("sizes", [(1, 4), (4, 1), (2, 4), (4, 2)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(4, 1), *(pytest.param(one, marks=slow) for one in [(1, 4), (2, 4), (4, 2)])], ids=str
+)
 def test_kv_heads_that_several_ranks_hold(tiny_checkpoint, sizes):
     assert worst_error(tiny_checkpoint("qwen3_5", **MODELS["qwen3_5"]), "native", *sizes) < 0.002
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from gpu_check.quantized import FORMS
 from hookspecs import RequestError
 from hookspecs.testing.tiny import EXPERTS
 from host.common.deadline import within
@@ -18,10 +19,11 @@ from host.worker.orders import Invoke
 from host.worker.weights import Weights
 from support import Engine
 from support.oracle import load
-from support.quantized import FORMS, PartlyQuantized
+from support.quantized import PartlyQuantized
 from support.ranks import on_ranks
 
 slow = pytest.mark.slow
+TRITON = [slow, pytest.mark.triton]
 BIASES = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 MODELS = {
     "llama": BIASES,
@@ -60,7 +62,13 @@ def check(found, expected, less_one=False):
 
 
 @pytest.mark.parametrize(
-    ("ops", "size"), [("native", 1), ("native", 2), pytest.param("reference", 2, marks=slow)]
+    ("ops", "size"),
+    [
+        ("native", 2),
+        pytest.param("native", 1, marks=slow),
+        pytest.param("reference", 2, marks=slow),
+        pytest.param("triton", 2, marks=TRITON),
+    ],
 )
 @pytest.mark.parametrize("family", MODELS)
 def test_every_tensor_reads_back_whole(tiny_checkpoint, family, ops, size):
@@ -91,17 +99,18 @@ def test_int8_gives_the_values_that_the_kernels_multiply(tiny_checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("family", "form"),
+    ("family", "form", "ops"),
     [
-        ("llama", "scattered"),
-        ("qwen4_exp", "one zero"),
-        *(pytest.param("qwen3_5", form, marks=slow) for form in FORMS),
+        ("llama", "scattered", "native"),
+        ("qwen4_exp", "one zero", "native"),
+        pytest.param("qwen4_exp", "zeros", "triton", marks=TRITON),
+        *(pytest.param("qwen3_5", form, "native", marks=slow) for form in FORMS),
     ],
 )
-def test_quantized_matrices_read_back_dequantized(tiny_checkpoint, family, form):
+def test_quantized_matrices_read_back_dequantized(tiny_checkpoint, family, form, ops):
     folder = tiny_checkpoint(family, **MODELS[family])
     checkpoint = PartlyQuantized(folder, form, "model.layers.1." if family != "qwen3_5" else "proj")
-    found = read_all(folder, 2, checkpoint=checkpoint)
+    found = read_all(folder, 2, ops=ops, checkpoint=checkpoint)
     expected = {name: dequantize(checkpoint.read(name)) for name in checkpoint.stored}
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-7)
 
