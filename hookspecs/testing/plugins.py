@@ -26,7 +26,11 @@ def call_hook(plugin: Plugin, hook: str, **arguments: object) -> Any:
     manager = pluggy.PluginManager("host")
     manager.add_hookspecs(hooks)
     manager.register(plugin)
-    return next(iter(getattr(manager.hook, hook)(**arguments)), None)
+    caller = getattr(manager.hook, hook)
+    # A hook may gain arguments, and pluggy would warn of each that an older test leaves out.
+    taken = {name for one in caller.get_hookimpls() for name in one.argnames}
+    unused = dict.fromkeys(set(caller.spec.argnames) - taken)
+    return next(iter(caller(**unused | arguments)), None)
 
 
 def plugin_flags(name: str, **options: object) -> list[str]:
