@@ -2,11 +2,14 @@
 
 A checkpoint is a copy of the state at one position, cached under the digest of the tokens before
 it. Within a block, it comes with a copy of that unfinished block in each paged group.
+
+A forward pass writes the checkpoints at block edges as it goes. Only those at a prompt's end stop
+the pass, to be copied.
 """
 
 from collections import abc
 
-from hookspecs import CacheLayout
+from hookspecs import CacheLayout, Config
 from host.engine.cache import KVCache
 from host.engine.sequence import Sequence
 from host.worker.orders import Copy
@@ -19,13 +22,14 @@ class RecurrentCache(KVCache):
     """A sequence's recurrent table holds its live state, and then the one that it will export."""
 
     def __init__(
-        self, layout: CacheLayout, prefix_caching: bool, copy: abc.Callable[[Copy], object]
+        self, layout: CacheLayout, config: Config, copy: abc.Callable[[Copy], object]
     ) -> None:
         """`copy` takes effect before any later step or copy."""
-        super().__init__(layout, prefix_caching)
+        super().__init__(layout, config)
         [self._group] = set(range(len(self.pools))) - self._paged.keys()
         self._copy = copy
         self._forks: dict[Sequence, int] = {}  # Where each prompt diverges from a cached prefix.
+        self._saves: dict[Sequence, list[tuple[int, int]]] = {}  # Of the pass that is running.
         self._saveable: set[Sequence] = set()  # Their states are the result of a forward pass.
 
     def cached_tokens(self, sequence: Sequence) -> int:
@@ -36,7 +40,7 @@ class RecurrentCache(KVCache):
         # Try every position near the end of the cached blocks, and before that only block edges.
         near = range(min(paged + size - 1, limit), max(paged - size, 0), -1)
         positions = [*near, *range(paged - size, 0, -size)] if self.reuses_prefixes else []
-        return next((at for at in positions if self._checkpoint(sequence, at)), 0)
+        return next((at for at in positions if self._resumes(sequence, at)), 0)
 
     def repeats(self, waiting: abc.Iterable[Sequence]) -> abc.Iterator[Sequence]:
         return filter(self._is_repeat, waiting)
@@ -56,7 +60,19 @@ class RecurrentCache(KVCache):
         return offered if offered <= sequence.reusable_tokens else 0
 
     def stride(self, sequence: Sequence, count: int) -> int:
-        return min(count, self._next_stop(sequence, sequence.computed) - sequence.computed)
+        cuts = (stop for stop in self._prompt_stops(sequence) if stop > sequence.computed)
+        return min([count, *(stop - sequence.computed for stop in cuts)])
+
+    def reserve_saves(self, sequence: Sequence, count: int) -> abc.Sequence[tuple[int, int]]:
+        pool, size, end = self.pools[self._group], self._block_size, sequence.computed + count
+        edges = range(end - end % size, sequence.computed, -size)  # The last are worth the most.
+        stops = [
+            at
+            for at in edges
+            if self._is_stop(sequence, at) and not pool.find([sequence.digest(at, size)])
+        ][: pool.num_spare]
+        self._saves[sequence] = saves = list(zip(stops, pool.take(len(stops)), strict=True))
+        return saves
 
     def publish(self, sequence: Sequence, count: int, loaded: bool = False) -> None:
         super().publish(sequence, count)
@@ -64,10 +80,14 @@ class RecurrentCache(KVCache):
         if loaded:  # A checkpoint also needs the last hidden row, which connectors do not bring.
             return
         self._saveable.add(sequence)
-        if self._next_stop(sequence, sequence.computed - 1) == sequence.computed:
+        for position, block in self._saves[sequence]:
+            self.pools[self._group].publish(block, sequence.digest(position, self._block_size))
+        self._release_saves(sequence)
+        if self._is_stop(sequence, sequence.computed):
             self._save(sequence, copied=True)
 
     def release(self, sequence: Sequence) -> None:
+        self._release_saves(sequence)
         if sequence in self._saveable:
             self._save(sequence, copied=False)
         self._saveable.discard(sequence)
@@ -80,10 +100,10 @@ class RecurrentCache(KVCache):
         name = self.layout.groups[self._group].name
         return super().pin(sequence, start, end) | {name: pool.take(0, [state])}
 
-    def _worth_keeping(self, sequence: Sequence) -> list[bytes]:
+    def _worth_keeping(self, sequence: Sequence, group: int) -> list[bytes]:
         ends = sequence.prompt_length, len(sequence.tokens) - 1
         digests = (sequence.digest(end, self._block_size) for end in ends if end)
-        return list(dict.fromkeys([*super()._worth_keeping(sequence), *digests]))
+        return list(dict.fromkeys([*super()._worth_keeping(sequence, group), *digests]))
 
     def _states(self, sequence: Sequence) -> int:
         return 2 if sequence.exporters else 1
@@ -94,8 +114,14 @@ class RecurrentCache(KVCache):
             self.reuses_prefixes
             and not (sequence.block_ids or sequence.exporters)
             and sequence.reusable_tokens == length - 1
-            and bool(self._checkpoint(sequence, length))
-            and self._paged_tokens(sequence, length) + self._block_size > length
+            and self._resumes(sequence, length)
+        )
+
+    def _resumes(self, sequence: Sequence, position: int) -> bool:
+        """Whether the cache has a checkpoint there, and the blocks that the next token reads."""
+        return (
+            bool(self._checkpoint(sequence, position))
+            and self._paged_tokens(sequence, position) + self._block_size > position
         )
 
     def _groups_at(self, position: int) -> list[int]:
@@ -116,15 +142,23 @@ class RecurrentCache(KVCache):
             found[group] = blocks[0]
         return found
 
-    def _next_stop(self, sequence: Sequence, position: int) -> int:
-        """The next checkpoint's position. They get sparser, so a long prompt evicts few others."""
-        closest = CLOSEST_BLOCKS * self._block_size
-        spacing = max(closest, 2 ** position.bit_length() // (2 * CHECKPOINTS_PER_DOUBLING))
-        stops = [sequence.prompt_length - 1] if sequence.exporters else []
-        if self.reuses_prefixes:
-            regular = position - position % spacing + spacing
-            stops += [regular, self._forks.get(sequence, 0), sequence.prompt_length]
-        return min((stop for stop in stops if stop > position), default=2**31)
+    def _prompt_stops(self, sequence: Sequence) -> list[int]:
+        """Where the state is copied, for an export and as a checkpoint."""
+        end = sequence.prompt_length
+        return [end - 1] * bool(sequence.exporters) + [end] * self.reuses_prefixes
+
+    def _is_stop(self, sequence: Sequence, position: int) -> bool:
+        """Whether a checkpoint belongs there. They get sparser, so a long prompt evicts few."""
+        doubling = 2 ** (position - 1).bit_length() // 2
+        spacing = max(CLOSEST_BLOCKS * self._block_size, doubling // CHECKPOINTS_PER_DOUBLING)
+        return self.reuses_prefixes and (
+            position % spacing == 0
+            or position == self._forks.get(sequence)
+            or position in self._prompt_stops(sequence)
+        )
+
+    def _release_saves(self, sequence: Sequence) -> None:
+        self.pools[self._group].release([block for _, block in self._saves.pop(sequence, ())])
 
     def _save(self, sequence: Sequence, copied: bool) -> None:
         """Without `copied`, the sequence is ending, and its own blocks become the checkpoint."""
