@@ -171,6 +171,13 @@ class EngineContext(Context, Protocol):
         and the number of ranks, and a restart does not change it. Any thread may call it.
         """
 
+    def unsharded_fingerprint(self) -> str:
+        """As `fingerprint`, but the same for any number of ranks. Since API 1.1.
+
+        KV under it differs only by rounding. It is for a plugin that has a KV connector: without
+        one, or if the ranks were given different weights, it depends on their number too.
+        """
+
     @property
     def kept_requests(self) -> int:
         """Unfinished requests that a pause has frozen. Weights cannot change while there are."""
@@ -200,5 +207,6 @@ class WorkerContext(Context, Protocol):
     def expose(self, name: str, function: Callable[..., object]) -> None:
         """Let this plugin's `call_workers` call `function`, between two steps.
 
-        It runs on a thread of its own. After its timeout it runs on, but can load no weights.
+        It runs on a thread of its own, whose current GPU is the rank's, as do `defer`'s functions.
+        After its timeout it runs on, but can load no weights.
         """

@@ -10,21 +10,34 @@ from torch import Tensor
 
 from hookspecs.checkpoints import QuantizedMatrix
 from hookspecs.models import Fused
+from host.ops.interface import LoadableLinear
 from host.ops.quantized import dequantize, take_inputs
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INT8_BYTES = 34 / 32
 """Of a weight, with its share of a scale."""
+READ_ROWS = 1024
+"""Of a matrix at once, since a GPU's memory is full of cache."""
 
 
 Values = Tensor | QuantizedMatrix
+Index = tuple[slice | Tensor, ...]
+"""Only its first axis may be a tensor."""
 
 
-def select(values: Values, at: tuple[int | slice, ...]) -> Values:
+def shape_at(shape: Sequence[int], at: Index) -> tuple[int, ...]:
+    lengths = [
+        len(range(size)[axis] if isinstance(axis, slice) else axis)
+        for size, axis in zip(shape, at, strict=False)
+    ]
+    return *lengths, *shape[len(at) :]
+
+
+def select(values: Values, at: Index | tuple[int | slice, ...]) -> Values:
     """`values[at]`."""
     if not at:
         return values
-    if isinstance(values, Tensor) or not all(isinstance(axis, slice) for axis in at):
+    if isinstance(values, Tensor) or any(isinstance(axis, int) for axis in at):
         return dequantize(values)[at]
     rows, *inputs = cast(tuple[slice, ...], at)
     return take_inputs(values.take_rows(rows), *inputs) if inputs else values.take_rows(rows)
@@ -38,7 +51,7 @@ class Weight:
     dtype: torch.dtype
     """What its values are rounded to."""
     load: Callable[[Any], object]
-    own: tuple[slice, ...] = ()
+    own: Index = ()
     """The slice that this rank holds, which is what `load` takes."""
     fused: Fused | None = None
     """Where it is in the checkpoints that store it together with others."""
@@ -52,6 +65,10 @@ class Weight:
     """Whether `load` takes a `QuantizedMatrix` too."""
     packed_bytes: int = 0
     """Its size, if the checkpoint has it as one and it is kept so."""
+    read: Callable[[], Tensor] | None = None
+    """The live values of `own`."""
+    scattered: bool = False
+    """Whether `load` keeps only a part of what it takes. `read` gives zeros for the rest."""
 
     @property
     def nbytes(self) -> int:
@@ -61,6 +78,16 @@ class Weight:
     @property
     def stored_types(self) -> tuple[torch.dtype, ...]:
         return FLOATS if self.dtype in FLOATS else (self.dtype,)
+
+
+def read_rows(layer: LoadableLinear, rows: range, inputs: int, device: torch.device) -> Tensor:
+    """float32, on the CPU."""
+    out = torch.empty(len(rows), inputs)
+    for at in range(0, len(rows), READ_ROWS):
+        some = rows[at : at + READ_ROWS]
+        ids = torch.arange(some.start, some.stop, dtype=torch.int32, device=device)
+        out[at : at + READ_ROWS].copy_(layer.rows(ids))
+    return out
 
 
 class RowsWanted(NamedTuple):

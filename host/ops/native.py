@@ -100,6 +100,10 @@ class PackedLinear:
             self._bias = torch.zeros(len(self._matrix) * self._kernels.PANEL)
         self._bias[self._outputs(part)] = bias.float()
 
+    def bias(self, part: int) -> Tensor:
+        assert self._bias is not None
+        return self._bias[self._outputs(part)]
+
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         out = torch.empty(x.shape[0], self._width)
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
@@ -110,6 +114,8 @@ class PackedLinear:
         self._kernels.linear(residual, x, self._matrix, self._bias, None, 0.0, self._kernels.ADD)
 
     def rows(self, ids: Tensor) -> Tensor:
+        if self._ending != self._kernels.STORE:
+            ids = torch.cat([self._outputs(0), self._outputs(1)])[ids]
         out = torch.empty(ids.shape[0], self._inputs)
         self._kernels.unpack(self._matrix, out, ids)
         return out
@@ -215,7 +221,7 @@ class NativeOps(HostOps):
         _require_at_most("head_dim", head_dim, self.kernels.MAX_HEAD_DIM)
         stored = torch.float32 if dtype == torch.float32 else torch.int16
         head = self.kernels.head_bytes(head_dim, dtype == torch.float32) // stored.itemsize
-        return Block((layers, kv_heads, head), stored)
+        return Block((layers, kv_heads, head), stored).in_rows(layers)
 
     def attention(
         self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None

@@ -105,7 +105,10 @@ class ReferenceLinear:
         self._weight.split(self._parts)[part].copy_(weight.to(self._dtype))
 
     def load_bias(self, part: int, bias: Tensor) -> None:
-        self._bias.split(self._parts)[part].copy_(bias)
+        self.bias(part).copy_(bias)
+
+    def bias(self, part: int) -> Tensor:
+        return self._bias.split_with_sizes(self._parts)[part]
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         ReferenceLinear.calls += 1
@@ -173,7 +176,8 @@ class ReferenceOps(HostOps):
         return out if times is None else out * times
 
     def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
-        return Block((layers, BLOCK_TOKENS, 2 * kv_heads, head_dim), torch.float32)
+        block = Block((layers, BLOCK_TOKENS, 2 * kv_heads, head_dim), torch.float32)
+        return block.in_rows(layers * BLOCK_TOKENS * 2)
 
     def attention(
         self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None

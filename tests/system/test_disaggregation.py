@@ -1,6 +1,7 @@
 """kv_nixl behind the real router, and between machines."""
 
 import runpy
+from contextlib import nullcontext
 from pathlib import Path
 
 import httpx
@@ -18,6 +19,29 @@ def choices(http, path, body, stream):
     response = http.post(path, json=body | {"stream": stream}).raise_for_status()
     replies = events(response.text.splitlines()) if stream else [response.json()]
     return [reply["choices"] for reply in replies]
+
+
+@pytest.mark.parametrize(
+    ("count", "listed", "expected", "shared"),
+    [(0, "", ["", ""], False), (1, "", ["0", "0"], True), (3, "5,2,7", ["5", "2"], False)],
+)
+def test_the_example_gives_each_server_a_gpu_or_a_share(
+    monkeypatch, count, listed, expected, shared
+):
+    started = []
+
+    def server(model, *flags, env):
+        started.append((env["CUDA_VISIBLE_DEVICES"], "--gpu-memory-utilization=0.4" in flags))
+        if len(started) == 2:
+            raise KeyboardInterrupt
+        return nullcontext()
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: count)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("hookspecs.testing.Server", server)
+    runpy.run_path(EXAMPLE)["main"]()
+    assert started == [(gpu, shared) for gpu in expected]
 
 
 @pytest.mark.slow
@@ -47,6 +71,40 @@ def test_through_the_real_router_the_real_model_answers_as_one_server_does():
         usage = decode.complete(**body, kv_transfer_params=params["kv_transfer_params"])["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] - 1
         wait_until(lambda: prefill.metric("kv_cache_usage_perc") == 0)
+
+
+@pytest.mark.slow
+def test_servers_of_different_sizes_share_kv_only_while_their_weights_are_equal(tiny_checkpoint):
+    old, new = (tiny_checkpoint("qwen3_5", seed) for seed in (0, 1))
+    flags = (
+        "--threads=1",
+        "--plugins=kv_nixl,worker_ext",
+        "--admin",
+        "--kv-load-failure-policy=fail",
+    )
+    channel, body = f"127.0.0.1:{free_port()}", {"prompt": random_prompt(70), "max_tokens": 4}
+    body |= {"temperature": 0, "logprobs": 0, "ignore_eos": True}
+
+    def update(server):
+        path = {"model_path": str(new)}
+        server.http.post("/update_weights_from_disk", json=path).raise_for_status()
+
+    def hand_over():
+        first = prefill.complete(**body, kv_transfer_params={"do_remote_decode": True})
+        params = {"kv_transfer_params": first["kv_transfer_params"]}
+        return first, decode.http.post("/v1/completions", json=body | params).json()
+
+    with (
+        Server(old, *flags, "--nixl-side-channel", channel) as prefill,
+        Server(old, *flags, "--nixl-peers", channel, "--tensor-parallel-size=2") as decode,
+    ):
+        update(decode)
+        assert "it has other weights" in hand_over()[1]["error"]["message"]
+        update(prefill)
+        replies = hand_over()
+    assert replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 69
+    expected, found = (one["choices"][0]["logprobs"]["token_logprobs"] for one in replies)
+    assert found == pytest.approx(expected, abs=0.002)
 
 
 @pytest.mark.slow

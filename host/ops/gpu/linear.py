@@ -46,6 +46,10 @@ class DeviceLinear:
             self._bias = torch.zeros(self._outputs, device=self._matrices.device)
         self._bias.split(self._matrices.parts)[part].copy_(bias)
 
+    def bias(self, part: int) -> Tensor:
+        assert self._bias is not None
+        return self._bias.split_with_sizes(self._matrices.parts)[part]
+
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         dtype = self._input_type()
         if norm:
