@@ -6,10 +6,12 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from safetensors.torch import load_file, save
 from transformers import AutoModelForCausalLM
 
 from gpu_check.models import WORST_IN_FLOAT32
@@ -88,8 +90,70 @@ def stalled(device):
     return f"the server exited with an error after {time.monotonic() - began:.0f} s"
 
 
+def disaggregated(device, family):
+    """Each server prefills for the other, and fails a request whose KV it cannot get."""
+    port = free_port(run=2)
+    channels = [f"127.0.0.1:{port + n}" for n in range(2)]
+    flags = "--plugins=kv_nixl", "--kv-load-failure-policy=fail", "--nixl-peers", ",".join(channels)
+    with (
+        checkpoint(family) as folder,
+        Server(folder, *FLAGS, *flags, "--nixl-side-channel", channels[0]) as one,
+        two_ranks(folder, *flags, "--nixl-side-channel", channels[1]) as two,
+    ):
+        found = []
+        for prefill, decode, prompt in (one, two, PROMPT), (two, one, PROMPT[::-1]):
+            held = ask(prefill, prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+            reply = ask(decode, prompt, kv_transfer_params=held["kv_transfer_params"])
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == len(prompt) - 1
+            found.append(accuracy(folder, reply))
+    return "from one rank to two, {}; from two to one, {}".format(*found)
+
+
+class Extension:
+    def where(self):
+        return str(torch.empty(1, device="cuda").device)
+
+    def read(self, name):
+        return self.model_runner.model.get_parameter(name).tolist()
+
+    def double(self, name):
+        model = self.model_runner.model
+        model.load_weights({name: 2 * model.get_parameter(name).cuda()})
+
+
+def extended(device):
+    """An update reaches the graphs, and can be read back."""
+    name = "model.layers.1.mlp.experts.2.up_proj.weight"
+    flags = "--plugins=worker_ext", "--admin", f"--worker-extension-cls={__name__}.Extension"
+    with checkpoint("qwen3_moe") as folder, Server(folder, *FLAGS, *flags) as server:
+
+        def call(method, *args):
+            reply = server.http.post("/collective_rpc", json={"method": method, "args": args})
+            assert reply.is_success, reply.text
+            return reply.json()["results"][0]
+
+        tensors, before = load_file(folder / "model.safetensors"), ask(server)
+        assert call("where") == str(device) and call("read", name) == tensors[name].tolist()
+        call("double", name)
+        tensors[name] = 2 * tensors[name]
+        assert call("read", name) == tensors[name].tolist()
+        after = ask(server)
+        assert after["choices"] != before["choices"]
+        (folder / "model.safetensors").write_bytes(save(tensors))
+        return accuracy(folder, after)
+
+
 CHECKS = {
-    **{f"{one} on two ranks": partial(ranks, family=one) for one in ("qwen3_moe", "qwen4_exp")},
+    **{
+        f"{one} with kv_nixl": partial(disaggregated, family=one)
+        for one in ("llama", "qwen3_5")
+        if find_spec("nixl")
+    },
+    "with worker_ext": extended,
+    **{
+        f"{one} on two ranks": partial(ranks, family=one)
+        for one in ("qwen3_moe", "qwen3_5", "qwen4_exp")
+    },
     **{
         f"{one} with ple_offload": partial(offloaded, family=one) for one in ("gemma4", "qwen4_exp")
     },

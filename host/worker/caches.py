@@ -34,7 +34,7 @@ def allocate(
     least: Callable[[int], int],
     max_length: int,
     spare: int,
-    connectors: bool = True,
+    connectors: bool,
 ) -> Caches:
     """`least` gives the smallest of the ranks' numbers."""
     tokens, paged = sizing.attention_pools(config, groups, memory, max_length, connectors)

@@ -133,7 +133,9 @@ class Worker:
         simple = alone and all(group.kind == "attention" for group in groups)
         captures = ops.captures and model_config.capturable and (ops.graphs or simple)
         memory = sizing.Memory(device, place.local_ranks, config.gpu_memory_utilization)
-        caches = allocate(config, groups, memory, self._least, length, spare=captures)
+        caches = allocate(
+            config, groups, memory, self._least, length, captures, connectors=compared
+        )
         config, self.layout = caches.config, caches.layout
         captured = CapturedSteps(ops, model, caches.pools, config) if captures else None
         self.runner = Runner(ops, model, caches.pools, loaded.tables, captured)

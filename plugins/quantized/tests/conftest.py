@@ -181,7 +181,7 @@ class Pair:
 @pytest.fixture
 def make_pair(tiny_checkpoint, tmp_path):
     def make(scheme, family="llama", only="_proj.weight", **config):
-        layers = {} if family in ("qwen4_exp", "gemma4") else {"num_hidden_layers": 1}
+        layers = {} if family in ("qwen3_5", "qwen4_exp", "gemma4") else {"num_hidden_layers": 1}
         return Pair(tiny_checkpoint(family, **layers, **config), tmp_path, scheme, only)
 
     return make

@@ -102,6 +102,7 @@ def test_fp8_qwen4_exp_with_its_table_offloaded(make_pair):
     [
         ("gptq act-order", "llama", "_proj"),
         pytest.param("fp8 edges", "qwen3_moe", ".experts.", marks=pytest.mark.slow),
+        pytest.param("gptq act-order", "qwen3_5", "_proj", marks=pytest.mark.slow),
     ],
 )
 def test_a_server_with_two_ranks(make_pair, name, family, only):
