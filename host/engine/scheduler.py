@@ -130,8 +130,10 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, count: int, result: ChunkResult) -> GenerateOutput | None:
         """Commit a chunk's result. A finished sequence keeps its blocks until `remove`."""
-        output = sequence.advance(count, result)
-        self._cache.publish(sequence, count)
+        try:
+            output = sequence.advance(count, result)
+        finally:  # Its KV is right even if sampling has failed.
+            self._cache.publish(sequence, count)
         if output and self.prefills and self._end_prefill(sequence):
             bisect.insort(self.decoding, sequence, key=RANK)
         return output

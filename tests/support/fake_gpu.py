@@ -99,7 +99,7 @@ class FakeGpu(TorchFunctionMode):
 
     @contextmanager
     def idle(self):
-        """Kernels only zero the tensors that they are given first, which is much quicker."""
+        """Each kernel only zeroes its first argument, which is much quicker than running it."""
         self._idle = True
         yield
         self._idle = False

@@ -66,6 +66,10 @@ FAMILIES = {
 ASKING = {"seed": 1, "top_p": 0.9, "logprobs": 2, "allowed_token_ids": range(3, 99)}
 
 
+def slow_except(fast, names):
+    return [pytest.param(one, marks=[pytest.mark.slow] * (one != fast)) for one in names]
+
+
 def costs_of_a_decode(gpu, engine):
     """Graphs replayed, waits for the device, and copies from it."""
     engine.add([4, 5], max_tokens=9, repetition_penalty=2, **ASKING)
@@ -76,7 +80,7 @@ def costs_of_a_decode(gpu, engine):
     return gpu.replays - before[0], gpu.waits - before[1], gpu.downloads - before[2]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", slow_except("qwen2", names=FAMILIES))
 def test_a_family_matches_the_reference(gpu, name):
     family, dtype, changes = FAMILIES[name]
     limits = LIMITS | {"max_num_seqs": 2, "kv_cache_tokens": 128}
@@ -84,13 +88,17 @@ def test_a_family_matches_the_reference(gpu, name):
     assert gpu.replays
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", [*FAMILIES, "llama", "mistral", "qwen3"])
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        (name, ranks)
+        for name in [*FAMILIES, "llama", "mistral", "qwen3"]
+        for ranks in ([1] if name == "fallback" else [1, 2])  # It cannot be split.
+    ],
+)
 def test_a_decode_replays_a_graph_and_waits_once(gpu, monkeypatch, name, ranks):
     family, _, changes = FAMILIES.get(name, (name, "", SMALL))
     if ranks == 2:
-        if family == "fallback":
-            pytest.skip("it runs on one rank only")
         mirrored = Ranks(0, 2, lambda tensor: [tensor, tensor.clone()])
         monkeypatch.setattr("host.worker.worker.join_group", lambda *_: mirrored)
     config = models.config_of(family, **changes | {"num_key_value_heads": ranks})
@@ -99,7 +107,7 @@ def test_a_decode_replays_a_graph_and_waits_once(gpu, monkeypatch, name, ranks):
         assert costs_of_a_decode(gpu, engine) == (1, 1, 1)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen4_exp"])
+@pytest.mark.parametrize("name", slow_except("gemma4", names=["gemma4", "qwen4_exp"]))
 def test_with_ple_offload_each_replay_reads_its_own_rows(gpu, tiny_checkpoint, name):
     folder, found = tiny_checkpoint(name, **FAMILIES[name][2]), []
     for options in {"device": "cpu"}, {"plugins": ["ple_offload"]}:
@@ -118,12 +126,13 @@ def test_a_quantized_checkpoint_stays_packed_and_is_captured(gpu):
     models.check(CUDA, "qwen3_moe", "float32", [3], 2, limits, fp8=True, **SMALL)
 
 
+@pytest.mark.slow
 def test_a_padded_graph_matches_the_reference(gpu):
     models.check(CUDA, "mistral", "float32", (6, 2, 1), 4, sliding_window=4, **SMALL)
     assert gpu.replays == 4
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "fallback"])
+@pytest.mark.parametrize("name", slow_except("qwen2", names=["qwen2", "qwen3_5", "fallback"]))
 def test_steps_with_several_tokens_of_a_sequence_replay_graphs_too(gpu, name):
     family, _, changes = FAMILIES[name]
     limits = LIMITS | {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_tokens": 128}
@@ -165,6 +174,7 @@ def test_overlapped_decodes_wait_once_a_step(gpu):
     assert (gpu.replays, gpu.waits - waits) == (3, 3)
 
 
+@pytest.mark.slow
 def test_penalties_and_a_restored_state_stay_on_the_device(gpu):
     config = models.config_of("qwen3_5", **HYBRID)
     penalties = {"repetition_penalty": 2, "presence_penalty": 1, "temperature": 0, "max_tokens": 1}
