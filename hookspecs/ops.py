@@ -147,8 +147,8 @@ class PagedBatch:
     saves: Tensor | None = None
     """For a recurrent group, int32 [rows]: a block that also gets the state after that row, or -1.
 
-    These are the prefix cache's checkpoints. Only the last row before a multiple of `BLOCK_TOKENS`
-    can have one. `convolve` and `delta_rule` write their own parts of it.
+    In a chunk of more than `BLOCK_TOKENS` rows, only the last row before a multiple of that can
+    have one. `convolve` and `delta_rule` write their own parts of it.
     """
 
 

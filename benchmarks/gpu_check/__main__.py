@@ -2,15 +2,16 @@
 
 import argparse
 import os
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from tempfile import TemporaryDirectory, TemporaryFile
 
+import psutil
+
 from gpu_check import checkout
 
-SUITE_SECONDS = 420
+SUITE_SECONDS = 300
 MOST_JOBS = 14
 
 
@@ -52,10 +53,13 @@ def main(folder):
 def run(names):
     """Returns the checks that did not pass."""
     with TemporaryFile("w+") as log:
+        command = [sys.executable, "-u", "-m", "gpu_check.suites", *names]
+        suite = psutil.Popen(command, stdout=log, stderr=log)
         try:
-            command = [sys.executable, "-u", "-m", "gpu_check.suites", *names]
-            subprocess.run(command, stdout=log, stderr=log, timeout=SUITE_SECONDS)
-        except subprocess.TimeoutExpired:
+            suite.wait(SUITE_SECONDS)
+        except psutil.TimeoutExpired:
+            for process in *suite.children(), suite:  # Its servers would keep the GPU busy.
+                process.kill()
             print(f"FAILED  after {SUITE_SECONDS} s", file=log)
         log.seek(0)
         print(printed := log.read(), end="")

@@ -70,9 +70,22 @@ CROWD = [(2,) + (1,) * 65]  # More chunks than one round of a search takes.
 
 
 def attention(
-    ops, dtype, heads, kv_heads, dim, turned=0, normed=False, sparse=False, steps=STEPS, **more
+    ops,
+    dtype,
+    heads,
+    kv_heads,
+    dim,
+    turned=0,
+    normed=False,
+    sparse=False,
+    steps=STEPS,
+    skipped=0,
+    **more,
 ):
-    """Through shuffled blocks that are full of NaN, and then again as a layer that shares KV."""
+    """Through shuffled blocks that are full of NaN, and then again as a layer that shares KV.
+
+    On the back end's side, so many blocks are `skipped`, for offsets that do not fit 32 bits.
+    """
     torch.manual_seed(0)
     weights = [Norm(1 + torch.randn(dim) / 4, 1e-6) if normed else None for _ in range(3)]
     counts = [math.ceil(sum(tokens) / BLOCK_TOKENS) for tokens in zip(*steps, strict=True)]
@@ -83,8 +96,10 @@ def attention(
         rope = rope_table(RopeParameters(), 1e4, turned, 4096, each.device) if turned else None
         layer = AttentionLayer(1, heads, dim, rope, qk_norms=q and (q, k), v_norm=v, **more)
         block = each.kv_block(2, kv_heads, dim, dtype)
-        cache = torch.full((sum(counts), *block.shape), torch.nan, dtype=block.dtype)
-        sides.append((each, layer, cache.to(each.device)))
+        first = skipped if each is ops else 0
+        shape = first + sum(counts), *block.shape
+        cache = torch.full(shape, torch.nan, dtype=block.dtype, device=each.device)
+        sides.append((each, layer, cache, (block_ids + first).to(each.device)))
 
     pairs, done = [], [0] * len(counts)
     for step in steps:
@@ -92,16 +107,16 @@ def attention(
         chunks = [(rows[i], n, done[i], tables[i]) for i, n in enumerate(step) if n]
         for first, before in zip(tables, done, strict=False):  # Free what has left the window.
             passed = max(before + 1 - more.get("window", math.inf), 0) // BLOCK_TOKENS
-            for _, _, cache in sides:
-                cache[block_ids[first : first + passed].to(cache.device)] = torch.nan
+            for _, _, cache, ids in sides:
+                cache[ids[first : first + passed]] = torch.nan
         done = [before + n for before, n in zip(done, step, strict=True)]
         wider = torch.randn(sum(step), 16 + (heads + 2 * kv_heads) * dim)
         words = torch.randint(-(2**31), 2**31, (sum(step), max(counts))).int() | 1
         for shared in [False, True] if steps[1:] and step is steps[-1] else [False]:
             pairs.append([])
-            for each, layer, cache in sides:
+            for each, layer, cache, ids in sides:
                 there = partial(torch.Tensor.to, device=each.device)
-                batch = PagedBatch(cache, there(torch.tensor(chunks).int()), there(block_ids))
+                batch = PagedBatch(cache, there(torch.tensor(chunks).int()), ids)
                 qkv = there(wider)[:, 16 : 16 + heads * dim if shared else None]
                 visible = there(words) if sparse else None
                 pairs[-1].append(each.attention(qkv, replace(layer, shared=shared), batch, visible))
@@ -199,7 +214,7 @@ CHECKS = {
     "attention, grouped": _attention(torch.bfloat16, 8, 2, 128, turned=128),
     "attention, window": _attention(torch.float32, 3, 1, 24, turned=24, window=20),
     "attention, sparse": _attention(torch.float16, 2, 1, 256, turned=64, normed=True, sparse=True),
-    "attention, freed": _attention(torch.bfloat16, 2, 1, 32, window=4),
+    "attention, freed": _attention(torch.bfloat16, 2, 1, 32, window=4, skipped=3),
     "attention, wide": _attention(torch.bfloat16, 1, 1, 512, normed=True, scale=0.03, window=50),
     "attention, crowded": _attention(torch.float32, 1, 1, 8, turned=4, steps=CROWD),
     "indexer": indexer,
@@ -213,5 +228,9 @@ GPU_CHECKS = {
     "indexer, long": partial(
         indexer, heads=4, dim=128, group=4, budget=40, steps=[*LONG, (3000, 0)]
     ),
+    "attention, long and wide": _attention(
+        torch.bfloat16, 16, 4, 256, turned=64, normed=True, steps=LONG
+    ),
+    "attention, far blocks": _attention(torch.bfloat16, 8, 2, 128, turned=128, skipped=70_000),
     "sampling, large vocabulary": large_vocabulary,
 }

@@ -10,7 +10,7 @@ from hookspecs.ops import BLOCK_TOKENS, Convolution, DeltaLayer, Norm, PagedBatc
 
 OFFSET = 16
 # In each step, the tokens that each sequence adds. Chunks begin and end off the tiles' edges.
-STEPS = [(35, 1, 0), (1, 2, 0), (1, 1, 1), (29, 0, 0)]
+STEPS = [(35, 1, 0), (1, 3, 0), (1, 1, 1), (33, 0, 0)]
 LONG = [(700, 1, 0), (1, 333, 64), (1, 1, 1), (90, 1, 1)]
 
 
@@ -18,7 +18,7 @@ def run(ops, floats, width, steps, work, alike=False, dtype=torch.float32):
     """`work` takes a back end, a slice of inputs and a batch. The blocks begin full of NaN."""
     torch.manual_seed(0)
     sequences = len(steps[0])
-    blocks = sequences + sum(map(sum, steps)) // BLOCK_TOKENS
+    blocks = sequences + sum(map(sum, steps)) // BLOCK_TOKENS + 3
     sides = [
         (each, torch.full((blocks, OFFSET + floats + 16), torch.nan, device=each.device))
         for each in (ops, REFERENCE)
@@ -27,8 +27,11 @@ def run(ops, floats, width, steps, work, alike=False, dtype=torch.float32):
     for step in steps:
         firsts = [0, *accumulate(step)]
         chunks = [(firsts[i], n, done[i], i) for i, n in enumerate(step) if n]
-        ends = [start + at + 1 for _, n, start, _ in chunks for at in range(n)]
-        saves = [-1 if end % BLOCK_TOKENS else next(free) for end in ends]
+        saves = [  # At the blocks' edges, and after each row of a chunk of three.
+            next(free) if n == 3 or (start + at + 1) % BLOCK_TOKENS == 0 else -1
+            for _, n, start, _ in chunks
+            for at in range(n)
+        ]
         done = [before + n for before, n in zip(done, step, strict=True)]
         x = torch.randn(sum(step), 16 + width)
         x = x[:1] + x / 100 if alike else x

@@ -16,6 +16,8 @@ from host.worker.step import Chunk
 COSTLIEST = SamplingParams(top_p=0.5, logprobs=1, prompt_logprobs=1)
 RULES = Rules.of(COSTLIEST)
 LARGE_GPU_BYTES = 70 * 2**30
+WARM_UP_TOKENS = 1, 16, 64, 256, 1024
+"""Steps of these sizes compile the kernels' other tilings before a request waits for them."""
 
 
 def gpu_token_budget(device: torch.device) -> int:
@@ -31,17 +33,16 @@ def profile_step(ops: HostOps, loaded: Loaded, config: Config, max_length: int) 
     torch.cuda.empty_cache()
     groups = loaded.model.state_groups
     caches = [lazy_zeros((1, *g.block.shape), g.block.dtype, ops.device) for g in groups]
-    each, rest = divmod(config.max_num_batched_tokens, config.max_num_seqs)
-    chunks = []
-    for index in range(config.max_num_seqs):
-        length = min(each + (index < rest), max_length)
-        tables = [[0] * math.ceil(length / BLOCK_TOKENS)] * len(groups)
-        scored = range(length - 1 if index * (length - 1) < SCORED_ROWS else 0)
-        chunks.append(
-            Chunk([0] * length, 0, length, tables, length, COSTLIEST, RULES, 0, scored, True)
-        )
     runner = Runner(ops, loaded.model, caches, loaded.tables)
-    # The second step has one row, and compiles the decode kernels before a request waits for them.
-    decode = Chunk([0], 0, 1, [[0]] * len(groups), 1, COSTLIEST, RULES, 0, range(0), True)
-    for step in chunks, [decode]:
+
+    def chunk(length: int, scored: bool = False) -> Chunk:
+        tables = [[0] * math.ceil(length / BLOCK_TOKENS)] * len(groups)
+        score = range(length - 1 if scored else 0)
+        return Chunk([0] * length, 0, length, tables, length, COSTLIEST, RULES, 0, score, True)
+
+    each, rest = divmod(config.max_num_batched_tokens, config.max_num_seqs)
+    lengths = [min(each + (index < rest), max_length) for index in range(config.max_num_seqs)]
+    largest = [chunk(n, index * (n - 1) < SCORED_ROWS) for index, n in enumerate(lengths)]
+    most = min(config.max_num_batched_tokens, max_length)
+    for step in largest, *([chunk(length)] for length in WARM_UP_TOKENS if length <= most):
         runner.lead(step, lambda _: None)()

@@ -120,14 +120,17 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def _tiling(columns: int, dtype: torch.dtype, decode: bool) -> Tiling:
-    """Wider heads take smaller tiles, to stay within registers and shared memory."""
+def _tiling(columns: int, dtype: torch.dtype, decode: bool, sparse: bool) -> Tiling:
+    """Wider heads take smaller tiles, to stay within registers and 99 KiB of shared memory."""
     if dtype == torch.float32:  # Its products do not run on the tensor cores.
         return Tiling(SMALLEST_DOT, SMALLEST_DOT, 4, 1)
-    keys = max(min(64, 8192 // columns), SMALLEST_DOT)
+    keys = max(min(32 if sparse else 64, 8192 // columns), SMALLEST_DOT)
     # Loading the block ids takes half of the stages, so five keep two tiles of KV on their way.
     stages = 5 if columns <= 128 else 3
-    return Tiling(SMALLEST_DOT, keys, 4, stages) if decode else Tiling(2 * keys, keys, 8, stages)
+    if decode:
+        return Tiling(SMALLEST_DOT, keys, 4, stages)
+    # Four warps take 64 lanes at once, so with eight, half of them would repeat the others' work.
+    return Tiling(2 * keys, keys, 4 if 2 * keys == 64 else 8, stages)
 
 
 def attend(
@@ -143,7 +146,7 @@ def attend(
     rows, sequences, dim = queries.shape[0], batch.chunks.shape[0], layer.head_dim
     kv_heads, decode = kv.shape[1] // 2, rows == sequences and not invariant
     group, columns = layer.heads // kv_heads, dot_side(dim)
-    tiling = _tiling(columns, kv.dtype, decode)
+    tiling = _tiling(columns, kv.dtype, decode, visible is not None)
     lanes = max(tiling.lanes, triton.next_power_of_2(group))
     tokens = 1 if decode else lanes // group
     tiles = rows if decode else rows // tokens + sequences

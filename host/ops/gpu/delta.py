@@ -4,10 +4,12 @@
 
 The columns of S do not affect each other, so a program keeps a strip of them in its registers.
 
-`step_kernel` takes one token after another. It decodes, and it is batch-invariant. Otherwise a
-prompt goes in tiles of tokens. Within a tile the changes solve a triangular system that does not
-depend on S, so `prepare_kernel` inverts all of those at once, and `scan_kernel` is left with a few
-matmuls for each tile. Tiles end where blocks do, which is where checkpoints are saved.
+`step_kernel` takes one token after another, so it is batch-invariant and can save the state after
+any row. It runs the short chunks. The others go in tiles of tokens.
+
+Within a tile the changes solve a triangular system that does not depend on S, so `prepare_kernel`
+inverts all of those at once, and `scan_kernel` is left with a few matmuls for each tile. Tiles end
+where blocks do, which is where checkpoints are saved.
 """
 
 import torch
@@ -48,13 +50,13 @@ def _place(head, key, column, KEY_DIM, VALUE_DIM):
 @triton.jit
 def step_kernel(
     out, qkv, gates, log_rate, step_bias, cache, chunks, block_ids, saves,
-    qkv_stride, gates_stride, block_stride,
+    qkv_stride, gates_stride, block_stride, most_rows,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
     entry, head = chunks + 4 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
     first, rows = tl.load(entry).to(tl.int64), tl.load(entry + 1)
-    if rows == 0:
+    if (rows == 0) | (rows > most_rows):
         return
     key, column = tl.arange(0, KEYS), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
     place, inside = _place(head, key[:, None], column[None, :], KEY_DIM, VALUE_DIM)
@@ -111,7 +113,7 @@ def prepare_kernel(
     """`squares` gets what turns errors into changes, and what turns changes into outputs."""
     entry, number = find_chunk(chunks, sequences, tl.program_id(0), TILE, 2)
     row, live = _tile(entry, number)
-    if tl.max(live.to(tl.int32), 0) == 0:
+    if (tl.load(entry + 1) <= TILE) | (tl.max(live.to(tl.int32), 0) == 0):
         return
     head, source = tl.program_id(1), qkv + row[:, None] * qkv_stride
     key = tl.arange(0, KEYS)[None, :]
@@ -156,7 +158,7 @@ def scan_kernel(
     """All is transposed, so that the strip's registers are the tensor cores' left side."""
     entry, head = chunks + 4 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
     first, rows, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    if rows == 0:
+    if rows <= TILE:
         return
     key, column = tl.arange(0, KEYS), (tl.program_id(1) * STRIP + tl.arange(0, STRIP))[:, None]
     place, inside = _place(head, key[None, :], column, KEY_DIM, VALUE_DIM)
@@ -203,10 +205,11 @@ def recall(
     state = batch.cache[:, layer.offset :], batch.chunks, batch.block_ids, batch.saves
     strides, block_stride = (qkv.stride(0), gates.stride(0)), batch.cache.stride(0)
     out = qkv.new_empty(rows, heads * dim)
-    if invariant or rows == sequences:
-        step_kernel[sequences * heads, triton.cdiv(dim, STEP_STRIP)](
-            out, *inputs, *state, *strides, block_stride, STRIP=STEP_STRIP, **sizes
-        )
+    most_rows = 2**30 if invariant else BLOCK_TOKENS
+    step_kernel[sequences * heads, triton.cdiv(dim, STEP_STRIP)](
+        out, *inputs, *state, *strides, block_stride, most_rows, STRIP=STEP_STRIP, **sizes
+    )
+    if rows <= most_rows or rows == sequences:
         return out
     squares = qkv.new_empty(rows, heads, 2 * BLOCK_TOKENS, dtype=None if exact else torch.bfloat16)
     factors = qkv.new_empty(rows, heads, FACTORS.value)
