@@ -1,4 +1,4 @@
-"""Rules that change the logits before a token is sampled."""
+"""Rules that change the logits before a token is sampled, and guesses at the next tokens."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from hookspecs.generate import GenerateRequest
+from hookspecs.scheduling import RequestView
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,4 +32,22 @@ class LogitsProcessor(Protocol):
         Reported logprobs stay the model's own. Use -inf to ban a token, and leave at least one.
 
         The result must depend on the arguments alone, since a position may be computed twice.
+        """
+
+
+class Drafter(Protocol):
+    """Guesses requests' next tokens, for speculative decoding. Called on the engine's thread.
+
+    The host computes a row for each guess, samples each row as it would have alone, and keeps the
+    samples up to the first that differs from its guess. So a guess changes only the speed.
+    """
+
+    def propose(
+        self, requests: Sequence[RequestView], limits: Sequence[int]
+    ) -> Sequence[Sequence[int]]:
+        """For each request, the tokens that may follow its `token_ids`: none, or up to its limit.
+
+        It is asked before each step that only decodes. The host may verify fewer of them. If it
+        raises or the answer is malformed, the step has no drafts, and that is counted in
+        `spec_decode_num_failures_total`.
         """

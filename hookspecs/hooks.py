@@ -14,7 +14,7 @@ from hookspecs.backend import Backend
 from hookspecs.checkpoints import Checkpoint
 from hookspecs.config import Config
 from hookspecs.context import ApiContext, EngineContext, WorkerContext
-from hookspecs.decoding import LogitsProcessor
+from hookspecs.decoding import Drafter, LogitsProcessor
 from hookspecs.embeddings import EmbeddingProvider, TableSpec
 from hookspecs.generate import Generate
 from hookspecs.kv import CacheLayout, KVConnector, KVTransport
@@ -114,6 +114,14 @@ def host_engine_init(engine: EngineContext) -> None:
 @hookspec
 def host_scheduling_policy(engine: EngineContext) -> SchedulingPolicy | None:
     """Engine core, once, after `host_engine_init`. Two answers are an error."""
+
+
+@hookspec
+def host_drafter(engine: EngineContext) -> Drafter | None:
+    """Engine core, once, after `host_scheduling_policy`. Two answers are an error. Since API 1.1.
+
+    With an answer, a GPU's steps are not overlapped.
+    """
 
 
 @hookspec

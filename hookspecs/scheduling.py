@@ -21,6 +21,10 @@ class RequestView(Protocol):
         """On the engine's clock."""
 
     @property
+    def token_ids(self) -> Sequence[int]:
+        """The prompt and the reply so far. It grows in place; do not change it. Since API 1.1."""
+
+    @property
     def computed_tokens(self) -> int:
         """Tokens whose KV is in the cache. Cache hits count once the request is running."""
 
@@ -74,6 +78,8 @@ class StepPlan(Struct, frozen=True, kw_only=True):
     """
     chunk_token_limit: int | None = None
     """Most tokens of any one prompt."""
+    draft_token_limit: int | None = None
+    """Most drafted tokens in the step. Only a step without prefill has any. Since API 1.1."""
 
 
 class StepReport(Struct, frozen=True, kw_only=True):
@@ -93,6 +99,8 @@ class StepReport(Struct, frozen=True, kw_only=True):
     """Completion minus the later of dispatch and the previous step's completion."""
     contended: bool
     """Whether both a decode and a prefill could have run."""
+    draft_tokens: int = 0
+    """Verified beside `decode_tokens`, whether or not they were accepted. Since API 1.1."""
 
 
 class SchedulingPolicy(Protocol):

@@ -30,6 +30,12 @@ class FakeRequest:
     """Its place in the order of arrival."""
 
     @property
+    def token_ids(self) -> list[int]:
+        """Its reply is all zeros."""
+        prompt = self.request.prompt_token_ids
+        return [*prompt, *[0] * (self.computed_tokens + self.remaining_tokens - len(prompt))]
+
+    @property
     def finished(self) -> bool:
         limit = self.request.sampling.max_tokens
         tokens = self.computed_tokens + self.remaining_tokens

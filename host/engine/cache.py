@@ -78,6 +78,13 @@ class KVCache:
                 end = min(end, len(table) * size)
         return end - sequence.computed
 
+    def grow_for_drafts(self, sequence: Sequence, count: int) -> int:
+        """For how many of `count` drafts after its next token there are blocks to spare."""
+        return self.grow(sequence, 1 + count) - 1
+
+    def settle(self, sequence: Sequence) -> None:
+        """All that was accepted of its drafts has been published."""
+
     def stride(self, sequence: Sequence, count: int) -> int:
         """How many of its next `count` tokens one forward pass may compute."""
         return count

@@ -19,6 +19,7 @@ from hookspecs import (
 )
 from host.common.latency import SECONDS
 from host.engine.cache import KVCache
+from host.engine.drafts import Drafts
 from host.engine.masks import Masks
 from host.engine.overlap import decodes_after
 from host.engine.parking import Parking
@@ -61,6 +62,7 @@ class Core:
         self.sessions = Sessions(config, self.cache, clock, metrics)
         self.transfers = Transfers(self.cache, executor.transfer, clock, metrics, self._wake)
         self.masks = Masks(self.scheduler.running, self._wake)
+        self.drafts = Drafts(self.cache, self.masks, metrics)
         self.parking = Parking(self._dequeue, self.scheduler.add)
         self.logits_processors: abc.Mapping[str, LogitsProcessor] = {}
         self.step_listeners: list[abc.Callable[[StepReport], object]] = [self.planner.observe]
@@ -178,14 +180,14 @@ class Core:
             return False
         if not (step := step or self._launch(self._schedule())):
             return self._collect_masks(0) if self.masks else self._refuse_if_stalled()
-        if self._overlaps and step.batch.kind == "decode":
+        if self._overlaps and step.batch.kind == "decode" and not self.drafts.drafter:
             self._ahead = self._launch(
                 decodes_after(step.batch.decodes, self.scheduler, self.cache)
             )
-        self._commit(step.collect())
+        self._commit(step)
         while step.unlaunched:
             step.launch(self._executor, self.cache)
-            self._commit(step.collect())
+            self._commit(step)
         seconds = self._report(step)
         if self.masks:
             self._collect_masks(max(MASK_PATIENCE * seconds, LEAST_MASK_PATIENCE_SECONDS))
@@ -210,6 +212,7 @@ class Core:
         could_prefill = bool(batch.prefills) or self.scheduler.can_prefill()
         contended = could_prefill and bool(self.scheduler.decoding) and not batch.restores
         step = Step(batch, contended, self.clock())
+        self.drafts.add_to(batch, self.scheduler.token_budget)  # Its time is part of the step's.
         for sequence in chain(batch.prefills, batch.restores):
             if sequence.queued:
                 sequence.queued = False
@@ -217,12 +220,15 @@ class Core:
         step.launch(self._executor, self.cache)
         return step
 
-    def _commit(self, results: abc.Iterable[tuple[Sequence, int, ChunkResult]]) -> None:
-        for sequence, count, result in results:
+    def _commit(self, step: Step) -> None:
+        for sequence, count, result in step.collect():
             if not sequence.block_ids:
                 continue  # It ended after its step was launched.
             try:
-                output = self.scheduler.advance(sequence, count, result)
+                if draft := step.batch.drafts.get(sequence):
+                    output = self._advance_through(sequence, self.drafts.accept(draft, result))
+                else:
+                    output = self.scheduler.advance(sequence, count, result)
             except RequestError as error:  # From sampling.
                 self._end(sequence, error)
                 continue
@@ -236,6 +242,15 @@ class Core:
                     self.masks.submit(sequence, output)
                 else:
                     self._emit(sequence, output)
+
+    def _advance_through(
+        self, sequence: Sequence, kept: list[ChunkResult]
+    ) -> GenerateOutput | None:
+        """A token at a time, as without drafts. Only the last can end the reply."""
+        *_, last = (self.scheduler.advance(sequence, 1, result) for result in kept)
+        self.cache.settle(sequence)
+        logprobs = [result.logprobs for result in kept if result.logprobs] or None
+        return last and replace(last, token_ids=sequence.tokens[-len(kept) :], logprobs=logprobs)
 
     def _collect_masks(self, patience: float) -> bool:
         for sequence, output in (done := self.masks.collect(patience)):

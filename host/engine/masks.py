@@ -18,11 +18,14 @@ from msgspec.structs import replace
 from hookspecs import GenerateOutput, RequestError
 from host.engine.sequence import Sequence
 from host.engine.structured.grammar import refusal
+from host.worker.step import Mask
 
 # In CPU time, for all choices of one call together.
 BUDGET_SECONDS, BUDGET_A_TOKEN = 5, 0.01
 SLOW_SECONDS = 0.003
 """A call is slow while the moving average of its masks' times is above this."""
+DRAFT_SECONDS = 0.01
+"""How long a step waits for the masks along one draft."""
 SMOOTHING = 1 / 8
 LEAST_SECONDS = 1e-4
 REST = 4
@@ -50,10 +53,10 @@ class Account:
     def overdrawn(self) -> bool:
         return self.spent > BUDGET_SECONDS + BUDGET_A_TOKEN * self.tokens
 
-    def charge(self, seconds: float) -> None:
+    def charge(self, seconds: float, tokens: int) -> None:
         self.spent += seconds
-        self.tokens += 1
-        self.average += SMOOTHING * (seconds - self.average)
+        self.tokens += tokens
+        self.average += SMOOTHING * (seconds / tokens - self.average)
 
 
 @dataclass(eq=False)
@@ -98,17 +101,37 @@ class Masks:
         self._jobs: dict[Sequence, Job] = {}
         self._new: list[Job] = []
         self._quick, self._slow = Lane(self._run_if_quick), Lane(self._run_and_rest)
+        self._previews = ThreadPoolExecutor(1)
+        self._preview: Future[None] | None = None
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     def submit(self, sequence: Sequence, output: GenerateOutput) -> None:
-        """Give the output's token to the sequence's constraint."""
+        """Give the output's tokens to the sequence's constraint."""
         call = sequence.request.call_id or str(sequence.ticket)
         self._accounts[sequence] = account = self._calls.setdefault(call, Account())
         self._jobs[sequence] = job = Job(sequence, output, account)
         self._new.append(job)
         sequence.ready = False
+
+    def along(self, sequence: Sequence, draft: list[int]) -> list[Mask]:
+        """The masks after a draft's tokens, as far as they come quickly and without an error."""
+        assert sequence.constraint
+        if self._accounts[sequence].slow or (self._preview and not self._preview.done()):
+            return []
+        masks: list[Mask] = []
+        deadline, coming = time.monotonic() + DRAFT_SECONDS, sequence.constraint.masks_along(draft)
+
+        def compute() -> None:
+            for mask in coming:
+                masks.append(mask)
+                if time.monotonic() > deadline:
+                    break
+
+        self._preview = self._previews.submit(compute)
+        wait([self._preview], DRAFT_SECONDS)
+        return masks[:]
 
     def forget(self, sequence: Sequence) -> None:
         self._accounts.pop(sequence, None)
@@ -149,11 +172,11 @@ class Masks:
         try:
             if job.account.overdrawn:
                 raise refusal(OVER_BUDGET)
-            ends = job.sequence.match_latest()
+            ends = any(map(job.sequence.match, job.output.token_ids))
         except BaseException as error:  # A panic in llguidance is no `Exception`.
             job.ends.set_exception(error)
             return 0
-        job.account.charge(seconds := self.cpu_time() - began)
+        job.account.charge(seconds := self.cpu_time() - began, len(job.output.token_ids))
         job.ends.set_result(ends)
         return seconds
 

@@ -136,7 +136,7 @@ class Planner:
 def _checked(plan: object) -> StepPlan:
     if not isinstance(plan, StepPlan):
         raise TypeError(f"expected a StepPlan, got {type(plan).__name__}")
-    for name in ("prefill_token_limit", "max_prefills", "chunk_token_limit"):
+    for name in ("prefill_token_limit", "max_prefills", "chunk_token_limit", "draft_token_limit"):
         limit = getattr(plan, name)
         if limit is not None and not (isinstance(limit, int) and limit >= 0):
             raise ValueError(f"{name} must be None or an int from 0 up, not {limit!r}")

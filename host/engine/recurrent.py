@@ -30,6 +30,8 @@ class RecurrentCache(KVCache):
         self._copy = copy
         self._forks: dict[Sequence, int] = {}  # Where each prompt diverges from a cached prefix.
         self._saves: dict[Sequence, list[tuple[int, int]]] = {}  # Of the pass that is running.
+        self._drafted: dict[Sequence, dict[int, int]] = {}
+        """While drafts are verified: the block of the state at each position that may be kept."""
         self._saveable: set[Sequence] = set()  # Their states are the result of a forward pass.
 
     def cached_tokens(self, sequence: Sequence) -> int:
@@ -59,11 +61,26 @@ class RecurrentCache(KVCache):
     def loadable(self, sequence: Sequence, offered: int) -> int:
         return offered if offered <= sequence.reusable_tokens else 0
 
+    def grow_for_drafts(self, sequence: Sequence, count: int) -> int:
+        """A state cannot be rewound, so each row but the last leaves one in a block of its own."""
+        pool = self.pools[self._group]
+        if count := super().grow_for_drafts(sequence, min(count, pool.num_spare)):
+            blocks = [*pool.take(count), self._live(sequence, self._group)]
+            self._drafted[sequence] = dict(enumerate(blocks, sequence.computed + 1))
+        return count
+
+    def settle(self, sequence: Sequence) -> None:
+        if states := self._drafted.pop(sequence, None):
+            live = self._live(sequence, self._group)
+            self.pools[self._group].release([block for block in states.values() if block != live])
+
     def stride(self, sequence: Sequence, count: int) -> int:
         cuts = (stop for stop in self._prompt_stops(sequence) if stop > sequence.computed)
         return min([count, *(stop - sequence.computed for stop in cuts)])
 
     def reserve_saves(self, sequence: Sequence, count: int) -> abc.Sequence[tuple[int, int]]:
+        if states := self._drafted.get(sequence):
+            return list(states.items())[:-1]
         pool, size, end = self.pools[self._group], self._block_size, sequence.computed + count
         edges = range(end - end % size, sequence.computed, -size)  # The last are worth the most.
         stops = [
@@ -75,12 +92,14 @@ class RecurrentCache(KVCache):
         return saves
 
     def publish(self, sequence: Sequence, count: int, loaded: bool = False) -> None:
+        if states := self._drafted.get(sequence):
+            sequence.block_ids[self._group][0] = states[sequence.computed]
         super().publish(sequence, count)
         self._set_export_aside(sequence)
         if loaded:  # A checkpoint also needs the last hidden row, which connectors do not bring.
             return
         self._saveable.add(sequence)
-        for position, block in self._saves[sequence]:
+        for position, block in self._saves.get(sequence, ()):
             self.pools[self._group].publish(block, sequence.digest(position, self._block_size))
         self._release_saves(sequence)
         if self._is_stop(sequence, sequence.computed):
@@ -88,6 +107,7 @@ class RecurrentCache(KVCache):
 
     def release(self, sequence: Sequence) -> None:
         self._release_saves(sequence)
+        self.settle(sequence)
         if sequence in self._saveable:
             self._save(sequence, copied=False)
         self._saveable.discard(sequence)

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from hookspecs import Config, GenerateOutput, Metrics, RequestView, StepKind, StepPlan
 from host.engine.cache import KVCache
-from host.engine.sequence import Sequence
+from host.engine.sequence import Draft, Sequence
 from host.worker.step import ChunkResult
 
 RANK = attrgetter("rank")
@@ -30,6 +30,9 @@ class Batch:
     restores: dict[Sequence, int] = field(default_factory=dict)
     follows: dict[Sequence, int] = field(default_factory=dict)
     """If the previous step is still running: the row in it that samples each sequence's input."""
+    drafts: dict[Sequence, Draft] = field(default_factory=dict)
+    """What some of the decodes verify beside their one token."""
+    draft_limit: int | None = None
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.prefills or self.restores)
@@ -121,7 +124,7 @@ class Scheduler:
 
     def schedule(self, plan: StepPlan, order: Iterable[Sequence] | None = None) -> Batch:
         """`order` is all of `prefills`, as the plan ranks them."""
-        batch = Batch()
+        batch = Batch(draft_limit=plan.draft_token_limit)
         if plan.run_decodes:
             self._add_decodes(batch)
         if self.prefills:

@@ -32,6 +32,23 @@ class Constraint(Protocol):
     def take(self, token: int, is_stop: bool) -> bool:
         """Whether the reply ends with this token. It raises `RequestError` if it cannot go on."""
 
+    def masks_along(self, tokens: abc.Iterable[int]) -> abc.Iterator[Mask]:
+        """The mask after each, while they are allowed and do not end the reply.
+
+        The result works on a copy, so any thread may read it, at any time.
+        """
+
+
+class Draft(NamedTuple):
+    """Guesses at a sequence's next tokens. They are no part of it until they have been sampled."""
+
+    tokens: abc.Sequence[int] = ()
+    masks: abc.Sequence[Mask | None] = ()
+    """After each."""
+
+
+NO_DRAFT = Draft()
+
 
 def _needs_the_host(sampling: SamplingParams) -> bool:
     """Whether sampling looks at the tokens so far."""
@@ -76,7 +93,7 @@ class Sequence:
         self._processors = processors
         self._hashes: list[bytes] = []
         self._prompt_digest = b""
-        self._stop_ids = frozenset(request.sampling.stop_token_ids)
+        self.stop_ids = frozenset(request.sampling.stop_token_ids)
         self._prompt_logprobs: list[TokenLogprobs] = []
         scored = request.sampling.prompt_logprobs is not None
         self._unscored = range(self.prompt_length - 1 if scored else 0)
@@ -119,12 +136,15 @@ class Sequence:
         before = self._hashes[blocks - 1] if blocks else hashlib.blake2s(salt).digest()
         return hashlib.sha256(before + array("i", self.tokens[start:end]).tobytes()).digest()
 
-    def chunk(self, count: int, follows: int | None, saves: abc.Sequence[tuple[int, int]]) -> Chunk:
+    def chunk(
+        self, count: int, follows: int | None, saves: abc.Sequence[tuple[int, int]], draft: Draft
+    ) -> Chunk:
         """With `follows`, its input is the token that the running step samples in that row."""
         start = self.computed + (follows is not None)
-        end, sampling, unscored = start + count, self.request.sampling, self._unscored
+        end = start + count + len(draft.tokens)
+        sampling, unscored = self.request.sampling, self._unscored
         return Chunk(
-            self.tokens,
+            [*self.tokens, *draft.tokens] if draft.tokens else self.tokens,
             start,
             end,
             self.block_ids,
@@ -138,6 +158,7 @@ class Sequence:
             processors=self._processors,
             follows=follows,
             saves=saves,
+            drafts=draft.masks,
         )
 
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
@@ -155,7 +176,7 @@ class Sequence:
         new = [] if result.token is None else [result.token]
         self.tokens += new
         reason: FinishReason | None = None
-        if result.token in self._stop_ids and not self.constraint:
+        if result.token in self.stop_ids and not self.constraint:
             reason = "stop"
         elif len(self.tokens) - self.prompt_length == sampling.max_tokens:
             reason = "length"
@@ -168,10 +189,10 @@ class Sequence:
             cached_tokens=(self.cached_tokens or 0) if first else 0,
         )
 
-    def match_latest(self) -> bool:
-        """Whether its constraint ends the reply with the latest token. Another thread calls it."""
+    def match(self, token: int) -> bool:
+        """Whether its constraint ends the reply with this next token. Another thread calls it."""
         assert self.constraint
-        return self.constraint.take(self.tokens[-1], self.tokens[-1] in self._stop_ids)
+        return self.constraint.take(token, token in self.stop_ids)
 
 
 class SequenceView:
@@ -189,6 +210,10 @@ class SequenceView:
     @property
     def arrival_time(self) -> float:
         return self._sequence.arrival_time
+
+    @property
+    def token_ids(self) -> abc.Sequence[int]:
+        return self._sequence.tokens
 
     @property
     def computed_tokens(self) -> int:

@@ -7,7 +7,7 @@ from typing import Protocol
 from hookspecs import StepReport
 from host.engine.cache import KVCache
 from host.engine.scheduler import Batch
-from host.engine.sequence import Sequence
+from host.engine.sequence import NO_DRAFT, Sequence
 from host.worker.orders import Copy, Transfer
 from host.worker.step import Chunk, ChunkResult, Pending
 
@@ -39,7 +39,11 @@ class Step:
         left, follows = self.unlaunched, self.batch.follows
         self._counts = counts = {s: cache.stride(s, count) for s, count in left.items()}
         self.unlaunched = {s: count - counts[s] for s, count in left.items() if count > counts[s]}
-        chunks = [s.chunk(n, follows.get(s), cache.reserve_saves(s, n)) for s, n in counts.items()]
+        drafts = self.batch.drafts
+        chunks = [
+            s.chunk(n, follows.get(s), cache.reserve_saves(s, n), drafts.get(s, NO_DRAFT))
+            for s, n in counts.items()
+        ]
         self._pending = executor.launch(chunks)
 
     def collect(self) -> abc.Iterator[tuple[Sequence, int, ChunkResult]]:
@@ -57,4 +61,5 @@ class Step:
             prefill_starts=self._starts,
             service_seconds=service_seconds,
             contended=self._contended,
+            draft_tokens=sum(len(draft.tokens) for draft in batch.drafts.values()),
         )

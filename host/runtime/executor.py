@@ -36,6 +36,7 @@ class Executor:
     ) -> None:
         """`settings` are those of plugins that change results."""
         self._worker = worker
+        self.vocab_size = worker.vocab_size
         self._links = links
         self._shield = shield
         self._settings = settings

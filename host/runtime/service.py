@@ -11,7 +11,7 @@ from typing import NoReturn
 import msgspec
 import zmq
 
-from hookspecs import KVConnector, RequestError, SchedulingPolicy, StepReport
+from hookspecs import Drafter, KVConnector, RequestError, SchedulingPolicy, StepReport
 from host.engine.core import Core
 from host.engine.structured.compiler import Compiler
 from host.engine.structured.constraints import Grammars
@@ -102,6 +102,12 @@ class Service:
         plugins = services.plugins
         contexts = {name: EngineContext(name, services, self) for name in plugins.names}
         start_policy(self.core, plugins, contexts)
+        if found := plugins.ask_one(
+            "a drafter", lambda name: plugins.call(name, "host_drafter", engine=contexts[name])
+        ):
+            name, drafter = found
+            require_methods(name, drafter, Drafter)
+            self.core.drafts.use(drafter, f"plugin {name}", self.executor.vocab_size)
         for name, context in contexts.items():
             offer = {"layout": self.core.cache.layout, "handshakes": self.executor.handshakes(name)}
             connector = plugins.call(name, "host_kv_connector", engine=context, **offer)

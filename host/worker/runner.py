@@ -57,7 +57,7 @@ class Runner:
         ops, logits, back = self._ops, self._forward(token_ids, work), Readback(self._ops.device)
 
         picks: Pending = list
-        if sampling := [chunk for chunk in chunks if chunk.sample]:
+        if sampling := [row for chunk in chunks for row in chunk.sampled()]:
             self._picked, picks = sampler.sample(ops, next(logits), sampling, back, self._unknown)
         scored = (
             (chunk.tokens[position + 1], chunk.sampling.prompt_logprobs or 0)
@@ -74,8 +74,11 @@ class Runner:
         def collect() -> list[ChunkResult]:
             back.wait()
             picked, found = iter(picks()), chain.from_iterable(read() for read in scores)
-            results = [next(picked) if chunk.sample else ChunkResult() for chunk in chunks]
-            for chunk, result in zip(chunks, results, strict=True):
+            results = []
+            for chunk in chunks:
+                results.append(result := next(picked) if chunk.sample else ChunkResult())
+                if chunk.drafts:
+                    result.following = list(islice(picked, len(chunk.drafts)))
                 if chunk.score:
                     result.prompt_logprobs = list(islice(found, len(chunk.score)))
             return results
@@ -97,7 +100,12 @@ class Runner:
     def _plan(self, chunks: Sequence[Chunk]) -> Pass:
         rows = [0, *accumulate(max(chunk.end - chunk.start, 1) for chunk in chunks)]
         placed = [(chunk, row - chunk.start) for chunk, row in zip(chunks, rows, strict=False)]
-        sampled = [end - 1 for chunk, end in zip(chunks, rows[1:], strict=True) if chunk.sample]
+        sampled = [
+            row
+            for chunk, end in zip(chunks, rows[1:], strict=True)
+            if chunk.sample
+            for row in range(end - 1 - len(chunk.drafts), end)
+        ]
         scored = [position + shift for chunk, shift in placed for position in chunk.score]
         portions = [scored[at : at + SCORED_ROWS] for at in range(0, len(scored), SCORED_ROWS)]
         return Pass(

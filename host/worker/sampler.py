@@ -52,14 +52,16 @@ def _adjust(logits: Tensor, chunks: Sequence[Chunk]) -> None:
         amounts = np.concatenate([chunks[row].rules.biases for row in biased])
         logits.view(-1).index_add_(0, send(_places(biased, vocab)), send(amounts))
     if seen := {
-        row: chunks[row].tokens for row, p in enumerate(asked) if p.repetition_penalty != 1
+        row: chunk.tokens[: chunk.end]
+        for row, chunk in enumerate(chunks)
+        if chunk.sampling.repetition_penalty != 1
     }:
         places = _places(seen, vocab)
         index, penalty = send(places), send(spread("repetition_penalty", places))
         old = logits.view(-1).index_select(0, index)
         logits.view(-1).index_copy_(0, index, torch.where(old > 0, old / penalty, old * penalty))
     if replies := {
-        row: chunk.tokens[chunk.prompt_length :]
+        row: chunk.tokens[chunk.prompt_length : chunk.end]
         for row, chunk in enumerate(chunks)
         if chunk.sampling.presence_penalty or chunk.sampling.frequency_penalty
     }:

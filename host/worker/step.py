@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hookspecs import RequestError, SamplingParams, TokenLogprobs
 from host.worker.logits import Processors
@@ -44,8 +45,18 @@ class Chunk(Struct, frozen=True):
     saves: Sequence[tuple[int, int]] = ()
     """Checkpoints: a position, and a recurrent block that gets the state at that position.
 
-    Each is a multiple of the block size, above `start` and at most `end`.
+    Each is above `start` and at most `end`. Without drafts, it is a multiple of the block size.
     """
+    drafts: Sequence[Mask | None] = ()
+    """For each of its last tokens that is only a guess: the mask of the token that follows it."""
+
+    def sampled(self) -> Sequence["Chunk"]:
+        """For each row to sample, the chunk that would end with that row."""
+        if not self.drafts:
+            return [self] if self.sample else []
+        first = self.end - len(self.drafts)
+        masks = enumerate([self.mask, *self.drafts], first)
+        return [replace(self, end=end, mask=mask, drafts=()) for end, mask in masks]
 
 
 class ChunkResult(Struct):
@@ -54,6 +65,8 @@ class ChunkResult(Struct):
     prompt_logprobs: Sequence[TokenLogprobs] = ()
     error: RequestError | None = None
     """It ends the request, whose token then means nothing."""
+    following: Sequence["ChunkResult"] = ()
+    """Those of the rows of its drafts, whether or not the guesses were right."""
 
 
 Pending = Callable[[], Sequence[ChunkResult]]

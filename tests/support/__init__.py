@@ -27,9 +27,13 @@ class Engine(InProcess):
 
     def run(self, *requests):
         """Each request's outputs."""
-        outputs = [[] for _ in requests]
         for ticket, one in enumerate(requests):
             self.core.add(ticket, one)
+        return self.finish(len(requests))
+
+    def finish(self, count):
+        """The outputs of the requests that have been added, whose tickets count from 0."""
+        outputs = [[] for _ in range(count)]
         while self.core.num_active:
             self.core.step()
             for ticket, output in self.core.take_outputs().items():

@@ -62,13 +62,13 @@ class Rig:
         for group, *tables in zip(self.groups, *(c.block_ids for c in chunks), strict=True):
             assert all(0 <= block < group.num_blocks for table in tables for block in table)
             (self.attend if group.kind == "attention" else self.recur)(group, chunks, tables)
-        return [
-            ChunkResult(
-                next_token(chunk.tokens) if chunk.sample else None,
-                prompt_logprobs=[TokenLogprobs(position, 1) for position in chunk.score],
-            )
-            for chunk in chunks
-        ]
+        results = []
+        for chunk in chunks:
+            picks = [ChunkResult(next_token(chunk.tokens[: row.end])) for row in chunk.sampled()]
+            result, *result.following = picks or [ChunkResult()]
+            result.prompt_logprobs = [TokenLogprobs(position, 1) for position in chunk.score]
+            results.append(result)
+        return results
 
     def attend(self, group, chunks, tables):
         """As in a kernel, all of a pass's writes come before its reads."""
@@ -89,7 +89,7 @@ class Rig:
             assert chunk.start == 0 or self.states[block] == chunk.tokens[: chunk.start]
             self.states[block] = self.rows[block] = chunk.tokens[: chunk.end]
             for position, saved in chunk.saves:
-                assert position % BLOCK == 0
+                assert position % BLOCK == 0 or chunk.drafts
                 assert chunk.start < position <= chunk.end
                 self.states[saved] = self.rows[saved] = chunk.tokens[:position]
 

@@ -30,6 +30,7 @@ PLUGINS = {
     "kv_nixl": ["llama"],
     "gguf": ["llama"],
     "quantized": ["llama"],
+    "speculate": ["llama"],
     "fair_share": ["llama"],
     "kv_disk": ["llama", "--kv-disk-path=kv"],
     "watermark": ["llama", "--watermark-key=secret"],

@@ -2,6 +2,7 @@
 
 import importlib
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -138,6 +139,23 @@ def test_steps_with_several_tokens_of_a_sequence_replay_graphs_too(gpu, name):
     limits = LIMITS | {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_tokens": 128}
     models.check(CUDA, family, "float32", (19, 2), 2, limits, **changes)
     assert gpu.replays == 3
+
+
+@pytest.mark.parametrize("name", slow_except("qwen3_5", names=["qwen3_5", "qwen4_exp", "gemma4"]))
+def test_verifying_drafts_replays_a_graph(gpu, name):
+    family, _, changes = FAMILIES[name]
+    config, found = models.config_of(family, **changes), []
+    options = LIMITS | {"max_num_batched_tokens": 16, "kv_cache_tokens": 64, "recurrent_states": 6}
+    for device in "cpu", "cuda":
+        engine = Engine(config, device=device, dtype="float32", **options)
+        if found:  # Two guesses are right, and the third is wrong.
+            draft = [*found[0][1:3], found[0][3] + 1]
+            drafter = SimpleNamespace(propose=lambda _, limits: [draft[: limits[0]]])  # noqa: B023
+            engine.core.drafts.use(drafter, "the test", 259)
+        [outputs] = engine.finish([engine.add([4], max_tokens=5, seed=1)])
+        found.append([token for one in outputs for token in one.token_ids])
+    assert found[0] == found[1]
+    assert ([len(one.token_ids) for one in outputs], gpu.replays) == ([1, 3, 1], 3)
 
 
 def test_enforce_eager_captures_nothing(gpu):

@@ -1,7 +1,8 @@
 """Matches a reply against its grammar, and gives the mask of allowed next tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import takewhile
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -43,6 +44,14 @@ class Cursor:
         self._matcher.consume_token(token)
         self.mask = _next_mask(self._matcher, self._end_token)
         return self._matcher.is_stopped()
+
+    def masks_along(self, tokens: Iterable[int]) -> Iterator[Mask]:
+        copy = Cursor(self._start, self.mask, self._end_token)
+        copy._matcher = self._matcher.deep_copy()  # Rolling back would not undo an error.
+        return (copy.mask for _ in takewhile(copy._goes_on, tokens))
+
+    def _goes_on(self, token: int) -> bool:
+        return bool(self.mask.bits[token // 8] >> token % 8 & 1) and not self.take(token, False)
 
 
 class Grammars:

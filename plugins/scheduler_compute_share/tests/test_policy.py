@@ -438,3 +438,26 @@ def test_prefill_advances_under_an_impossible_target_and_metrics_say_so():
     assert engine.metric("decode_gap_unreachable") == 1
     assert engine.metric("decode_gap_misses_total") == len(reports) < 200
     assert max(report.service_seconds for report in reports[10:]) < 1.3 * 0.014
+
+
+@pytest.mark.parametrize(("gap", "least", "most"), [(50, 25, 31), (10, 0, 0)])
+def test_drafts_keep_to_the_target_and_are_billed_to_decode(gap, least, most):
+    """Four streams take 14 ms, and each drafted token 1 ms more."""
+    engine = Engine(max_decode_gap_ms=gap)
+    for step in range(300):
+        limit = engine.policy.plan(engine).draft_token_limit
+        drafts = limit * (step % 3) // 2
+        report = StepReport(
+            step_id=step,
+            kind="decode",
+            decode_tokens=4,
+            decode_context=512,
+            draft_tokens=drafts,
+            prefill_tokens={},
+            service_seconds=0.014 + 0.001 * drafts,
+            contended=True,
+        )
+        engine.policy.observe(report)
+    assert least <= limit <= most
+    prefill, decode = engine.billed()
+    assert prefill == 0 < decode

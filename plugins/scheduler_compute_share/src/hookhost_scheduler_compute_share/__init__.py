@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class ComputeShare(Plugin):
     """Keep streams smooth while long prompts arrive."""
 
-    requires_api = (1, 0)
+    requires_api = (1, 1)
     Options = ShareOptions
     options: ShareOptions
 

@@ -5,7 +5,8 @@
 
 `d` makes a chunk dearer deep in a long prompt, and `e` is the price of leaving a CUDA graph. The
 weights are a least-squares fit of the relative error, kept at zero or above. They change slowly, so
-a `pace` beside them follows the machine's speed from step to step.
+a `pace` beside them follows the machine's speed from step to step. A drafted token counts as a
+prompt token.
 """
 
 import math
@@ -28,7 +29,8 @@ TRUST_DECAY = 0.98
 def _terms(report: StepReport) -> list[float]:
     chunks = report.prefill_tokens
     context = sum(n * (report.prefill_starts.get(name, 0) + n / 2) for name, n in chunks.items())
-    tokens = sum(chunks.values())
+    tokens = sum(chunks.values()) + report.draft_tokens
+    context += report.draft_tokens * report.decode_context / (report.decode_tokens or 1)
     return [1, report.decode_tokens, report.decode_context, tokens, context, tokens > 0]
 
 
@@ -52,7 +54,8 @@ class CostModel:
         self._largest_tried = FIRST_CHUNK / 2
 
     def learn(self, report: StepReport) -> None:
-        terms, tokens = _terms(report), sum(report.prefill_tokens.values())
+        terms = _terms(report)
+        tokens = terms[3]
         (self._prefills if tokens else self._decodes).add(terms, report.service_seconds)
         self._fit()
 

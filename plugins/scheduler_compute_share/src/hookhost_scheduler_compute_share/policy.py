@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-import msgspec
+from msgspec.structs import asdict, replace
 
 from hookhost_scheduler_compute_share.cost import CostModel
 from hookhost_scheduler_compute_share.lanes import REMAINING, Lanes, even_split, within_reach
@@ -51,7 +51,7 @@ class SharePolicy:
         return self._view.prefills if self._view else ()
 
     def set_share(self, share: Share, half_life: HalfLife) -> dict[str, Any]:
-        self._options = msgspec.structs.replace(
+        self._options = replace(
             self._options, prefill_compute_share=share, prefill_compute_half_life=half_life
         )
         self._share: float | None = START if share == "auto" else share
@@ -64,7 +64,7 @@ class SharePolicy:
         return self.status()
 
     def status(self) -> dict[str, Any]:
-        return msgspec.structs.asdict(self._options) | {
+        return asdict(self._options) | {
             "effective_prefill_compute_share": self._share,
             "effective_prefill_compute_half_life": self._half_life,
             "effective_max_parallel_prefills": self._lanes.count,
@@ -80,8 +80,9 @@ class SharePolicy:
     def plan(self, view: SchedulerView) -> StepPlan:
         self._view = view
         sharing = self._share is not None and bool(view.decoding)
+        drafts = self._drafts_within(self._gap, view) if self._gap and view.decoding else None
         if not view.prefills or (sharing and not self._turns.prefill_is_next):
-            return DECODE_TURN
+            return DECODE_TURN if drafts is None else replace(DECODE_TURN, draft_token_limit=drafts)
 
         order = self._lanes.rank(view)
         budget = max(view.token_budget - len(view.decoding), 1)  # An urgent prompt may preempt.
@@ -98,6 +99,7 @@ class SharePolicy:
             prefill_order=order,
             max_prefills=self._lanes.count if chunk else count,
             chunk_token_limit=chunk,
+            draft_token_limit=drafts,
         )
 
     def observe(self, report: StepReport) -> None:
@@ -177,6 +179,12 @@ class SharePolicy:
             budget = min(budget, self._costs.tokens_within(seconds, depth))
             count, wanted = count + 1, wanted + request.remaining_tokens
         return budget, count
+
+    def _drafts_within(self, gap: float, view: SchedulerView) -> int:
+        """The most drafted tokens that keep a step of decodes within the target."""
+        streams, context = _load(view.decoding)
+        seconds = GAP_AIM * gap - self._costs.overhead_seconds(streams, context)
+        return self._costs.tokens_within(seconds, context // streams) if seconds > 0 else 0
 
     def _gap_unreachable(self) -> bool:
         if not (self._gap and self._decoding):
