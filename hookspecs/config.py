@@ -99,6 +99,13 @@ class EngineConfig(Options, frozen=True):
     master_port: Annotated[
         Annotated[int, Meta(ge=1, le=65535)], option("With --nnodes, node 0's rendezvous port.")
     ] = 29501
+    revision: Annotated[
+        Text | None,
+        option(
+            "The branch, tag or commit of a model from the hub. Default: main.",
+            changes_results=True,
+        ),
+    ] = None
 
 
 class Config(EngineConfig, frozen=True):

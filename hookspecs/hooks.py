@@ -143,6 +143,9 @@ def host_checkpoint(
     None declines, and then the host reads plain safetensors files. Two answers at one level are an
     error. With an answer, families do not see the config's `quantization_config`, and the name
     and version of the package become part of the KV fingerprint.
+
+    Before a model is downloaded, it also runs once in another process, on a folder without weights.
+    There a `ConfigError` stops the download, unless it is `model_files.MissingWeights`.
     """
 
 
@@ -155,6 +158,8 @@ def host_model_family(worker: WorkerContext, raw_config: Mapping[str, Any]) -> M
     last the transformers fallback. Two answers at one level are an error, and an answer that lacks
     the checkpoint's method in its `quant_methods` is passed over. The name and version of the
     package that answers become part of the KV fingerprint, unless it is bundled.
+
+    Before a model is downloaded, it and the config's `build` also run once in another process.
     """
 
 

@@ -7,6 +7,10 @@ from typing import Any
 from hookspecs.errors import ConfigError
 
 
+class MissingWeights(ConfigError):
+    """A folder lacks its weight files, as it does before they have been downloaded."""
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """With Python's own parser, since transformers saves `Infinity` and `NaN`."""
     try:
@@ -56,9 +60,9 @@ def weight_files(folder: Path) -> dict[Path, set[str] | None]:
     else:
         files = sorted(shards or folder.glob("*.safetensors"))
     if missing := [file.name for file in files if not file.is_file()]:
-        raise ConfigError(f"{folder} lacks the shard {missing[0]}")
+        raise MissingWeights(f"{folder} lacks the shard {missing[0]}")
     if not files:
         others = [file.name for kind in ("*.bin", "*.pt", "*.gguf") for file in folder.glob(kind)]
         advice = f"; convert {min(others)} with transformers' save_pretrained" if others else ""
-        raise ConfigError(f"{folder} has no .safetensors weights{advice}")
+        raise MissingWeights(f"{folder} has no .safetensors weights{advice}")
     return dict.fromkeys(files)

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import fields
 
 from hookspecs.errors import ConfigError, RequestError
-from hookspecs.ops import Block, Experts, Gate, Linear, Norm, Ops, PagedBatch
+from hookspecs.ops import Block, Experts, Gate, Gating, Linear, Norm, Ops, PagedBatch
 from hookspecs.options import Count
 from hookspecs.validation import convert
 
@@ -36,14 +37,18 @@ __all__ = [
     "Share",
     "StateGroup",
     "Table",
+    "layer_number",
 ]
 
 Positive = Annotated[float, Meta(gt=0)]
 Share = Annotated[float, Meta(gt=0, le=1)]
-_Scaling = Literal["default", "linear", "llama3", "proportional"]
+_Scaling = Literal["default", "linear", "llama3", "proportional", "yarn", "longrope"]
 _OTHER_TOWERS = re.compile(
-    r"(model\.)?(mtp|visual|vision_tower|audio_tower|embed_vision|embed_audio)\."
+    r"(model\.)?(mtp|visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio"
+    r"|multi_modal_projector)\."
 )
+_TEXT_TOWER = re.compile(r"^language_model\.|(?<=model\.)language_model\.")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -64,12 +69,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def parse(cls, raw_config: Mapping[str, Any]) -> Self:
-        """Read a config.json, or the `text_config` of a multimodal one, or raise `ConfigError`."""
+        """Read a config.json, or the `text_config` of a multimodal one, or raise `ConfigError`.
+
+        With YaRN, `max_position_embeddings` becomes the stretched context, if that is longer.
+        """
         if isinstance(text := raw_config.get("text_config"), Mapping):
             tied = raw_config.get("tie_word_embeddings")
             raw_config = {**text, "tie_word_embeddings": tied} if tied else text
         try:
-            return convert(raw_config, cls)
+            positions = convert(raw_config, cls).max_position_embeddings
+            return convert(_with_stretched_context(raw_config, positions), cls)
         except RequestError as error:
             raise ConfigError(f"config.json: {error}") from None
 
@@ -95,12 +104,39 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def weight_name(self, stored: str) -> str | None:
         """What the model calls a checkpoint's tensor, or None to skip that tensor.
 
-        By default, vision and audio towers are skipped, and `language_model.` is left out.
+        By default, vision, audio and `mtp.` towers are skipped, and `language_model.` is left out.
         """
         # Old checkpoints store inv_freq, though the config determines it.
         if _OTHER_TOWERS.match(stored) or stored.endswith("rotary_emb.inv_freq"):
             return None
-        return stored.replace("model.language_model.", "model.", 1)
+        return _TEXT_TOWER.sub("", stored, 1)
+
+
+def layer_number(name: str) -> int:
+    """Of the layer that a tensor's name lies in, or -1. Draft heads are layers after the last."""
+    return int(match[1]) if (match := _LAYER.match(name)) else -1
+
+
+def _with_stretched_context(raw: Mapping[str, Any], positions: int) -> Mapping[str, Any]:
+    """Gives YaRN and LongRoPE the values that they leave to the rest of the config."""
+    lengths, original = [positions], "original_max_position_embeddings"
+
+    def complete(section: object) -> object:
+        if not isinstance(section, Mapping):
+            return section
+        if (section.get("rope_type") or section.get("type")) not in ("yarn", "longrope"):
+            return {
+                key: complete(inner) for key, inner in section.items()
+            }  # Perhaps by layer type.
+        length = raw.get(original) or section.get(original) or positions
+        rope = convert({**section, original: length}, RopeParameters)
+        factor = rope.factor if "factor" in section else positions / length
+        if rope.scaling == "yarn":
+            lengths.append(int(min(length * factor, 2**31 - 1)))
+        return {**section, original: length, "factor": factor}
+
+    ropes = {key: complete(raw[key]) for key in ("rope_parameters", "rope_scaling") if key in raw}
+    return {**raw, **ropes, "max_position_embeddings": max(lengths)}
 
 
 class RopeParameters(Struct, frozen=True):
@@ -114,6 +150,27 @@ class RopeParameters(Struct, frozen=True):
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
     original_max_position_embeddings: Count = 8192
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: Annotated[float, Meta(ge=0)] | None = None
+    mscale_all_dim: Annotated[float, Meta(ge=0)] | None = None
+    truncate: bool = True
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+
+    @property
+    def scaling(self) -> str:
+        return self.rope_type or self.type or "default"
+
+    def __repr__(self) -> str:
+        """Stored KV has it in its fingerprint, so fields after the eighth show only when set."""
+        values = ", ".join(
+            f"{field.name}={getattr(self, field.name)!r}"
+            for number, field in enumerate(fields(self))
+            if number < 8 or getattr(self, field.name) != field.default
+        )
+        return f"{type(self).__name__}({values})"
 
 
 @dataclass(frozen=True)
@@ -191,6 +248,8 @@ class Fused(NamedTuple):
     name: str
     shape: tuple[int, ...]
     at: tuple[int | slice, ...]
+    transposed: bool = False
+    """Whether `at` applies once the tensor's last two axes have been swapped."""
 
 
 class Builder(Protocol):
@@ -245,9 +304,20 @@ class Builder(Protocol):
         """A gated MLP, of `gate_proj`, `up_proj` and `down_proj`."""
 
     def experts(
-        self, name: str, count: int, width: int, inner: int, gate: Gate = "silu"
+        self,
+        name: str,
+        count: int,
+        width: int,
+        inner: int,
+        gate: Gate | Gating = "silu",
+        *,
+        interleaved: bool = False,
     ) -> Experts:
-        """The checkpoint may hold them one by one, or fused as `gate_up_proj` and `down_proj`."""
+        """The checkpoint may hold them one by one, or fused as `gate_up_proj` and `down_proj`.
+
+        If `interleaved`, those are [count, inputs, outputs], and gate's and up's outputs alternate.
+        A `Gating` gets this rank's share of gate and of up.
+        """
 
     def mixture(
         self,

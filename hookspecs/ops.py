@@ -1,8 +1,9 @@
 """The operations that models are written against. Activations are float32, one row to a token.
 
-Between operations, a model may use torch to add and multiply element by element, and to copy,
-concatenate and index, all of which are exact. It must not use torch's sums, matmuls or functions
-such as exp: their rounding depends on a row's place in the batch, which breaks batch invariance.
+Between operations, a model may use torch to add, multiply, divide and clamp element by element,
+and to copy, concatenate and index, all of which are exact. It must not use torch's sums, matmuls or
+functions such as exp: their rounding depends on a row's place in the batch, which breaks batch
+invariance.
 
 An input must be contiguous, unless it is called a slice: then it may be some neighbouring columns
 of a wider matrix. Attention and gated layers may give their results in the weights' type, for a
@@ -31,6 +32,7 @@ __all__ = [
     "DeltaLayer",
     "Experts",
     "Gate",
+    "Gating",
     "IndexerLayer",
     "Linear",
     "Norm",
@@ -82,6 +84,8 @@ class AttentionLayer:
     """Of the scores. None is 1 / sqrt(head_dim)."""
     shared: bool = False
     """Its input is only queries: it reads the keys and values that another layer wrote."""
+    sinks: Tensor | None = None
+    """[heads]: a score that joins each head's softmax, and has no value."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +111,8 @@ class Convolution:
     weight: Tensor
     """[taps, channels], the oldest input's first."""
     dilation: int
+    silu: bool = True
+    """Whether the result goes through SiLU."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +157,11 @@ class PagedBatch:
     have one. `convolve` and `delta_rule` write their own parts of it.
     """
 
+    def positions(self, rows: Tensor) -> Tensor:
+        """The position of each of these rows in its sequence."""
+        first_rows, _, starts, _ = self.chunks.unbind(1)
+        return rows + (starts - first_rows)[(rows[:, None] >= first_rows).sum(1) - 1]
+
 
 class Block(NamedTuple):
     """One block of a cache. A cache is a tensor of them, and begins as zeros."""
@@ -184,6 +195,13 @@ class Linear(Protocol):
 
     def rows(self, ids: Tensor) -> Tensor:
         """Use the matrix as an embedding table. `ids` are int32."""
+
+
+class Gating(Protocol):
+    """A family's own gate for its experts. It is slower than a `Gate`, which a matmul applies."""
+
+    def __call__(self, outputs: Tensor, experts: Tensor) -> Tensor:
+        """[rows, inner], from gate and up side by side, and each row's expert as int32."""
 
 
 class Experts(Protocol):
@@ -240,7 +258,7 @@ class Ops(Protocol):
         """
 
     def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
-        """SiLU of a slice's convolution. Inputs before position 0 are zeros."""
+        """A slice's convolution. Inputs before position 0 are zeros."""
 
     def matrix_floats(self, key_dim: int, value_dim: int) -> int:
         """How much of a recurrent block one head of the delta rule takes."""

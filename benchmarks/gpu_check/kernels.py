@@ -78,6 +78,7 @@ def attention(
     turned=0,
     normed=False,
     sparse=False,
+    sunk=False,
     steps=STEPS,
     skipped=0,
     **more,
@@ -90,11 +91,12 @@ def attention(
     weights = [Norm(1 + torch.randn(dim) / 4, 1e-6) if normed else None for _ in range(3)]
     counts = [math.ceil(sum(tokens) / BLOCK_TOKENS) for tokens in zip(*steps, strict=True)]
     block_ids, tables = torch.randperm(sum(counts)).int(), [0, *accumulate(counts)]
-    sides = []
+    sides, sinks = [], 2 * torch.randn(heads) if sunk else None
     for each in ops, REFERENCE:
         q, k, v = (moved(norm, each) for norm in weights)
         rope = rope_table(RopeParameters(), 1e4, turned, 4096, each.device) if turned else None
         layer = AttentionLayer(1, heads, dim, rope, qk_norms=q and (q, k), v_norm=v, **more)
+        layer = replace(layer, sinks=sinks.to(each.device)) if sunk else layer
         block = each.kv_block(2, kv_heads, dim, dtype)
         first = skipped if each is ops else 0
         shape = first + sum(counts), *block.shape
@@ -216,6 +218,7 @@ CHECKS = {
     "attention, sparse": _attention(torch.float16, 2, 1, 256, turned=64, normed=True, sparse=True),
     "attention, freed": _attention(torch.bfloat16, 2, 1, 32, window=4, skipped=3),
     "attention, wide": _attention(torch.bfloat16, 1, 1, 512, normed=True, scale=0.03, window=50),
+    "attention, sinks": _attention(torch.float32, 4, 2, 16, sunk=True, window=40, steps=STEPS[:3]),
     "attention, crowded": _attention(torch.float32, 1, 1, 8, turned=4, steps=CROWD),
     "indexer": indexer,
     "sampling": sampling,

@@ -15,7 +15,7 @@ from hookspecs.testing import tiny
 from host.ops.device import CPU
 
 COMMON = {"vocab_size": 259, "eos_token_id": 2, "vocab_size_per_layer_input": 259}
-FALLBACK = {"model_type": "phi3", "pad_token_id": 0}
+FALLBACK = {"model_type": "granite", "pad_token_id": 0}
 LIMITS = {"threads": 1, "kv_cache_tokens": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 WORST_IN_FLOAT32 = 0.002
 MEAN_IN_BFLOAT16 = 0.05
@@ -131,7 +131,7 @@ WIDE = {
     "moe_intermediate_size": 192,
 }
 WIDE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "indexer_head_dim": 128}
-INVARIANT = "llama", "qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp"
+INVARIANT = "llama", "qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp", "glm4_moe", "gpt_oss", "lfm2"
 GPU_CHECKS = {
     f"{family}, batch-invariant": partial(invariance, family=family, dtype="bfloat16", **WIDE)
     for family in INVARIANT

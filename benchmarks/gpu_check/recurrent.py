@@ -47,11 +47,11 @@ def run(ops, floats, width, steps, work, alike=False, dtype=torch.float32):
     return compare([*pairs, (ours.nan_to_num(), true.nan_to_num())], dtype)
 
 
-def convolution(ops, channels, taps, dilation, steps=STEPS):
+def convolution(ops, channels, taps, dilation, steps=STEPS, silu=True):
     weight = torch.randn(taps, channels, generator=torch.Generator().manual_seed(1))
 
     def work(each, x, batch):
-        return each.convolve(x, Convolution(OFFSET, weight.to(each.device), dilation), batch)
+        return each.convolve(x, Convolution(OFFSET, weight.to(each.device), dilation, silu), batch)
 
     return run(ops, (taps - 1) * dilation * channels, channels, steps, work)
 
@@ -76,6 +76,9 @@ SMALL = {"key_heads": 1, "heads": 2, "key_dim": 12, "value_dim": 40}
 TYPES = torch.float32, torch.bfloat16
 CHECKS = {
     "convolution": partial(convolution, channels=40, taps=4, dilation=3),
+    "convolution, bare": partial(
+        convolution, channels=8, taps=3, dilation=1, steps=[(3, 1), (1, 1)], silu=False
+    ),
     **{f"delta rule in {one}": partial(delta_rule, **SMALL, dtype=one) for one in TYPES},
     **{
         f"delta rule in {one}, repeated keys": partial(

@@ -64,6 +64,16 @@ QWEN4_EXP: dict[str, Any] = {
     "indexer_budget": 16,
     "indexer_compress_ratio": 4,
 }
+SHARED_EXPERT: dict[str, Any] = EXPERTS | {"shared_expert_intermediate_size": 48}
+ALTERNATING: dict[str, Any] = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 16,
+}
+GLM4_MOE: dict[str, Any] = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 # Windows and sparse budgets are 16 tokens, so that short prompts cross them.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -74,8 +84,16 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5": DELTA_NET,
     "gemma4": GEMMA4,
     "qwen4_exp": EXPERTS | DELTA_NET | QWEN4_EXP,
+    "qwen3_5_moe": DELTA_NET | SHARED_EXPERT,
+    "qwen3_next": DELTA_NET | SHARED_EXPERT | {"rope_parameters": None},
+    "gemma3": ALTERNATING | {"query_pre_attn_scalar": 24},
+    "phi3": {},
+    "glm4_moe": GLM4_MOE,
+    "gpt_oss": ALTERNATING
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv", "conv"], "block_multiple_of": 16},
 }
-MULTIMODAL = {"qwen3_5", "gemma4", "qwen4_exp"}
+MULTIMODAL = {"qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "qwen4_exp"}
 
 
 def _byte_tokenizer() -> Any:
@@ -109,6 +127,8 @@ def _randomise(model: torch.nn.Module, family: str) -> None:
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.8, 1.2)
+        elif name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.2)
 
 
 def build_tiny(family: str, folder: Path, seed: int = 0, **config: Any) -> Path:

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 
 
 def _words(path: Path) -> list[str]:
@@ -34,8 +35,17 @@ def usable_cores(root: Path = CGROUPS) -> int:
 
 def free_memory(root: Path = CGROUPS) -> int:
     """Bytes that this process can still fill."""
-    limits = [word for group in _cgroups(root) for word in _words(group / "memory.max")]
-    limits += _words(root / "memory/memory.limit_in_bytes")
-    used = psutil.Process().memory_info().rss
-    room = [max(int(limit) - used, 0) for limit in limits if limit.isdigit()]
-    return min([psutil.virtual_memory().available, *room])
+    rooms = [_room(group, "max", "current", "") for group in _cgroups(root)]
+    rooms.append(_room(root / "memory", "limit_in_bytes", "usage_in_bytes", "total_"))  # cgroup v1
+    return int(min(psutil.virtual_memory().available, *rooms))
+
+
+def _room(group: Path, limit_file: str, usage_file: str, prefix: str) -> float:
+    """A cgroup's usage is that of all its processes, and counts caches that it would give up."""
+    limit, usage, stat = (_words(group / f"memory.{n}") for n in (limit_file, usage_file, "stat"))
+    if not (limit and limit[0].isdigit()):
+        return math.inf
+    sizes = dict(zip(stat[::2], stat[1::2], strict=False))
+    reclaimable = sum(int(sizes.get(prefix + kind, 0)) for kind in RECLAIMABLE)
+    used = int(usage[0]) - reclaimable if usage else psutil.Process().memory_info().rss
+    return max(int(limit[0]) - max(used, 0), 0)

@@ -1,8 +1,8 @@
 """Finds a model's folder, on disk or on the Hugging Face hub."""
 
 import glob
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hookspecs import ConfigError
@@ -11,28 +11,51 @@ from hookspecs.validation import suggest
 from host.common.model_files import has_tokenizer
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+SINGLE_FILE = "model.safetensors"
+
+Preflight = Callable[[Path, Collection[str]], object]
+"""May refuse a model before its download, from its small files and the tensors in its index."""
 
 
-def find_model(name: str, weights: bool = True, tokenizer: bool = True) -> Path:
+def find_model(
+    name: str,
+    weights: bool = True,
+    tokenizer: bool = True,
+    revision: str | None = None,
+    preflight: Preflight = lambda *_: None,
+) -> Path:
     """One that is in the hub's cache needs no network."""
 
-    def check(folder: Path) -> None:
+    def check_small(folder: Path) -> None:
         if not (folder / "config.json").is_file():
             raise ConfigError(_not_a_model(folder, name))
-        if weights:
-            weight_files(folder)
         if tokenizer and not has_tokenizer(folder):
             raise ConfigError(f"{folder} has no tokenizer.json; name another's with --tokenizer")
 
-    return _find("model", name, check, weights)
+    def check(folder: Path) -> None:
+        check_small(folder)
+        if weights:
+            weight_files(folder)
+
+    if folder := _at_hand("model", name, revision, check):
+        return folder
+    check_small(folder := _download(name, revision))
+    if weights:
+        files, tensors = _weights_to_fetch(name, folder)
+        preflight(folder, tensors)
+        _download(name, folder.name, files)  # A snapshot's name is its commit.
+        weight_files(folder)
+    return folder
 
 
-def find_tokenizer(name: str) -> Path:
+def find_tokenizer(name: str, revision: str | None = None) -> Path:
     def check(folder: Path) -> None:
         if not has_tokenizer(folder):
             raise ConfigError(f"--tokenizer {name} has no tokenizer.json")
 
-    return _find("tokenizer", name, check, weights=False)
+    if not (folder := _at_hand("tokenizer", name, revision, check)):
+        check(folder := _download(name, revision))
+    return folder
 
 
 def _not_a_model(folder: Path, name: str) -> str:
@@ -48,9 +71,14 @@ def _not_a_model(folder: Path, name: str) -> str:
     return f"{folder} has no config.json, so it is not a model's folder{hint}"
 
 
-def _find(what: str, name: str, check: Callable[[Path], None], weights: bool) -> Path:
+def _at_hand(
+    what: str, name: str, revision: str | None, check: Callable[[Path], None]
+) -> Path | None:
+    """A local folder, which must pass the check, or one in the hub's cache that does."""
     path = Path(name).expanduser()
     if path.is_dir():
+        if revision:
+            raise ConfigError(f"--revision is for a model from the hub, and {name} is a folder")
         check(path.absolute())
         return path.absolute()
     if path.exists():
@@ -59,38 +87,57 @@ def _find(what: str, name: str, check: Callable[[Path], None], weights: bool) ->
         raise ConfigError(f"{name} is a file; give the {what}'s folder{plugin}")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ConfigError(f"the {what} folder {name} does not exist")
-
-    with suppress(OSError, ValueError, ConfigError):
-        check(folder := _snapshot(name, weights, offline=True))
+    with suppress(ConfigError):
+        check(folder := _download(name, revision, offline=True))
         return folder
-    try:
-        folder = _snapshot(name, weights, offline=False)
-    except ConfigError:
-        raise
-    except Exception as error:  # The hub's client raises its own errors and its transport's.
-        problem = f"{name} is not a folder, and the hub did not give it"
-        raise ConfigError(f"{problem}: {_hub_problem(name, error)}") from None
-    check(folder)
-    return folder
+    return None
 
 
-def _snapshot(name: str, weights: bool, offline: bool) -> Path:
+def _download(
+    name: str, revision: str | None, files: Sequence[str] = (), offline: bool = False
+) -> Path:
+    """Without `files`, the small ones."""
     from huggingface_hub import snapshot_download
 
-    def fetch(wanted: list[str], ignored: str | None) -> Path:
+    with _asking_hub(name, revision):
         folder = snapshot_download(
-            name, allow_patterns=wanted, ignore_patterns=ignored, local_files_only=offline
+            name,
+            revision=revision,
+            allow_patterns=[glob.escape(file) for file in files] or SMALL_FILES,
+            ignore_patterns=None if files else "*/*",
+            local_files_only=offline,
         )
-        return Path(folder)
-
-    folder = fetch([*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES, "*/*")
-    named = set(read_index(folder).values()) if weights and not offline else set()
-    if missing := [glob.escape(file) for file in named if not (folder / file).exists()]:
-        fetch(missing, None)
-    return folder
+    return Path(folder)
 
 
-def _hub_problem(name: str, error: Exception) -> str:
+def _weights_to_fetch(name: str, folder: Path) -> tuple[list[str], list[str]]:
+    """The files that `weight_files` will want, and their tensors if an index names them."""
+    from huggingface_hub import HfApi
+
+    with _asking_hub(name, folder.name):
+        offered = set(HfApi().list_repo_files(name, revision=folder.name))
+    index = read_index(folder)
+    shards = set(index.values())
+    if SINGLE_FILE in offered and not shards & offered:
+        return [SINGLE_FILE], []
+    if missing := sorted(shards - offered):
+        raise ConfigError(f"{name} lacks the shard {missing[0]}, which its index names")
+    loose = {file for file in offered if file.endswith(".safetensors") and "/" not in file}
+    if not (files := shards or {file for file in loose if file.startswith("model")} or loose):
+        raise ConfigError(f"{name} has no .safetensors weights")
+    return sorted(files), list(index)
+
+
+@contextmanager
+def _asking_hub(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub's client raises its own errors and its transport's.
+        problem = f"{name} is not a folder, and the hub did not give it"
+        raise ConfigError(f"{problem}: {_hub_problem(name, revision, error)}") from None
+
+
+def _hub_problem(name: str, revision: str | None, error: Exception) -> str:
     from huggingface_hub import constants, errors
 
     cached = [one.name.removeprefix("models--") for one in Path(constants.HF_HUB_CACHE).glob("m*")]
@@ -101,7 +148,11 @@ def _hub_problem(name: str, error: Exception) -> str:
     if isinstance(error, errors.HFValidationError):
         return f"a Hugging Face id looks like owner/name{hint}"
     if isinstance(error, errors.GatedRepoError):
-        return "access is restricted; accept its licence on its page, and run `hf auth login`"
+        return (
+            "it is gated; accept its licence on its page, and set HF_TOKEN or run `hf auth login`"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no branch, tag or commit {revision}"
     if status in (401, 403, 404):
         advice = hint or "; check the spelling, or for a private one run `hf auth login`"
         return f"it has no model of that name{advice}"

@@ -61,10 +61,7 @@ ADVICE = {
     "max_logprobs": "is not supported: the limit is always 20",
     "model_impl": f"{NEEDLESS}: a model without a native family runs through transformers",
     "override_generation_config": "is not supported; edit generation_config.json in a local copy",
-    "revision code_revision tokenizer_revision": (
-        "is not supported; run `hf download MODEL --revision REVISION`, and serve the folder "
-        "that it prints"
-    ),
+    "code_revision tokenizer_revision": f"{NEEDLESS}: --revision pins all of a model's files",
     "runner task convert": "is not supported: the host only generates text",
     "scheduling_policy": f"{NEEDLESS}: a request's priority always counts",
     "seed": f"{NEEDLESS}: give a request its own seed",

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hookspecs.llama import LlamaConfig
 from hookspecs.models import ModelConfig
-from host.models.llama import LlamaConfig
 from host.models.mistral import MistralConfig
 from host.models.qwen2 import Qwen2Config
 from host.models.qwen3 import Qwen3Config

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from hookspecs.checkpoints import StoredTensor
 from hookspecs.models import FeedForward, Fused, Lookup, ModelConfig, RopeParameters, Table
-from hookspecs.ops import Experts, Gate, Linear, Norm
+from hookspecs.ops import Experts, Gate, Gating, Linear, Norm
 from host.models.mlp import Mixture, Mlp
 from host.models.parallel import Ranks, SplitExperts, SplitInputs, SplitVocabulary
-from host.models.rope import rope_table
+from host.models.rope import rope_table, takes_long_factors
 from host.models.table import EmbeddingTable
 from host.models.unpack import unpacked
 from host.models.weight import FLOATS, Index, RemoteRows, RowsWanted, Weight, read_rows, shape_at
@@ -43,6 +43,8 @@ class ModelBuilder:
     weights: dict[str, Weight] = field(default_factory=dict)
     """Their order is part of the fingerprint, so changing it would orphan stored KV."""
     tables: list[EmbeddingTable] = field(default_factory=list)
+    choices: set[str] = field(default_factory=set)
+    """What the server's settings have decided about the model. It is part of the fingerprint."""
     callbacks: list[Callable[[], object]] = field(default_factory=list)
 
     @property
@@ -106,21 +108,34 @@ class ModelBuilder:
         return Mlp(gate_up, down)
 
     def experts(
-        self, name: str, count: int, width: int, inner: int, gate: Gate = "silu"
+        self,
+        name: str,
+        count: int,
+        width: int,
+        inner: int,
+        gate: Gate | Gating = "silu",
+        *,
+        interleaved: bool = False,
     ) -> Experts:
         share = inner // self.ranks.size
         experts = self.ops.experts(count, width, share, self._matrix_dtype(), gate)
         rows = (self.ranks.share(inner),) if self.ranks.size > 1 else ()
         columns = (slice(None), *rows) if rows else ()
-        gate_up = partial(Fused, f"{name}.gate_up_proj", (count, 2 * inner, width))
-        down = partial(Fused, f"{name}.down_proj", (count, width, inner))
+
+        def stack(kind: str, outputs: int, inputs: int, *at: int | slice) -> Fused:
+            shape = (count, inputs, outputs) if interleaved else (count, outputs, inputs)
+            return Fused(f"{name}.{kind}_proj", shape, at, interleaved)
+
         for e in range(count):
             for part, which in enumerate(["gate", "up"]):
                 weight = self.part_of(experts.gate_up[e], part, (inner, width), rows, part * share)
-                fused = gate_up((e, slice(part * inner, (part + 1) * inner)))
+                half = slice(part * inner, (part + 1) * inner)
+                outputs = slice(part, None, 2) if interleaved else half
+                fused = stack("gate_up", 2 * inner, width, e, outputs)
                 self.matrix(f"{name}.{e}.{which}_proj.weight", replace(weight, fused=fused))
             weight = self.part_of(experts.down[e], 0, (width, inner), columns)
-            self.matrix(f"{name}.{e}.down_proj.weight", replace(weight, fused=down((e,))))
+            fused = stack("down", width, inner, e)
+            self.matrix(f"{name}.{e}.down_proj.weight", replace(weight, fused=fused))
         return SplitExperts(experts, self.ranks) if rows else experts
 
     def mixture(
@@ -143,6 +158,8 @@ class ModelBuilder:
         return Mixture(self.ops, router, experts, shared, count, top_k, renormalize)
 
     def rope(self, parameters: RopeParameters, theta: float, width: int) -> Tensor:
+        if takes_long_factors(parameters, self.max_positions):
+            self.choices.add("long_factor")
         return rope_table(parameters, theta, width, self.max_positions, self.ops.device)
 
     def table(self, name: str, rows: int, width: int, lookup: Lookup | None = None) -> Table:

@@ -1,7 +1,7 @@
 """Mistral: Llama with a sliding window in every layer, or in those that it lists."""
 
 from hookspecs import Count
-from host.models.llama import WindowedConfig
+from hookspecs.llama import WindowedConfig
 
 
 class MistralConfig(WindowedConfig, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """Qwen2: Llama with biases on Q, K and V, and an optional sliding window in the upper layers."""
 
 from hookspecs import Count
-from host.models.llama import WindowedConfig
+from hookspecs.llama import WindowedConfig
 
 
 class Qwen2Config(WindowedConfig, frozen=True, kw_only=True):

@@ -67,7 +67,7 @@ class EmbeddingTable:
     def __init__(
         self, build: ModelBuilder, name: str, rows: int, width: int, lookup: Lookup | None
     ) -> None:
-        self._lookup = lookup
+        self.name, self._lookup = name, lookup
         self.context = lookup.context if lookup else 0
         self._each = each = lookup.rows_per_token if lookup else 1
         self._ids = torch.zeros(build.max_tokens * each, dtype=torch.int64, device=build.ops.device)

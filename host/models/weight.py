@@ -43,6 +43,11 @@ def select(values: Values, at: Index | tuple[int | slice, ...]) -> Values:
     return take_inputs(values.take_rows(rows), *inputs) if inputs else values.take_rows(rows)
 
 
+def within(values: Values, part: Fused) -> Values:
+    """A weight's part of the stored tensor that holds it. Of a tensor, it is a view."""
+    return select(dequantize(values).mT if part.transposed else values, part.at)
+
+
 @dataclass(frozen=True)
 class Weight:
     """A place for one of the checkpoint's tensors."""

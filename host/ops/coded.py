@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from hookspecs.checkpoints import QuantizedMatrix
-from hookspecs.ops import Gate, Norm, Routes
+from hookspecs.ops import Gate, Gating, Norm, Routes
+from host.ops.gating import run_with_gating
+from host.ops.interface import gate_parts
 from host.ops.memory import Arena
 from host.ops.quantized import FP8, GROUP, SCALE_TYPES
 from host.ops.reference import ReferenceExperts
@@ -184,22 +186,32 @@ class CodedExperts:
     """One call runs them all, unless they differ in their form, as with GPTQ's act-order."""
 
     def __init__(
-        self, kernels: ModuleType, arena: Arena, count: int, width: int, inner: int, gate: Gate
+        self,
+        kernels: ModuleType,
+        arena: Arena,
+        count: int,
+        width: int,
+        inner: int,
+        gate: Gate | Gating,
     ) -> None:
+        fused, self._gating = gate_parts(gate)
         self._stacks = stacks = [Stack(kernels, arena, count, n) for n in (inner, inner, width)]
         self.gate_up = [
-            CodedLinear(kernels, stacks[:2], width, [inner] * 2, gate, e) for e in range(count)
+            CodedLinear(kernels, stacks[:2], width, [inner] * 2, fused, e) for e in range(count)
         ]
         self.down = [
             CodedLinear(kernels, stacks[2:], inner, [width], None, e) for e in range(count)
         ]
-        self._kernels = kernels
-        self._arguments = inner, getattr(kernels, f"{gate.upper()}_TIMES")
+        self._kernels, self._inner = kernels, inner
+        self._ending = fused and getattr(kernels, f"{fused.upper()}_TIMES")
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         gate, up, down = (stack.whole for stack in self._stacks)
         if gate is None or up is None or down is None:
-            return ReferenceExperts(self.gate_up, self.down)(x, routes)
+            return ReferenceExperts(self.gate_up, self.down, self._gating)(x, routes)
+        if self._gating:
+            matrices = [gate, up], down, self._inner
+            return run_with_gating(self._kernels, x, routes, *matrices, self._gating)
         out = torch.empty_like(x)
-        self._kernels.experts(out, x, *routes, gate, down, *self._arguments, up)
+        self._kernels.experts(out, x, *routes, gate, down, self._inner, self._ending, up)
         return out

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hookspecs.ops import Experts, Gate, Linear, Ops
+from hookspecs.ops import Experts, Gate, Gating, Linear, Ops
 from host.ops.device import CPU
 
 
@@ -35,6 +35,11 @@ def _least_kept(logits: NDArray[np.float32], how: Sampling) -> float:
     mass = weights[weights >= how.min_p].cumsum()
     last = np.searchsorted(mass, how.top_p * mass[-1]) if how.top_p < 1 else len(mass) - 1
     return float(best[last])
+
+
+def gate_parts(gate: Gate | Gating) -> tuple[Gate | None, Gating | None]:
+    """What the experts' first matmul applies, or else what comes after it."""
+    return (gate, None) if isinstance(gate, str) else (None, gate)
 
 
 class Uncapturable(Exception):
@@ -99,7 +104,7 @@ class HostOps(Ops, Protocol):
     ) -> LoadableLinear: ...
 
     def experts(
-        self, count: int, width: int, inner: int, dtype: Any, gate: Gate
+        self, count: int, width: int, inner: int, dtype: Any, gate: Gate | Gating
     ) -> LoadableExperts: ...
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...

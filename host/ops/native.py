@@ -20,6 +20,7 @@ from hookspecs.ops import (
     Convolution,
     DeltaLayer,
     Gate,
+    Gating,
     IndexerLayer,
     Norm,
     PagedBatch,
@@ -27,7 +28,8 @@ from hookspecs.ops import (
 )
 from host.ops import tape
 from host.ops.coded import CodedExperts, CodedLinear, Stack
-from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling
+from host.ops.gating import run_with_gating
+from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling, gate_parts
 from host.ops.memory import Arena
 
 NO_WINDOW = 2**31 - 1
@@ -131,14 +133,18 @@ class PackedExperts:
         down: Tensor,
         width: int,
         inner: int,
-        gate: Gate,
+        gate: Gate | Gating,
     ) -> None:
-        self.gate_up = [PackedLinear(kernels, m, width, [inner] * 2, gate) for m in gate_up]
+        fused, self._gating = gate_parts(gate)
+        self.gate_up = [PackedLinear(kernels, m, width, [inner] * 2, fused) for m in gate_up]
         self.down = [PackedLinear(kernels, m, inner, [width], None) for m in down]
         self._kernels = kernels
-        self._arguments = gate_up, down, inner, _ending(kernels, gate)
+        self._arguments = gate_up, down, inner, _ending(kernels, fused)
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+        if self._gating:
+            gate_up, down, inner, _ = self._arguments
+            return run_with_gating(self._kernels, x, routes, [gate_up], down, inner, self._gating)
         out = torch.empty_like(x)
         self._kernels.experts(out, x, *routes, *self._arguments)
         return out
@@ -185,7 +191,7 @@ class NativeOps(HostOps):
         return PackedLinear(self.kernels, matrix, inputs, parts, gate)
 
     def experts(
-        self, count: int, width: int, inner: int, dtype: torch.dtype | None, gate: Gate
+        self, count: int, width: int, inner: int, dtype: torch.dtype | None, gate: Gate | Gating
     ) -> LoadableExperts:
         _require_at_most("num_experts", count, self.kernels.MAX_EXPERTS)
         if dtype is None:
@@ -241,6 +247,7 @@ class NativeOps(HostOps):
             visible,
             *[norm and norm.weight for norm in (q_norm, k_norm, layer.v_norm)],
             q_norm.eps if q_norm else 0.0,
+            layer.sinks,
         )
         return out
 
@@ -257,7 +264,7 @@ class NativeOps(HostOps):
     def convolve(self, x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
         out = torch.empty(x.shape)
         state = *_state(batch), batch.saves, layer.offset
-        self.kernels.convolve(out, x, *state, layer.weight, layer.dilation)
+        self.kernels.convolve(out, x, *state, layer.weight, layer.dilation, layer.silu)
         return out
 
     def matrix_floats(self, key_dim: int, value_dim: int) -> int:

@@ -18,12 +18,13 @@ from hookspecs.ops import (
     Convolution,
     DeltaLayer,
     Gate,
+    Gating,
     IndexerLayer,
     Norm,
     PagedBatch,
     Routes,
 )
-from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling
+from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling, gate_parts
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -126,14 +127,22 @@ class ReferenceLinear:
 
 
 class ReferenceExperts:
-    def __init__(self, gate_up: Sequence[LoadableLinear], down: Sequence[LoadableLinear]) -> None:
-        self.gate_up, self.down = gate_up, down
+    def __init__(
+        self,
+        gate_up: Sequence[LoadableLinear],
+        down: Sequence[LoadableLinear],
+        gating: Gating | None,
+    ) -> None:
+        self.gate_up, self.down, self._gating = gate_up, down, gating
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         out = torch.zeros_like(x)
         for expert in routes.ids.unique().tolist():
             rows, choices = torch.where(routes.ids == expert)
-            result = self.down[expert](self.gate_up[expert](x[rows]))
+            inner = self.gate_up[expert](x[rows])
+            if self._gating:
+                inner = self._gating(inner, routes.ids[rows, choices])
+            result = self.down[expert](inner)
             out.index_add_(0, rows, result * routes.weights[rows, choices, None])
         return out
 
@@ -147,11 +156,13 @@ class ReferenceOps(HostOps):
         return ReferenceLinear(inputs, parts, dtype, gate)
 
     def experts(
-        self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate
+        self, count: int, width: int, inner: int, dtype: torch.dtype, gate: Gate | Gating
     ) -> LoadableExperts:
+        fused, gating = gate_parts(gate)
         return ReferenceExperts(
-            [self.linear(width, [inner] * 2, dtype, gate=gate) for _ in range(count)],
+            [self.linear(width, [inner] * 2, dtype, gate=fused) for _ in range(count)],
             [self.linear(inner, [width], dtype) for _ in range(count)],
+            gating,
         )
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
@@ -203,6 +214,10 @@ class ReferenceOps(HostOps):
             seen = (distance >= 0) & (distance < window)
             if visible is not None:
                 seen &= (visible[rows, :, None] >> BITS & 1).flatten(1)[:, context].bool()
+            if layer.sinks is not None:  # A key and a value of zeros, whose mask is its score.
+                keys, values = (functional.pad(one, (0, 0, 0, 1)) for one in (keys, values))
+                sinks = layer.sinks[:, None, None].expand(-1, len(q), 1)
+                seen = torch.cat([seen.float().log().expand(layer.heads, -1, -1), sinks], dim=2)
             mixed = functional.scaled_dot_product_attention(
                 q.transpose(0, 1), keys, values, seen, scale=layer.scale, enable_gqa=True
             )
@@ -244,7 +259,7 @@ class ReferenceOps(HostOps):
                 saved.copy_(inputs[row + 1 - rows.start :][:length])
             windows = inputs.unfold(0, length + 1, 1)[..., :: layer.dilation]
             outputs.append((windows * layer.weight.T).sum(2))
-        return functional.silu(torch.cat(outputs))
+        return functional.silu(torch.cat(outputs)) if layer.silu else torch.cat(outputs)
 
     def matrix_floats(self, key_dim: int, value_dim: int) -> int:
         return key_dim * value_dim

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from host.common.model_source import find_model, find_tokenizer
 from host.plugins.claims import claims_of, claims_of_name, installed_claims, with_claimants
 from host.plugins.manager import Plugins
 from host.plugins.settings import Settings
+from host.runtime.preflight import run_preflight
 from host.runtime.ranks import RankProcesses
 
 if TYPE_CHECKING:
@@ -46,9 +48,12 @@ class Launcher:
         self.runtime_dir = Path(tempfile.mkdtemp(prefix="hookhost-", dir=None if short else "/tmp"))
         self.ranks: RankProcesses | None = None
         try:
-            self.tokenizer_dir = find_tokenizer(config.tokenizer) if config.tokenizer else None
+            pinned = config.revision if config.tokenizer == config.model else None
+            self.tokenizer_dir = (
+                find_tokenizer(config.tokenizer, pinned) if config.tokenizer else None
+            )
             settings = self._add_claimants(settings, claims_of_name(config.model))
-            self.model_dir = self._find_model()
+            self.model_dir = self._find_model(settings)
             raw_config = read_json(self.model_dir / "config.json")
             settings = self._add_claimants(settings, claims_of(raw_config))
             for name, claim in settings.claims.items():  # Only now, so that a refusal is one line.
@@ -76,7 +81,7 @@ class Launcher:
             self.ranks.close()
         shutil.rmtree(self.runtime_dir, ignore_errors=True)
 
-    def _find_model(self) -> Path:
+    def _find_model(self, settings: Settings) -> Path:
         config = self.config
 
         def ask(name: str) -> object:
@@ -85,11 +90,18 @@ class Launcher:
             (scratch := self.runtime_dir / "sources" / name).mkdir(parents=True)
             return self.plugins.call(name, "host_model_source", config=config, scratch=scratch)
 
+        def preflight(folder: Path, tensors: Collection[str]) -> None:
+            claims = claims_of(read_json(folder / "config.json"))
+            run_preflight(self._add_claimants(settings, claims), folder, tensors, self.runtime_dir)
+
         dummy = config.load_format == "dummy"
         needs_tokenizer = not (dummy or config.tokenizer)
         if not (found := self.plugins.ask_one(f"the model {config.model}", ask)):
             try:
-                return find_model(config.model, not (self._backend or dummy), needs_tokenizer)
+                weights = not (self._backend or dummy)
+                return find_model(
+                    config.model, weights, needs_tokenizer, config.revision, preflight
+                )
             except ConfigError:
                 self._blame_unloaded_claimant()
                 raise

@@ -15,7 +15,7 @@ from hookspecs.checkpoints import Checkpoint, QuantizedMatrix, StoredTensor
 from hookspecs.models import Fused
 from hookspecs.tensor_files import TensorFiles
 from hookspecs.validation import suggest
-from host.models.weight import FLOATS, Values, Weight, select
+from host.models.weight import FLOATS, Values, Weight, within
 from host.ops.quantized import dequantize, digest
 
 CHUNK_BYTES = 4 << 20
@@ -29,6 +29,25 @@ def spell(types: Sequence[torch.dtype | None]) -> str:
 def check_values(name: str, weight: Weight, values: Values, error: type[Exception]) -> None:
     if weight.fixed is not None and not torch.equal(dequantize(values).cpu(), weight.fixed):
         raise error(f"the tensor {name} does not hold the values that config.json implies")
+
+
+def require_present(
+    weights: Mapping[str, Weight], stored: Collection[str], unread: Collection[str]
+) -> set[str]:
+    """Returns the names of the stored tensors that are neither for a weight nor `unread`."""
+    wanted = {*weights, *(weight.fused.name for weight in weights.values() if weight.fused)}
+    used = set(unread)
+    for name, weight in weights.items():
+        holder = weight.fused.name if weight.fused and weight.fused.name in stored else name
+        if holder not in stored:
+            hint = suggest(name, {*stored} - wanted - {*unread})
+            raise ConfigError(f"the checkpoint lacks the tensor {name}{hint}")
+        used.add(holder)
+    return {*stored} - used
+
+
+def no_place(key: str) -> ConfigError:
+    return ConfigError(f"the checkpoint's tensor {key} has no place in this model")
 
 
 class Reader:
@@ -101,17 +120,12 @@ class Reader:
 
         Beside them, it may hold only the tensors in `unread`.
         """
-        wanted = {*weights, *(weight.fused.name for weight in weights.values() if weight.fused)}
-        for name, weight in weights.items():
-            if name not in self and not (weight.fused and weight.fused.name in self):
-                hint = suggest(name, self.stored.keys() - wanted - set(unread))
-                raise ConfigError(f"the checkpoint lacks the tensor {name}{hint}")
+        left_over = require_present(weights, self.stored, unread)
         parts = {name: self.find(name, weight) for name, weight in weights.items()}
-        for name in sorted(self.stored.keys() - {one.name for one in parts.values()} - set(unread)):
+        for name in sorted(left_over):
             # Some tools write a bias of zeros for each layer that has none.
             if not name.endswith(".bias") or dequantize(self._values(name)).any():
-                key = self._keys[name]
-                raise ConfigError(f"the checkpoint's tensor {key} has no place in this model")
+                raise no_place(self._keys[name])
 
         console = Console(stderr=True)
         quiet = not (progress and console.is_terminal)
@@ -124,7 +138,7 @@ class Reader:
             if part.name not in held:
                 held.clear()
                 held[part.name] = self._values(part.name)
-            values = select(held[part.name], part.at)
+            values = within(held[part.name], part)
             check_values(self._keys[part.name], weight, values, ConfigError)
             yield name, values
             del values

@@ -37,6 +37,11 @@ class Loaded(NamedTuple):
     tables: Sequence[EmbeddingTable]
 
 
+def refuse_quantizing_twice(config: Config, quantized: bool) -> None:
+    if quantized and config.quantization:
+        raise ConfigError("the checkpoint is quantized already; leave out --quantization")
+
+
 def load_model(
     folder: Path,
     family: Family,
@@ -66,8 +71,7 @@ def load_model(
         model_config = msgspec.structs.replace(model_config, tie_word_embeddings=tied)
     twins = {head: embedding} if model_config.tie_word_embeddings else {}
     quantized = checkpoint is not None and checkpoint.is_quantized
-    if quantized and config.quantization:
-        raise ConfigError("the checkpoint is quantized already; leave out --quantization")
+    refuse_quantizing_twice(config, quantized)
     if config.dtype != "auto":
         dtype = getattr(torch, config.dtype)
     elif checkpoint and not quantized:
@@ -102,7 +106,8 @@ def load_model(
 
     shapes = {name: weight.shape for name, weight in builder.weights.items()}
     shapes = checkpoint.shapes(twins) if checkpoint else shapes
-    weights = Weights(builder.weights, twins, model_config.weight_name, shapes, exact_digest)
+    naming = model_config.weight_name
+    weights = Weights(builder.weights, twins, naming, shapes, exact_digest, builder.choices)
     if checkpoint:
         weights.load(checkpoint.read(builder.weights, progress=place.rank == 0, unread=twins))
         weights.note_provided(checkpoint, exact_digest)

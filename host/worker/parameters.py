@@ -1,13 +1,14 @@
 """Reads a checkpoint's tensor back from the live layers."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from hookspecs import RequestError
 from hookspecs.models import Fused
-from host.models.weight import Weight
+from host.models.weight import Weight, within
 from host.worker.assembly import Assemble
 
 
@@ -24,7 +25,7 @@ def read_parameter(name: str, parts: Sequence[tuple[Weight, Fused]], assemble: A
         for place, part in parts:
             if not place.read:
                 raise NotImplementedError("its family stores it, and gave the builder no `read`")
-            whole[part.at][place.own] = place.read().to("cpu", whole.dtype)
+            cast(Tensor, within(whole, part))[place.own] = place.read().to("cpu", whole.dtype)
     except NotImplementedError as reason:
         raise RequestError(f"{name} cannot be read: {reason}") from None
     if any(place.own or place.scattered for place in places):

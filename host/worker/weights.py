@@ -19,7 +19,7 @@ from hookspecs import ConfigError, RequestError
 from hookspecs.models import Fused
 from hookspecs.tensor_files import TensorFiles
 from hookspecs.validation import suggest
-from host.models.weight import Values, Weight, select
+from host.models.weight import Values, Weight, select, within
 from host.ops.memory import ALIGNMENT
 from host.ops.quantized import bytes_of, dequantize, digest
 from host.worker.assembly import Assemble
@@ -38,7 +38,7 @@ class Weights:
 
     `naming` gives the name in `places` of a checkpoint's tensor, and `weight_shapes` lists those
     that the model was loaded from. If they are `compared` with another server's, digests also
-    cover what this rank does not hold.
+    cover what this rank does not hold. They always cover the builder's `choices`.
     """
 
     def __init__(
@@ -48,7 +48,9 @@ class Weights:
         naming: Callable[[str], str | None],
         weight_shapes: Mapping[str, tuple[int, ...]],
         compared: bool = False,
+        choices: Iterable[str] = (),
     ) -> None:
+        self._choices = " ".join(sorted(choices)).encode()
         self.places = places
         self.twins = twins
         self.naming = naming
@@ -96,10 +98,13 @@ class Weights:
             for name, place in self.places.items()
             if split or not (place.own or place.provided)
         ]
-        return xxhash.xxh3_128_hexdigest(b"".join(self.digests[name].own for name in names))
+        return self._combine(self.digests[name].own for name in names)
 
     def unsharded_digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(b"".join(self.digests[n].whole for n in self.places))
+        return self._combine(self.digests[name].whole for name in self.places)
+
+    def _combine(self, digests: Iterable[bytes]) -> str:
+        return xxhash.xxh3_128_hexdigest(b"".join([self._choices, *digests]))
 
     @contextmanager
     def collecting(self, updates: list["Update"], assemble: Assemble) -> Iterator[None]:
@@ -203,7 +208,7 @@ class Update:
             raise RequestError(f"{name} is a {type(tensor).__name__}, not a tensor")
         self.check(name, tensor.shape, tensor.dtype)
         for weight, part in self._parts(name).items():
-            whole = tensor.detach()[part.at]
+            whole = dequantize(within(tensor.detach(), part))
             check_values(name, self._place(weight), whole, RequestError)
             self._stage(weight, whole)
 

@@ -85,7 +85,7 @@ class Worker:
             raw = without_quantization(raw)
         ask = partial(self._call, hook="host_model_family", raw_config=raw)
         self.family = family = find_family(raw, self._plugins, ask)
-        _require_fit(config, family.config)
+        require_fit(config, family.config)
         self._require_checkpoint(config)
 
         threads = config.threads or max(machine.usable_cores() // place.local_ranks, 1)
@@ -217,7 +217,7 @@ class Worker:
         return min(map(int, self._ranks.gather(torch.tensor([wanted]))))
 
 
-def _require_fit(config: Config, model: ModelConfig) -> None:
+def require_fit(config: Config, model: ModelConfig) -> None:
     if (config.max_model_len or 0) > model.max_position_embeddings:
         raise ConfigError(
             f"--max-model-len {config.max_model_len} exceeds the model's "

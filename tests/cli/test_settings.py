@@ -1,5 +1,7 @@
 """Flags and config files."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from hookspecs import Config, ConfigError
@@ -138,3 +140,23 @@ def test_cgroup_limits_bound_cores_and_memory(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("1000\n")
     assert machine.usable_cores(tmp_path) == 3
     assert machine.free_memory(tmp_path) == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "usage", "prefix"),
+    [
+        ("memory.max", "memory.current", ""),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_a_cgroup_s_other_processes_take_memory_and_its_caches_do_not(
+    tmp_path, monkeypatch, limit, usage, prefix
+):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=64 << 30))
+    (tmp_path / "memory").mkdir()
+    (tmp_path / limit).write_text(f"{8 << 30}\n")
+    (tmp_path / usage).write_text(f"{7 << 30}\n")
+    assert machine.free_memory(tmp_path) == 1 << 30
+    stat = f"anon 900\nshmem 50\n{prefix}active_file 20\n{prefix}inactive_file 3\n"
+    (tmp_path / usage).with_name("memory.stat").write_text(stat)
+    assert machine.free_memory(tmp_path) == (1 << 30) + 23

@@ -32,7 +32,7 @@ def test_vllm_s_spellings_work(line, expected):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("--revision main", "hf download MODEL --revision"),
+        ("--code-revision main", "--revision pins"),
         ("--trust-remote-code", "is not needed"),
         ("--enable-auto-tool-choice --tool-call-parser hermes", "choice is not.*parser is not"),
         ("--kv-cache-memory-bytes=9", "is --kv-cache-tokens here"),
@@ -77,7 +77,7 @@ def test_an_adapter_is_named_as_one(tmp_path):
     ("kind", "status", "ending"),
     [
         (errors.RepositoryNotFoundError, 401, "did you mean owner/model?"),
-        (errors.GatedRepoError, 403, "run `hf auth login`"),
+        (errors.GatedRepoError, 403, "set HF_TOKEN or run `hf auth login`"),
         (errors.HfHubHTTPError, 502, "answered with status 502; did you mean owner/model?"),
     ],
 )

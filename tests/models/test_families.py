@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support import Engine, random_prompt
 from support.oracle import forward, load, new_caches, reference, worst_error
 
 FAMILIES = ["qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp"]
+LATER = ["qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "glm4_moe", "gpt_oss", "lfm2"]
 END_OF_TEXT = 2
 TWO_ATTENTIONS = {"layer_types": ["linear_attention", "full_attention"] * 2}
 ODD_HEADS = {"linear_key_head_dim": 10, "linear_value_head_dim": 44, "linear_conv_kernel_dim": 2}
@@ -39,6 +41,16 @@ VARIANTS = {
             "final_logit_softcapping": None,
         },
     ),
+    "dense layers, raw weights": (
+        "qwen3_next",
+        {"decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False},
+    ),
+    "groups of experts": (
+        "glm4_moe",
+        {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+        | {"routed_scaling_factor": 2.5, "n_shared_experts": 2, "use_qk_norm": True},
+    ),
+    "biased convolution": ("lfm2", {"conv_bias": True, "conv_L_cache": 4}),
     "two tables, groups across blocks": (
         "qwen4_exp",
         TWO_ATTENTIONS
@@ -56,8 +68,7 @@ def prompts(seed=0):
     return [*(random_prompt(n, seed) for n in lengths), texts + random_prompt(120, seed)]
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "seed"), [*product(FAMILIES, [0, 1, 2]), *product(LATER, [0])])
 def test_each_family_matches_transformers(tiny_checkpoint, family, seed):
     folder = tiny_checkpoint(family, seed)
     model = reference(folder)
@@ -87,7 +98,7 @@ def test_16_bit_weights_and_kv_stay_close(tiny_checkpoint, family):
     assert worst_error(Engine(folder, dtype="bfloat16", threads=1), model, prompts()[-1:]) < 0.03
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + LATER)
 def test_a_prompt_can_stop_anywhere_and_go_on_from_copies_of_its_blocks(tiny_checkpoint, family):
     model = load(tiny_checkpoint(family))
     tokens = prompts()[-1][:50]
@@ -126,7 +137,7 @@ def test_native_families_load_without_transformers(tiny_checkpoint):
         for folder in sys.argv[1:]:
             Engine(folder)
         assert "transformers" not in sys.modules"""
-    folders = [tiny_checkpoint(family) for family in FAMILIES]
+    folders = [tiny_checkpoint(family) for family in FAMILIES + LATER]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(
         [sys.executable, "-c", script, *folders], check=True, env=environment, timeout=300

@@ -13,6 +13,8 @@ from support.oracle import edit_config, forward, load, new_caches, reference
 
 LOOKUP = "model.layers.1.ple.ple_embedding"
 TABLE = f"{LOOKUP}.ngram_embedding"
+UPDATED = ["qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp", "gpt_oss", "mixtral"]
+LATER = ["qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "glm4_moe", "lfm2"]
 FP8 = torch.float8_e4m3fn
 
 
@@ -127,7 +129,7 @@ def test_broken_tensors_are_refused_by_name(copy_of, changes, named):
         ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, r"quantized \(fp8\)"),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 4}, "layer_types"),
         ("qwen3_5", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
-        ("qwen3_5", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ("qwen3_5", {"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 5}, "num_kv_shared_layers"),
@@ -140,6 +142,12 @@ def test_broken_tensors_are_refused_by_name(copy_of, changes, named):
             {"vocab_size_per_layer_input": 2**31 - 1, "hidden_size_per_layer_input": 256},
             "embed_tokens_per_layer.weight has shape",
         ),
+        ("qwen3_next", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("glm4_moe", {"n_group": 3}, "n_group"),
+        ("gpt_oss", {"num_experts_per_tok": 5}, "num_local_experts"),
+        ("lfm2", {"layer_types": ["conv"] * 4}, "no full_attention"),
+        ("phi3", {"rope_parameters": {"rope_type": "longrope"}}, "long_factor need 16 entries"),
         ("qwen4_exp", {"eos_token_id": None}, "eos_token_id"),
         ("qwen4_exp", {"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
     ],
@@ -151,7 +159,9 @@ def test_options_that_would_run_wrongly_are_refused(copy_of, family, changes, na
         load(folder)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp", "mixtral"])
+@pytest.mark.parametrize(
+    "family", [*UPDATED, *(pytest.param(one, marks=pytest.mark.slow) for one in LATER)]
+)
 @pytest.mark.parametrize("source", ["folder", "trainer"])
 def test_a_live_update_equals_a_fresh_start(tiny_checkpoint, family, source):
     model = load(tiny_checkpoint(family))

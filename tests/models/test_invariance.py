@@ -19,13 +19,19 @@ def bits(outputs):
     return [(output.token_ids, output.logprobs, output.prompt_logprobs) for output in outputs]
 
 
-RECURRENT = ["qwen3_5", "qwen4_exp"]
-NEWER = ["qwen3_moe", "gemma4", *RECURRENT]
+RECURRENT = ["qwen3_5", "qwen4_exp", "lfm2", "qwen3_5_moe", "qwen3_next"]
+NEWER = ["qwen3_moe", "gemma4", "gpt_oss", "glm4_moe", "gemma3", "phi3", *RECURRENT]
+SLOW = {"qwen3_5_moe", "qwen3_next", "gemma3", "phi3"}
+"""They have no operation that the others lack."""
 INT8 = ["llama int8", "qwen4_exp int8"]
 
 
 @pytest.fixture(
-    scope="module", params=["llama", "mistral", "qwen2", "qwen3", *NEWER, "real", *INT8]
+    scope="module",
+    params=[
+        pytest.param(one, marks=[pytest.mark.slow] * (one in SLOW))
+        for one in ["llama", "mistral", "qwen2", "qwen3", *NEWER, "real", *INT8]
+    ],
 )
 def case(request, tiny_checkpoint):
     """A way to run the requests under any settings, and check them against runs alone."""

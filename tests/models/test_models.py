@@ -112,7 +112,7 @@ def test_a_head_of_its_own_wins_over_a_config_that_says_tied(folder):
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types has fewer"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
         ({"hidden_size": "big"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"intermediate_size": 100}, r"gate_proj.weight has shape \(128, 64\)"),

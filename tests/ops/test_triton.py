@@ -44,7 +44,8 @@ def test_a_batch_invariant_kernel_matches_the_reference(name):
     ],
 )
 def test_batch_invariant_gives_equal_bits_alone_cached_batched_and_chunked(family):
-    layers = ["sliding_attention" if family == "gemma4" else "linear_attention", "full_attention"]
+    other = {"gemma4": "sliding_attention", "gpt_oss": "sliding_attention", "lfm2": "conv"}
+    layers = [other.get(family, "linear_attention"), "full_attention"]
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     if family not in ("llama", "qwen3_moe"):
         shape |= {"num_hidden_layers": 2, "layer_types": layers, "num_kv_shared_layers": 0}

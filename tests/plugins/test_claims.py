@@ -62,8 +62,8 @@ def test_a_named_plugin_wins_and_then_the_host_s_own(tiny_checkpoint, family, na
 
 
 def test_a_claimant_beats_the_fallback_unless_claims_are_off(llama_called, tiny_checkpoint):
-    assert Engine(llama_called("phi3")).worker.family.plugin == "copycat"
-    fallback = Engine(tiny_checkpoint("phi3"), auto_plugins=False)
+    assert Engine(llama_called("granite")).worker.family.plugin == "copycat"
+    fallback = Engine(tiny_checkpoint("granite"), auto_plugins=False)
     assert fallback.worker.family.plugin == "transformers_fallback"
     assert Engine(tiny_checkpoint("gemma4"), auto_plugins=False).worker.family.plugin == "gemma4"
 

@@ -20,6 +20,8 @@ MODELS = {
     "llama": {"num_hidden_layers": 2},
     "gemma4": {},
     "qwen4_exp": {},
+    "gpt_oss": {},
+    "lfm2": {},
     "qwen3_5": HYBRID | {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
 }
 
@@ -76,3 +78,8 @@ def test_kv_heads_that_several_ranks_hold(tiny_checkpoint, sizes):
 def test_keys_and_values_in_16_bits_move_with_their_scales(tiny_checkpoint):
     folder = tiny_checkpoint("llama", **MODELS["llama"])
     assert worst_error(folder, "native", 2, 1, dtype="float16") < 0.03
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "glm4_moe"])
+def test_the_other_families_on_two_ranks(tiny_checkpoint, family):
+    assert worst_error(tiny_checkpoint(family), "native", 1, 2) < 0.002

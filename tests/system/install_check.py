@@ -176,7 +176,8 @@ def test_the_host_serves_on_its_kernels(environment):
         ("gemma4", "gemma4"),
         ("qwen3_5", "qwen_hybrids"),
         ("qwen4_exp", "qwen_hybrids"),
-        ("phi3", "transformers_fallback"),
+        ("phi3", "llama_variants"),
+        ("granite", "transformers_fallback"),
     ],
 )
 def test_the_host_alone_serves_the_bundled_families(environment, family, plugin):

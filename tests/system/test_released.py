@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hookspecs.testing import Server, random_prompt, run_host
-from hookspecs.testing.tiny import FAMILIES
 from host.cli.serve import parse_settings
 from support import Engine
 
 RELEASED = Path(__file__).with_name("released")
+FINGERPRINTS = json.loads((RELEASED / "fingerprints.json").read_text())
 SMALLEST = {"num_hidden_layers": 1, "num_key_value_heads": 1, "head_dim": 4}
 
 
@@ -29,11 +29,10 @@ def with_fixed_weights(source, folder):
     return folder
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FINGERPRINTS)
 def test_a_family_keeps_the_fingerprint_that_stored_kv_has(tiny_checkpoint, tmp_path, family):
     engine = Engine(with_fixed_weights(tiny_checkpoint(family), tmp_path / "m"), ops="reference")
-    recorded = json.loads((RELEASED / "fingerprints.json").read_text())
-    assert engine.executor.fingerprint == recorded[family]
+    assert engine.executor.fingerprint == FINGERPRINTS[family]
 
 
 def test_a_kv_disk_folder_gives_its_cache_hits(tiny_checkpoint, tmp_path):

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from gpu_check import models
 from gpu_check.engine import Engine
 from hookspecs import ConfigError
+from hookspecs.llama import Decoder
 from host.engine.structured.constraints import Grammars
 from host.frontend.tokenizer import Tokenizer
-from host.models.llama import Decoder
 from host.models.parallel import Ranks
 from host.ops import select_device
 from host.worker.orders import Settle
@@ -31,6 +31,7 @@ HYBRID = SMALL | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "f
 GEMMA = SMALL | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
 GEMMA |= {"num_kv_shared_layers": 1}
 EXPERTS = {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 1}
+STEPPED = {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 4}
 LIMITS = {"threads": 1, "max_num_seqs": 1, "max_num_batched_tokens": 8}
 
 
@@ -62,6 +63,17 @@ FAMILIES = {
     "gemma4_moe": ("gemma4", "bfloat16", GEMMA | EXPERTS | {"moe_intermediate_size": 8}),
     "qwen3_5": ("qwen3_5", "bfloat16", HYBRID),
     "qwen4_exp": ("qwen4_exp", "float32", HYBRID | {"indexer_budget": 4, "ple_layer_ids": [1]}),
+    "qwen3_next": ("qwen3_next", "float32", HYBRID),
+    "gemma3": ("gemma3", "float32", SMALL | {"layer_types": ["sliding_attention"]}),
+    "phi3": ("phi3", "bfloat16", SMALL),
+    "ministral3": (
+        "llama",
+        "float32",
+        SMALL | {"model_type": "ministral3", "rope_parameters": STEPPED},
+    ),
+    "glm4_moe": ("glm4_moe", "float32", SMALL | {"first_k_dense_replace": 0, "n_group": 2}),
+    "gpt_oss": ("gpt_oss", "float32", SMALL | {"num_hidden_layers": 2}),
+    "lfm2": ("lfm2", "float32", SMALL | {"num_hidden_layers": 2}),
     "fallback": ("fallback", "bfloat16", SMALL),
 }
 ASKING = {"seed": 1, "top_p": 0.9, "logprobs": 2, "allowed_token_ids": range(3, 99)}

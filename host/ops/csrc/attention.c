@@ -167,10 +167,14 @@ static size_t batch_row(const Attention *a, const Task *task, int query) {
     return task->chunk->first_row + position_of(a, task, query) - task->chunk->start;
 }
 
+static int head_of(const Attention *a, const Task *task, int query) {
+    const int group = a->heads / a->kv_heads;
+    return task->head * group + (task->first + query) % group;
+}
+
 // Where a task's query stands in an array with `step` floats to a row.
 static size_t query_offset(const Attention *a, const Task *task, int query, size_t step) {
-    const int group = a->heads / a->kv_heads, head = task->head * group + (task->first + query) % group;
-    return batch_row(a, task, query) * step + head * a->head_dim;
+    return batch_row(a, task, query) * step + head_of(a, task, query) * a->head_dim;
 }
 
 static void run_task(const void *argument, int index) {
@@ -211,7 +215,8 @@ static void run_task(const void *argument, int index) {
     }
     for (int i = 0; i < count; i++) {
         float *out = a->out + query_offset(a, task, i, a->heads * dim);
-        const float scale = 1 / lane_sum(queries.total[i]);
+        const float sink = a->sinks ? expf(a->sinks[head_of(a, task, i)] - queries.top[i]) : 0;
+        const float scale = 1 / (lane_sum(queries.total[i]) + sink);
         for (int d = 0; d < dim; d++) out[d] = queries.out[i][d] * scale;
     }
 }

@@ -67,6 +67,19 @@ static PyObject *py_experts(PyObject *self, PyObject *args) {
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
+static PyObject *py_multiply_routed(PyObject *self, PyObject *args) {
+    Tensor out = {2, F32 | SLICE}, x = {2, F32}, ids = {2, I32};
+    MatrixArgument matrix = {{3}};
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", ARG(out), ARG(x), ARG(ids), to_matrix, &matrix)) return NULL;
+    const int rows = x.shape[0], inputs = x.shape[1], experts = matrix.tensor.shape[0];
+    REQUIRE(ids.shape[0] == rows && out.shape[0] == (int64_t)rows * ids.shape[1] && is_matrix(&matrix, inputs, out.shape[1]));
+    REQUIRE(experts <= MAX_EXPERTS && all_below(ids.data, out.shape[0], experts));
+    const Routes routes = {ids.data, NULL, rows, ids.shape[1], experts};
+    bool done;
+    WITHOUT_GIL(done = multiply_routed(as_slice(out), out.shape[1], x.data, as_matrix(&matrix, inputs), routes));
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
 // `streams` as rows of `count` streams each.
 static Streams as_streams(Tensor t, int count) { return (Streams){t.data, t.shape[0], count, t.shape[1] / count}; }
 
@@ -102,6 +115,7 @@ PyMethodDef row_methods[] = {
     {"activate", py_activate, METH_VARARGS, "activate(out, x, activation, scale, times)"},
     {"route", py_route, METH_VARARGS, "route(ids, weights, logits, renormalize)"},
     {"experts", py_experts, METH_VARARGS, "experts(out, x, ids, weights, gate_up, down, inner, gate[, up])"},
+    {"multiply_routed", py_multiply_routed, METH_VARARGS, "multiply_routed(out, x, ids, matrix)"},
     {"blend_streams", py_blend_streams, METH_VARARGS, "blend_streams(out, streams, gates)"},
     {"add_to_streams", py_add_to_streams, METH_VARARGS, "add_to_streams(streams, update, gates)"},
     {"match_streams", py_match_streams, METH_VARARGS, "match_streams(out, streams, keys)"},

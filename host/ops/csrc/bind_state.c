@@ -48,13 +48,13 @@ static Outcome run_attention(const void *argument) {
 
 static PyObject *py_attention(PyObject *self, PyObject *args) {
     Tensor out = {2, F32}, qkv = {2, F32 | SLICE}, cache = {4, F32 | I16}, rope = {2, F32 | NONE};
-    Tensor q_norm = {1, F32 | NONE}, k_norm = q_norm, v_norm = q_norm, visible = {2, I32 | NONE};
+    Tensor q_norm = {1, F32 | NONE}, k_norm = q_norm, v_norm = q_norm, sinks = q_norm, visible = {2, I32 | NONE};
     Batch batch = NEW_BATCH;
     int layer, dim, window, shared;
     float scale, eps;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&iiO&ifpO&O&O&O&f", ARG(out), ARG(qkv), ARG(cache), BATCH_ARGS(batch),
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&iiO&ifpO&O&O&O&f|O&", ARG(out), ARG(qkv), ARG(cache), BATCH_ARGS(batch),
                           &layer, &dim, ARG(rope), &window, &scale, &shared, ARG(visible), ARG(q_norm),
-                          ARG(k_norm), ARG(v_norm), &eps))
+                          ARG(k_norm), ARG(v_norm), &eps, ARG(sinks)))
         return NULL;
     REQUIRE(dim >= 1 && dim <= MAX_HEAD_DIM && window >= 1);
     REQUIRE(rope.shape[1] % 2 == 0 && rope.shape[1] <= dim);
@@ -64,7 +64,7 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     REQUIRE(cache.shape[3] == head_bytes(dim, cache.type) / type_size(cache.type));
     REQUIRE(layer >= 0 && layer < cache.shape[1]);
     REQUIRE(is_none_or(q_norm, dim) && is_none_or(k_norm, dim) && is_none_or(v_norm, dim));
-    REQUIRE(is_none_or(visible, rows));
+    REQUIRE(is_none_or(visible, rows) && is_none_or(sinks, heads));
 
     const size_t layer_bytes = (size_t)kv_heads * cache.shape[3] * type_size(cache.type);
     const Attention attention = {
@@ -73,7 +73,7 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
         .block_ids = batch.block_ids.data, .rope = as_rope(rope), .q_norm = q_norm.data, .k_norm = k_norm.data,
         .v_norm = v_norm.data, .eps = eps, .scale = scale, .shared = shared, .visible = visible.data,
         .words = visible.shape[1], .rows = rows, .num_chunks = batch.chunks.shape[0], .heads = heads,
-        .kv_heads = kv_heads, .head_dim = dim, .window = window,
+        .kv_heads = kv_heads, .head_dim = dim, .window = window, .sinks = sinks.data,
     };
     const CheckedAttention work = {attention, batch, covered(rope, visible), cache.shape[0]};
     RETURN_LAUNCH(run_attention, work);
@@ -136,16 +136,16 @@ static Recurrent as_recurrent(Batch batch, Tensor saves, Tensor cache, int offse
 static PyObject *py_convolve(PyObject *self, PyObject *args) {
     Tensor out = {2, F32}, x = {2, F32 | SLICE}, cache = {2, F32}, saves = {1, I32 | NONE}, weight = {2, F32};
     Batch batch = NEW_BATCH;
-    int offset, dilation;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&iO&i", ARG(out), ARG(x), ARG(cache), BATCH_ARGS(batch), ARG(saves),
-                          &offset, ARG(weight), &dilation))
+    int offset, dilation, silu = true;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&iO&i|p", ARG(out), ARG(x), ARG(cache), BATCH_ARGS(batch), ARG(saves),
+                          &offset, ARG(weight), &dilation, &silu))
         return NULL;
     const int rows = x.shape[0], channels = x.shape[1], taps = weight.shape[0];
     REQUIRE(is_shaped(out, rows, channels) && out.data != x.data && weight.shape[1] == channels && dilation >= 1);
     REQUIRE(state_fits(batch, rows, cache, offset, (taps - 1.0) * dilation * channels));
     REQUIRE(saves_fit(saves, rows, cache));
     const Convolution work = {as_recurrent(batch, saves, cache, offset), out.data, as_slice(x), weight.data,
-                              channels, taps, dilation};
+                              channels, taps, dilation, silu};
     WITHOUT_GIL(convolve(&work));
     Py_RETURN_NONE;
 }
@@ -184,12 +184,12 @@ static PyObject *py_matrix_floats(PyObject *self, PyObject *args) {
 PyMethodDef state_methods[] = {
     {"attention", py_attention, METH_VARARGS,
      "attention(out, qkv, cache, chunks, block_ids, layer, head_dim, rope, window, scale, shared, visible, "
-     "q_norm, k_norm, v_norm, eps)"},
+     "q_norm, k_norm, v_norm, eps[, sinks])"},
     {"head_bytes", py_head_bytes, METH_VARARGS, "head_bytes(head_dim, float32): a head's part of a block"},
     {"pick_positions", py_pick_positions, METH_VARARGS,
      "pick_positions(visible, qk, cache, chunks, block_ids, layer, rope, group, budget, q_norm, k_norm, eps)"},
     {"convolve", py_convolve, METH_VARARGS,
-     "convolve(out, x, cache, chunks, block_ids, saves, offset, weight, dilation)"},
+     "convolve(out, x, cache, chunks, block_ids, saves, offset, weight, dilation[, silu])"},
     {"delta_rule", py_delta_rule, METH_VARARGS,
      "delta_rule(out, qkv, gates, cache, chunks, block_ids, saves, offset, key_heads, key_dim, log_rate, "
      "step_bias, norm, eps, activation)"},

@@ -1,4 +1,4 @@
-// A short causal convolution along each channel, then SiLU.
+// A short causal convolution along each channel, and perhaps SiLU.
 //
 // A task is a band of channels of one chunk. Inputs from before the chunk come from the state's
 // tail, oldest first, and the task then moves the chunk's last inputs into it. A checkpoint gets the
@@ -41,7 +41,7 @@ static void run_task(const void *argument, int index) {
             for (int tap = 0; tap < taps; tap++)
                 sum = fused(load_some(inputs[tap] + i, end - i, 0),
                             load_some(weight + (size_t)tap * channels + i, end - i, 0), sum);
-            store_some(out + i, activate(sum, SILU), end - i);
+            store_some(out + i, c->silu ? activate(sum, SILU) : sum, end - i);
         }
         float *checkpoint = checkpoint_after(c->state, chunk->first_row + row);
         if (checkpoint) store_tail(c, chunk, row + 1, checkpoint, begin, end);

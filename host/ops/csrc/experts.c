@@ -17,7 +17,10 @@ typedef struct {
 } Router;
 
 typedef struct {
-    const Experts *experts;
+    Routes routes;
+    const float *x;  // [rows][width], as is `out`.
+    float *out;
+    size_t width;
     const int *places;  // Of each choice among the sorted ones.
     float *sorted;      // [choices][width]: their inputs, and later their results.
 } Work;
@@ -58,20 +61,19 @@ void route(Routes routes, Slice logits, bool renormalize) {
 
 static void spread_task(const void *argument, int index) {
     const Work *work = argument;
-    const Routes routes = work->experts->routes;
-    const size_t width = work->experts->gate_up.inputs;
+    const Routes routes = work->routes;
+    const size_t width = work->width;
     for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, routes.rows); row++)
         for (int choice = row * routes.top_k; choice < (row + 1) * routes.top_k; choice++)
-            memcpy(work->sorted + work->places[choice] * width, work->experts->x + row * width,
-                   width * sizeof(float));
+            memcpy(work->sorted + work->places[choice] * width, work->x + row * width, width * sizeof(float));
 }
 
 static void collect_task(const void *argument, int index) {
     const Work *work = argument;
-    const Routes routes = work->experts->routes;
-    const size_t width = work->experts->gate_up.inputs;
+    const Routes routes = work->routes;
+    const size_t width = work->width;
     for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, routes.rows); row++) {
-        float *out = memset(work->experts->out + row * width, 0, width * sizeof(float));
+        float *out = memset(work->out + row * width, 0, width * sizeof(float));
         for (int choice = row * routes.top_k; choice < (row + 1) * routes.top_k; choice++) {
             const float *result = work->sorted + work->places[choice] * width, weight = routes.weights[choice];
             for (size_t i = 0; i < width; i++) out[i] += weight * result[i];
@@ -96,21 +98,41 @@ static bool multiply(float *out, int width, const float *x, Matrix matrix, Endin
     return true;
 }
 
+// `ends` has room for one more than the experts.
+static void sort_choices(Routes routes, int *places, int *ends) {
+    const int choices = routes.rows * routes.top_k;
+    memset(ends, 0, (routes.experts + 1) * sizeof(int));  // First each one's beginning, which its choices move on.
+    for (int choice = 0; choice < choices; choice++) ends[routes.ids[choice] + 1]++;
+    for (int expert = 0; expert < routes.experts; expert++) ends[expert + 1] += ends[expert];
+    for (int choice = 0; choice < choices; choice++) places[choice] = ends[routes.ids[choice]]++;
+}
+
+bool multiply_routed(Slice out, int width, const float *x, Matrix matrix, Routes routes) {
+    const int choices = routes.rows * routes.top_k;
+    float *sorted = malloc(choices * (sizeof(float) * ((size_t)matrix.inputs + width) + sizeof(int)));
+    if (!sorted) return false;
+    float *results = sorted + (size_t)choices * matrix.inputs;
+    int *places = (int *)(results + (size_t)choices * width), ends[routes.experts + 1];
+    sort_choices(routes, places, ends);
+
+    for_each_task(ceil_div(routes.rows, TASK_ROWS), spread_task, &(Work){routes, x, NULL, matrix.inputs, places, sorted});
+    const bool done = multiply(results, width, sorted, matrix, STORE, ends, routes.experts);
+    for (int choice = 0; done && choice < choices; choice++)
+        memcpy(row_of(out, choice), results + (size_t)places[choice] * width, width * sizeof(float));
+    free(sorted);
+    return done;
+}
+
 bool run_experts(const Experts *e) {
     const Routes routes = e->routes;
     const int choices = routes.rows * routes.top_k, width = e->gate_up.inputs, inner = e->down.inputs;
     float *sorted = malloc(choices * (sizeof(float) * ((size_t)width + inner) + sizeof(int)));
     if (!sorted) return false;
     float *gated = sorted + (size_t)choices * width;
-    int *places = (int *)(gated + (size_t)choices * inner);
+    int *places = (int *)(gated + (size_t)choices * inner), ends[routes.experts + 1];
+    sort_choices(routes, places, ends);
 
-    int ends[routes.experts + 1];  // First each expert's beginning, which placing its choices moves on.
-    memset(ends, 0, sizeof ends);
-    for (int choice = 0; choice < choices; choice++) ends[routes.ids[choice] + 1]++;
-    for (int expert = 0; expert < routes.experts; expert++) ends[expert + 1] += ends[expert];
-    for (int choice = 0; choice < choices; choice++) places[choice] = ends[routes.ids[choice]]++;
-
-    const Work work = {e, places, sorted};
+    const Work work = {routes, e->x, e->out, width, places, sorted};
     for_each_task(ceil_div(routes.rows, TASK_ROWS), spread_task, &work);
     const bool done = multiply(gated, inner, sorted, e->gate_up, e->up.data ? STORE : e->gate, ends, routes.experts) &&
                       (!e->up.data || multiply(gated, inner, sorted, e->up, e->gate, ends, routes.experts)) &&

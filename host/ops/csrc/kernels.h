@@ -186,6 +186,8 @@ typedef struct {
 } Experts;
 void route(Routes routes, Slice logits, bool renormalize);
 bool run_experts(const Experts *work);  // False if out of memory.
+// One of their matmuls alone. `x` has a row for each of the routes' rows, and `out` for each choice.
+bool multiply_routed(Slice out, int width, const float *x, Matrix matrix, Routes routes);
 
 // streams.c: the residual of hyper-connections is [rows][count][width].
 typedef struct {
@@ -224,6 +226,7 @@ typedef struct {
     const int32_t *block_ids;
     Rope rope;
     const float *q_norm, *k_norm, *v_norm;  // [head_dim], or NULL
+    const float *sinks;                     // [heads]: a score that has no value, or NULL.
     float eps, scale;
     bool shared;              // Whether another layer has written the keys and values.
     const uint32_t *visible;  // [rows][words]: a bit for each position that a row may see, or NULL.
@@ -286,7 +289,7 @@ static inline float *checkpoint_after(Recurrent r, int row) {
     return r.saves && r.saves[row] >= 0 ? row_of(r.cache, r.saves[row]) : NULL;
 }
 
-// convolve.c: a causal convolution of each channel, then SiLU. The state is the last
+// convolve.c: a causal convolution of each channel, and perhaps SiLU. The state is the last
 // [(taps - 1) * dilation][channels] inputs.
 typedef struct {
     Recurrent state;
@@ -294,6 +297,7 @@ typedef struct {
     Slice x;
     const float *weight;  // [taps][channels], the oldest input's first.
     int channels, taps, dilation;
+    bool silu;
 } Convolution;
 void convolve(const Convolution *work);
 

@@ -14,6 +14,7 @@ from hookspecs.ops import (
     Convolution,
     DeltaLayer,
     Gate,
+    Gating,
     IndexerLayer,
     Norm,
     PagedBatch,
@@ -72,7 +73,7 @@ class TritonOps(HostOps):
         return DeviceLinear(self.policy, self._matrices(1, inputs, parts, dtype), gate)
 
     def experts(
-        self, count: int, width: int, inner: int, dtype: torch.dtype | None, gate: Gate
+        self, count: int, width: int, inner: int, dtype: torch.dtype | None, gate: Gate | Gating
     ) -> LoadableExperts:
         gate_up = self._matrices(count, width, [inner] * 2, dtype)
         down = self._matrices(count, inner, [width], dtype)

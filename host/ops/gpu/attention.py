@@ -23,13 +23,14 @@ from host.ops.gpu.common import SMALLEST_DOT, dot_side, find_chunk, product
 
 MOST_SPLITS = 32
 NO_WINDOW = 2**30
+LOG2_E = tl.constexpr(math.log2(math.e))
 FLOOR = tl.constexpr(-1e30)
 """The running maximum before any key is seen. With -inf, the subtraction would give NaN."""
 
 
 @triton.jit(do_not_specialize=["sequences", "splits", "window", "visible_stride"])
 def attention_kernel(
-    out, pieces, levels, queries, cache, chunks, block_ids, visible,
+    out, pieces, levels, queries, cache, chunks, block_ids, visible, sinks,
     sequences, splits, window, visible_stride, block_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -63,6 +64,10 @@ def attention_kernel(
     end = tl.minimum(begin + share, start + tokens)
     top = tl.full([LANES], FLOOR, tl.float32)
     total = tl.zeros([LANES], tl.float32)
+    if sinks is not None:  # The first split begins as if it had seen one key.
+        first = (lane * 0 + split) == 0
+        top = tl.where(first, tl.load(sinks + kv_head * GROUP + lane % GROUP) * LOG2_E, top)
+        total = first.to(tl.float32)
     mixed = tl.zeros([LANES, COLUMNS], tl.float32)
     for at in range(begin, end, KEYS):
         key = at + tl.arange(0, KEYS)
@@ -156,10 +161,10 @@ def attend(
     count = rows * layer.heads * splits if splits > 1 else 1
     pieces, levels = (torch.empty(count, width, device=kv.device) for width in (dim, 1))
     attention_kernel[tiles * kv_heads, splits](
-        out, pieces, levels, queries, kv, batch.chunks, batch.block_ids, visible,
+        out, pieces, levels, queries, kv, batch.chunks, batch.block_ids, visible, layer.sinks,
         sequences, splits, min(layer.window or NO_WINDOW, NO_WINDOW),
         0 if visible is None else visible.stride(0), kv.stride(0),
-        (layer.scale or dim**-0.5) * math.log2(math.e),
+        (layer.scale or dim**-0.5) * LOG2_E.value,
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=BLOCK_TOKENS,
         TOKENS=tokens, LANES=lanes, KEYS=tiling.keys, COLUMNS=columns, DECODE=decode,
         num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=True,

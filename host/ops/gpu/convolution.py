@@ -40,7 +40,7 @@ def _remember(target, x, stride, tail, entry, end, channel, CHANNELS, TAIL, PLAC
 def convolution_kernel(
     out, x, weight, cache, chunks, block_ids, saves, sequences, stride, block_stride,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, TAIL: tl.constexpr,
-    PLACES: tl.constexpr, BAND: tl.constexpr,
+    PLACES: tl.constexpr, BAND: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
     row, channel = tl.program_id(0), tl.program_id(1) * BAND + tl.arange(0, BAND)
     entry, at = find_chunk(chunks, sequences, row, 1, 0)
@@ -52,7 +52,9 @@ def convolution_kernel(
         earlier = tl.full([BAND], -back, tl.int32) + at
         inputs = _inputs(x, stride, tail, entry, earlier, channel, inside, CHANNELS, TAIL)
         total = tl.fma(inputs, tl.load(weight + tap * CHANNELS + channel, inside, 0), total)
-    tl.store(out + row.to(tl.int64) * CHANNELS + channel, activated(total, "silu"), inside)
+    if SILU:
+        total = activated(total, "silu")
+    tl.store(out + row.to(tl.int64) * CHANNELS + channel, total, inside)
     if saves is not None:  # noqa: SIM102
         if tl.load(saves + row) >= 0:
             saved = cache + tl.load(saves + row).to(tl.int64) * block_stride
@@ -89,6 +91,7 @@ def convolve(x: Tensor, layer: Convolution, batch: PagedBatch) -> Tensor:
         sequences,
         *strides,
         TAPS=taps,
+        SILU=layer.silu,
         BAND=band,
         **sizes,
     )

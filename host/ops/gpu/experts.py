@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hookspecs.ops import Gate, Routes
+from hookspecs.ops import Gate, Gating, Routes
 from host.ops.gpu import matmul, rows
 from host.ops.gpu.common import INFINITY
 from host.ops.gpu.linear import DeviceLinear, Policy
 from host.ops.gpu.matrices import Matrices
+from host.ops.interface import gate_parts
 
 ROUTED_ROWS = 4
 SCANNED_PAIRS = tl.constexpr(2048)
@@ -89,10 +90,13 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> Routes:
 
 
 class DeviceExperts:
-    def __init__(self, policy: Policy, gate_up: Matrices, down: Matrices, gate: Gate) -> None:
-        self.gate_up = [DeviceLinear(policy, gate_up, gate, e) for e in range(gate_up.count)]
+    def __init__(
+        self, policy: Policy, gate_up: Matrices, down: Matrices, gate: Gate | Gating
+    ) -> None:
+        self._gate, self._gating = gate_parts(gate)
+        self.gate_up = [DeviceLinear(policy, gate_up, self._gate, e) for e in range(gate_up.count)]
         self.down = [DeviceLinear(policy, down, None, e) for e in range(down.count)]
-        self._gate_up, self._down, self._gate = gate_up, down, gate
+        self._gate_up, self._down = gate_up, down
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         count, experts = routes.ids.numel(), triton.next_power_of_2(self._down.count)
@@ -100,7 +104,10 @@ class DeviceExperts:
         group_kernel[(experts,)](*groups, routes.ids.contiguous(), count, num_warps=8)
 
         sums = _multiply(x, self._gate_up, groups)
-        inner = rows.finish(sums.new_empty(count, self._down.inputs), sums, None, self._gate)
+        if self._gating:
+            inner = self._gating(sums[0].float(), routes.ids.flatten())
+        else:
+            inner = rows.finish(sums.new_empty(count, self._down.inputs), sums, None, self._gate)
         results = _multiply(inner, self._down, groups)
         grid, sizes = rows.tiled(out := torch.empty(x.shape, device=x.device))
         weights = routes.weights.contiguous()

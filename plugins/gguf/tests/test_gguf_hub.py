@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from hookhost_gguf.files import find_files
 from hookhost_gguf.index import read_index
 from hookspecs import ConfigError
 
@@ -21,7 +22,7 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
         status, body = 200, files.get(path.rpartition("/")[2])
-        if path == "/api/models/owner/m-GGUF":
+        if path.removesuffix(f"/revision/{COMMIT}") == "/api/models/owner/m-GGUF":
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             body = json.dumps({"id": "owner/m-GGUF", "sha": COMMIT, "siblings": siblings}).encode()
         elif body is None:
@@ -76,6 +77,16 @@ def test_a_tag_is_downloaded_once(ranges, hub, draft, source):
     assert len(set(hub.downloads)) == 2
     hub.requests.clear()
     assert read_index(source("owner/m-GGUF:Q4_0")) == index and not hub.requests
+
+
+def test_a_revision_takes_only_its_own_commit(hub, draft):
+    draft().write(hub.folder / "m-Q4_0.gguf", "Q4_0")
+    pinned = partial(find_files, "owner/m-GGUF:Q4_0", len)
+    files = pinned(COMMIT)
+    hub.requests.clear()
+    assert pinned(COMMIT) == files and not hub.requests
+    with pytest.raises(ConfigError, match="the hub did not give it"):
+        pinned("b" * 40)
 
 
 def test_without_a_tag_the_usual_one_is_taken(hub, draft, source):

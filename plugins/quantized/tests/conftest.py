@@ -162,6 +162,16 @@ class Pair:
         self.tensors.pop(name, None)
         self.tensors |= {name.removesuffix("weight") + key: one for key, one in tensors.items()}
 
+    def quantize_stack(self, name):
+        """Of experts that are stored as [count, inputs, outputs]."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            experts = [self._write(*one.T.shape) for one in self.tensors.pop(name)]
+        self.plain[name] = torch.stack([weight.T for _, weight in experts])
+        for key in experts[0][0]:
+            stack = torch.stack([tensors[key] for tensors, _ in experts])
+            self.tensors[name + key.removeprefix("weight")] = stack
+
     def save(self, **config):
         config = {"quantization_config": self.config} | config
         return self._save("quantized", self.tensors, config)
@@ -181,7 +191,8 @@ class Pair:
 @pytest.fixture
 def make_pair(tiny_checkpoint, tmp_path):
     def make(scheme, family="llama", only="_proj.weight", **config):
-        layers = {} if family in ("qwen3_5", "qwen4_exp", "gemma4") else {"num_hidden_layers": 1}
+        mixed = "qwen3_5", "qwen3_next", "qwen4_exp", "gemma4"
+        layers = {} if family in mixed else {"num_hidden_layers": 1}
         return Pair(tiny_checkpoint(family, **layers, **config), tmp_path, scheme, only)
 
     return make

@@ -40,6 +40,28 @@ def test_experts(make_pair, served_scheme):
     check_against_transformers(make_pair(served_scheme, "qwen3_moe", only=".experts."))
 
 
+def test_gpt_oss_in_mxfp4(make_pair):
+    """With one layer, since rounding in its experts could change what a later router picks."""
+    pair = make_pair("mxfp4", "gpt_oss", only="none", layer_types=["sliding_attention"])
+    for name in [name for name in pair.plain if name.endswith("_proj")]:
+        pair.quantize_stack(name)
+    check_against_transformers(pair)
+
+
+@pytest.mark.parametrize(
+    ("family", "only"),
+    [
+        ("phi3", "_proj.weight"),
+        pytest.param("qwen3_next", ".0.linear_attn.in_proj", marks=pytest.mark.slow),
+    ],
+)
+def test_fused_projections_stay_packed(make_pair, family, only):
+    pair = make_pair("fp8 edges", family, only)
+    check_against_transformers(pair)
+    places = Engine(pair.save()).worker._weights.places
+    assert pair.quantized and all(places[name].packed_bytes for name in pair.quantized)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["w4a16", "float channel"])
 def test_the_embedding_and_the_head(make_pair, name):

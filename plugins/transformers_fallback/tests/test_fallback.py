@@ -8,11 +8,14 @@ import pytest
 from transformers import AutoTokenizer
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
+from hookhost_transformers_fallback.config import fallback_config
 from hookspecs import ConfigError
+from hookspecs.model_files import read_json
 from host.common.model_source import find_model
 from support import Engine, random_prompt
 from support.oracle import edit_config, reference, worst_error
 
+FORCED = ["transformers_fallback"]
 ARCHITECTURES = {
     "gpt2": {"tie_word_embeddings": True, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"head_dim": 16},
@@ -31,7 +34,7 @@ def test_tiny_models_match_transformers(tiny_checkpoint, model_type):
     folder = tiny_checkpoint(model_type, **ARCHITECTURES[model_type])
     model = reference(folder)
     for ops in "native", "reference":
-        engine = Engine(folder, dtype="float32", ops=ops, max_num_batched_tokens=50, threads=1)
+        engine = Engine(folder, FORCED, dtype="float32", ops=ops, max_num_batched_tokens=50)
         assert worst_error(engine, model, [random_prompt(n) for n in (1, 33, 70)], 4) < 0.002
 
 
@@ -47,14 +50,17 @@ def test_the_real_gpt2_matches_transformers():
 @pytest.mark.parametrize(
     ("model_type", "config", "reason"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, "it has conv layers"),
+        ("lfm2", {}, "it has conv layers"),
+        ("gpt_oss", {}, "its attention takes s_aux"),
         ("gemma2", {}, "its attention takes softcap"),
         ("bloom", {}, "its attention cannot be replaced"),
     ],
 )
-def test_what_it_would_run_wrongly_is_refused(tiny_checkpoint, model_type, config, reason):
+def test_what_it_would_run_wrongly_is_refused_from_its_config(
+    tiny_checkpoint, model_type, config, reason
+):
     with pytest.raises(ConfigError, match=f"'{model_type}' is not supported.*{reason}"):
-        Engine(tiny_checkpoint(model_type, **config))
+        fallback_config(read_json(tiny_checkpoint(model_type, **config) / "config.json"))
 
 
 def test_the_trial_finds_a_hybrid_that_its_config_does_not_give_away(tiny_checkpoint, monkeypatch):
@@ -90,6 +96,6 @@ def test_longrope_is_served_only_within_its_original_context(tiny_checkpoint):
     folder = tiny_checkpoint(
         "phi3", head_dim=16, rope_parameters=rope, original_max_position_embeddings=64
     )
-    engine = Engine(folder, threads=1)
+    engine = Engine(folder, FORCED)
     assert engine.worker.config.max_model_len == 64
     assert worst_error(engine, reference(folder), [random_prompt(60)], 4) < 0.002

@@ -25,7 +25,7 @@ class Copycat(Plugin):
 
     @hookimpl
     def host_model_family(self, raw_config):
-        from host.models.llama import Decoder, LlamaConfig
+        from hookspecs.llama import Decoder, LlamaConfig
 
         fault = raw_config.get("fault")
 

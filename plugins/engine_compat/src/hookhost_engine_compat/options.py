@@ -18,6 +18,7 @@ SERVER_SETTINGS -= {"gpu_memory_utilization", "logprobs_mode"}
 
 FORWARDED_SETTINGS = {
     "model",
+    "revision",
     "dtype",
     "gpu_memory_utilization",
     "load_format",

@@ -1,4 +1,4 @@
-"""The Gemma 4 family. Its modules import torch, so only a worker imports them."""
+"""Gemma 3 and Gemma 4. Their modules import torch, so only a worker imports them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +8,19 @@ from hookspecs.models import ModelConfig
 
 
 class Gemma4(Plugin):
-    """Run the text model of Gemma 4."""
+    """Run the text models of Gemma 3 and Gemma 4."""
 
     requires_api = (1, 1)
 
     @hookimpl
     def host_model_family(self, raw_config: Mapping[str, Any]) -> ModelConfig | None:
-        from hookhost_gemma4.config import Gemma4Config
+        from hookhost_gemma4.config import Gemma4Config, Gemma4UnifiedConfig
+        from hookhost_gemma4.gemma3 import Gemma3Config
 
-        ours = raw_config["model_type"] in ("gemma4", "gemma4_text")
-        return Gemma4Config.parse(raw_config) if ours else None
+        families: dict[str, type[ModelConfig]] = {
+            "gemma3": Gemma3Config,
+            "gemma4": Gemma4Config,
+            "gemma4_unified": Gemma4UnifiedConfig,
+        }
+        family = families.get(str(raw_config["model_type"]).removesuffix("_text"))
+        return family.parse(raw_config) if family else None

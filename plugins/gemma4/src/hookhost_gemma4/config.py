@@ -1,14 +1,14 @@
 """Gemma 4: per-layer embeddings, sliding and full attention, and upper layers that share KV."""
 
 import math
-import re
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
 from hookhost_gemma4.decoder import Decoder
 from hookspecs import Count
-from hookspecs.models import Builder, ModelConfig, Network, Positive, RopeParameters
+from hookspecs.models import Builder, ModelConfig, Network, Positive, RopeParameters, layer_number
+from hookspecs.ops import Norm
 
 Kind = Literal["sliding_attention", "full_attention"]
 Size = Annotated[int, Meta(ge=0)]
@@ -17,7 +17,6 @@ DEFAULT_ROPE: dict[Kind, RopeParameters] = {
     "sliding_attention": RopeParameters(),
     "full_attention": RopeParameters("proportional", rope_theta=1e6, partial_rotary_factor=0.25),
 }
-KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_")
 
 
 class Overrides(Struct, frozen=True, forbid_unknown_fields=True):
@@ -60,6 +59,9 @@ class Gemma4Config(ModelConfig, frozen=True, kw_only=True):
     top_k_experts: Count | None = None
     moe_intermediate_size: Count | None = None
 
+    normalizes_values: ClassVar[bool] = True
+    has_layer_scalars: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         kinds = self.kinds
         if len(kinds) != self.num_hidden_layers:
@@ -94,6 +96,10 @@ class Gemma4Config(ModelConfig, frozen=True, kw_only=True):
         return self.rope_parameters or DEFAULT_ROPE
 
     @property
+    def attention_scale(self) -> float:
+        return 1.0
+
+    @property
     def most_ranks(self) -> int:
         """The MLPs, experts and vocabulary are split. Every rank runs all of attention."""
         experts = self.moe_intermediate_size if self.enable_moe_block else None
@@ -120,10 +126,21 @@ class Gemma4Config(ModelConfig, frozen=True, kw_only=True):
 
     def weight_name(self, stored: str) -> str | None:
         # Released checkpoints hold key and value weights for the layers that share another's.
-        name = super().weight_name(stored)
-        match = KV_WEIGHT.match(name or "")
-        unused = match and self.own_kv_layers <= int(match[1]) < self.num_hidden_layers
-        return None if unused else name
+        name = super().weight_name(stored) or ""
+        shares = self.own_kv_layers <= layer_number(name) < self.num_hidden_layers
+        unused = shares and (".self_attn.k_" in name or ".self_attn.v_" in name)
+        return None if unused or not name else name
+
+    def norm(self, build: Builder, name: str, width: int) -> Norm:
+        return build.norm(name, width, self.rms_norm_eps)
 
     def build(self, builder: Builder) -> Network:
         return Decoder(self, builder)
+
+
+class Gemma4UnifiedConfig(Gemma4Config, frozen=True, kw_only=True):
+    """Its text model is Gemma 4's, without per-layer embeddings."""
+
+    max_position_embeddings: Count = 262_144
+    sliding_window: Count = 1024
+    hidden_size_per_layer_input: Literal[0] = 0

@@ -1,4 +1,4 @@
-"""Gemma 4's layers."""
+"""Gemma 4's layers, of which Gemma 3 has some."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ class Attention:
         keys_are_values = config.attention_k_eq_v and not slides and not shared
         parts = "q" if shared else "qk" if keys_are_values else "qkv"
         widths = {f"{name}.{p}_proj": (heads if p == "q" else kv_heads) * dim for p in parts}
-        q_norm = build.norm(f"{name}.q_norm", dim, eps)
+        q_norm = config.norm(build, f"{name}.q_norm", dim)
+        v_norm = Norm(torch.ones(dim, device=build.ops.device), eps)
 
         self.ops = build.ops
         self.keys_at = heads * dim if keys_are_values else None
@@ -36,9 +37,9 @@ class Attention:
             dim,
             rope,
             config.sliding_window if slides else None,
-            (q_norm, q_norm if shared else build.norm(f"{name}.k_norm", dim, eps)),
-            Norm(torch.ones(dim, device=build.ops.device), eps),
-            scale=1.0,
+            (q_norm, q_norm if shared else config.norm(build, f"{name}.k_norm", dim)),
+            v_norm if config.normalizes_values else None,
+            scale=config.attention_scale,
             shared=shared,
         )
         self.output = build.linear(heads * dim, {f"{name}.o_proj": config.hidden_size}, bias=bias)
@@ -96,14 +97,14 @@ class Layer:
         self.ops = build.ops
         self.kind = config.kinds[index]
         self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
-            build.norm(f"{name}.{place}_layernorm", hidden, config.rms_norm_eps)
+            config.norm(build, f"{name}.{place}_layernorm", hidden)
             for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
         self.attention = Attention(config, build, index, rope)
         self.mlp = build.mlp(f"{name}.mlp", hidden, config.intermediate_size * (1 + wide), "gelu")
         self.mixture = Mixture(config, build, name) if config.enable_moe_block else None
         self.input = LayerInput(config, build, name) if config.hidden_size_per_layer_input else None
-        self.scalar = build.tensor(f"{name}.layer_scalar", 1)
+        self.scalar = build.tensor(f"{name}.layer_scalar", 1) if config.has_layer_scalars else None
 
     def update(self, hidden: Tensor, embedded: Tensor | None, batch: PagedBatch) -> None:
         add = self.ops.add_normalized
@@ -161,7 +162,7 @@ class Decoder:
         if config.hidden_size_per_layer_input:
             self.per_layer = PerLayerEmbedding(config, build)
         self.layers = [Layer(config, build, i, ropes[kind]) for i, kind in enumerate(kinds)]
-        self.norm = build.norm("model.norm", config.hidden_size, config.rms_norm_eps)
+        self.norm = config.norm(build, "model.norm", config.hidden_size)
 
     def forward(
         self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True

@@ -12,13 +12,17 @@ from hookspecs import ConfigError
 _REPO = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-def find_files(name: str, check: Callable[[list[Header]], object]) -> list[Path] | None:
+def find_files(
+    name: str, check: Callable[[list[Header]], object], revision: str | None = None
+) -> list[Path] | None:
     """None for another kind of model. `check` sees a remote model's headers before its download."""
     tag = None
     if ":" in name and not Path(name).expanduser().exists():
         name, _, tag = name.rpartition(":")
     path = Path(name).expanduser().absolute()
     claimed = tag is not None or path.name.lower().endswith("gguf")
+    if revision and path.exists():
+        raise ConfigError(f"--revision is for a model from the hub, and {name} is on this disk")
     if path.is_dir():
         found = [*path.glob("*"), *path.glob("*/*")]
         files = {str(file.relative_to(path)) for file in found if file.is_file()}
@@ -37,7 +41,7 @@ def find_files(name: str, check: Callable[[list[Header]], object]) -> list[Path]
         raise ConfigError(f"{name} does not exist")
     from hookhost_gguf import hub  # The hub's client is slow to import.
 
-    return hub.fetch(name, tag, check)
+    return hub.fetch(name, tag, check, revision)
 
 
 def _begins_as_gguf(path: Path) -> bool:

@@ -30,11 +30,13 @@ class _NoRanges(Exception):
     """The server did not give the bytes that were asked for."""
 
 
-def fetch(repo: str, tag: str | None, check: Check) -> list[Path] | None:
+def fetch(
+    repo: str, tag: str | None, check: Check, revision: str | None = None
+) -> list[Path] | None:
     """None if it is another kind of model. `check` may refuse the headers before the download."""
     cache = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     nearest = None
-    for snapshot in sorted(cache.glob("snapshots/*"), key=lambda one: -one.stat().st_mtime):
+    for snapshot in _snapshots(cache, revision):
         files = {str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file()}
         if not tag and is_safetensors_model(files):
             return None
@@ -44,7 +46,7 @@ def fetch(repo: str, tag: str | None, check: Check) -> list[Path] | None:
                 return paths
             nearest = nearest or paths
     try:
-        return _download(repo, tag, check)
+        return _download(repo, tag, check, revision)
     except ConfigError:
         raise
     except Exception as error:  # The hub's client raises its own errors and its transport's.
@@ -54,8 +56,14 @@ def fetch(repo: str, tag: str | None, check: Check) -> list[Path] | None:
         raise ConfigError(f"{problem}: {_reason(error)}") from None
 
 
-def _download(repo: str, tag: str | None, check: Check) -> list[Path] | None:
-    info = HfApi().model_info(repo, files_metadata=True, timeout=TIMEOUT_SECONDS)
+def _snapshots(cache: Path, revision: str | None) -> list[Path]:
+    """The newest first. Only the hub knows for sure which commit a branch or a tag stands for."""
+    found = [one for one in cache.glob("snapshots/*") if revision in (None, one.name)]
+    return sorted(found, key=lambda one: -one.stat().st_mtime)
+
+
+def _download(repo: str, tag: str | None, check: Check, revision: str | None) -> list[Path] | None:
+    info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     if not tag and is_safetensors_model(sizes):
         return None
@@ -89,7 +97,11 @@ def _reason(error: Exception) -> str:
     if isinstance(error, errors.HFValidationError):
         return "a Hugging Face id looks like owner/name"
     if isinstance(error, errors.GatedRepoError):
-        return "access is restricted; accept its licence on its page, and run `hf auth login`"
+        return (
+            "it is gated; accept its licence on its page, and set HF_TOKEN or run `hf auth login`"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no branch, tag or commit that --revision names"
     if status in (401, 403, 404):
         return "it has no model of that name; for a private one, run `hf auth login`"
     if constants.HF_HUB_OFFLINE:

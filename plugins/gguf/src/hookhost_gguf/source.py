@@ -32,7 +32,7 @@ class Model(NamedTuple):
 
 def prepare(config: Config, scratch: Path) -> Path | None:
     inspect = partial(_inspect, needs_tokenizer=not config.tokenizer)
-    if not (paths := find_files(config.model, inspect)):
+    if not (paths := find_files(config.model, inspect, config.revision)):
         return None
     model = inspect([read_header(path) for path in paths])
     restore_rope(model.header, model.config)

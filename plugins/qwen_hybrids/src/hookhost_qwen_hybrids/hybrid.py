@@ -63,7 +63,7 @@ class HybridConfig(ModelConfig, frozen=True, kw_only=True):
             raise ValueError("layer_types must have both linear_attention and another type")
         if self.rotary_dim % 2 or not self.rotary_dim:
             raise ValueError("partial_rotary_factor does not leave whole pairs of head_dim")
-        if "proportional" in (self.rope.rope_type, self.rope.type):
+        if self.rope.scaling == "proportional":
             raise ValueError("rope_type proportional is not supported in this family")
 
     @property

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hookhost_qwen_hybrids.hybrid import DeltaNet, GatedAttention, HybridConfig, Layout
 from hookspecs import Count
-from hookspecs.models import Builder, Network, Share
+from hookspecs.models import Builder, FeedForward, Network, Share
 from hookspecs.ops import PagedBatch
 
 
@@ -18,10 +18,20 @@ class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
     @property
     def most_ranks(self) -> int:
         """KV heads are few, so there may be more ranks, if no rank's queries straddle two."""
-        most = math.gcd(self.num_attention_heads, self.linear_num_key_heads, self.intermediate_size)
+        most = math.gcd(self.num_attention_heads, self.linear_num_key_heads, *self.mlp_sizes)
         kv_heads = self.num_key_value_heads
         straddles = any(kv_heads % n and n % kv_heads for n in range(1, most + 1) if most % n == 0)
         return math.gcd(most, kv_heads) if straddles else most
+
+    @property
+    def mlp_sizes(self) -> Sequence[int]:
+        return [self.intermediate_size]
+
+    def delta_net(self, build: Builder, layout: Layout, name: str) -> DeltaNet:
+        return DeltaNet(self, build, layout, name, "silu")
+
+    def mlp(self, build: Builder, name: str, layer: int) -> FeedForward:
+        return build.mlp(name, self.hidden_size, self.intermediate_size)
 
     def build(self, builder: Builder) -> Network:
         return Decoder(self, builder)
@@ -34,10 +44,10 @@ class Layer:
         self.mixer = (
             GatedAttention(config, build, layout, f"{name}.self_attn")
             if config.attends[index]
-            else DeltaNet(config, build, layout, f"{name}.linear_attn", "silu")
+            else config.delta_net(build, layout, f"{name}.linear_attn")
         )
         self.mlp_norm = build.norm(f"{name}.post_attention_layernorm", hidden, eps, plus=1)
-        self.mlp = build.mlp(f"{name}.mlp", hidden, config.intermediate_size)
+        self.mlp = config.mlp(build, f"{name}.mlp", index)
 
     def add_to(self, hidden: Tensor, state: Sequence[PagedBatch]) -> None:
         self.mixer.output.add_to(hidden, self.mixer.mix(hidden, self.mixer_norm, state))

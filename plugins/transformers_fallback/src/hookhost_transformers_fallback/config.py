@@ -1,6 +1,7 @@
 """Which architectures the fallback takes, and what it calls their tensors."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -12,11 +13,15 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from hookhost_transformers_fallback.attention import IMPLEMENTATION, Dispatch
 from hookhost_transformers_fallback.decoder import Decoder
 from hookhost_transformers_fallback.network import Unsupported, make_network, refusing
-from hookspecs.models import Builder, ModelConfig, Network
+from hookspecs.models import Builder, ModelConfig, Network, layer_number
 from hookspecs.validation import suggest
 
+logger = logging.getLogger(__name__)
+
+DRAFT_HEADS = ("num_nextn_predict_layers", "num_mtp_layers")
 ATTENTION_TYPES = {"full_attention", "sliding_attention"}
 # These change a model only at positions that the trial at start-up does not reach.
 LONG_RANGE_OPTIONS = ("attention_chunk_size", "attn_temperature_tuning", "index_topk")
@@ -67,7 +72,7 @@ class Outline:
         """`name` is what a native family would call the tensor."""
         if stored in self._names:
             return stored
-        if name is None:
+        if name is None or self._is_draft_head(name):
             return None
         for renaming in self._renamings:
             name, _ = renaming.rename_source_key(name)
@@ -76,6 +81,23 @@ class Outline:
             name = f"{self.network.base_model_prefix}.{name}"
         derived = name in self._derived or (OLD_MASK.search(name) and name not in self._names)
         return None if derived else name
+
+    def require_plain_attention(self) -> None:
+        """A pass without values reaches the first layer's attention, if not the later ones'."""
+        Dispatch(self.network).attend = lambda call, qkv: qkv[:, : call.heads * call.head_dim]
+        ids = torch.zeros(1, 1, dtype=torch.int64, device="meta")
+        try:
+            self.network.set_attn_implementation(IMPLEMENTATION)
+            self.network(input_ids=ids, attention_mask=ids == 0, position_ids=ids, use_cache=False)
+        except Unsupported:
+            raise
+        except Exception as error:  # Experts, for one, need values. The trial has them.
+            logger.debug("The pass without values ended early: %s", error)
+
+    def _is_draft_head(self, name: str) -> bool:
+        config = self.network.config
+        has_any = any(getattr(config, field, None) for field in DRAFT_HEADS)
+        return has_any and layer_number(name) >= config.num_hidden_layers
 
 
 @cache
@@ -107,6 +129,7 @@ def fallback_config(raw: Mapping[str, Any]) -> ModelConfig:
         for option in LONG_RANGE_OPTIONS:
             if getattr(config, option, None):
                 raise Unsupported(f"it uses {option}")
+        _outline(text).require_plain_attention()
         return FallbackConfig(
             vocab_size=config.vocab_size,
             max_position_embeddings=_positions(config),
@@ -117,10 +140,11 @@ def fallback_config(raw: Mapping[str, Any]) -> ModelConfig:
 
 def _positions(config: Any) -> int:
     """LongRoPE turns all of a batch differently once one request passes its original context."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    limits = [
-        each["original_max_position_embeddings"]
-        for each in [rope, *rope.values()]
-        if isinstance(each, dict) and each.get("rope_type") == "longrope"
-    ]
-    return int(min([config.max_position_embeddings, *limits]))
+    rope, positions = getattr(config, "rope_parameters", None) or {}, config.max_position_embeddings
+    for each in rope, *rope.values():
+        match each:
+            case {"rope_type": "longrope", "original_max_position_embeddings": original}:
+                return int(min(positions, original))
+            case {"rope_type": "yarn", "original_max_position_embeddings": original}:
+                positions = max(positions, original * (each.get("factor") or 1))
+    return int(positions)

@@ -46,9 +46,7 @@ class Decoder:
             group, layer = next(layers)
             return self._ops.attention(qkv, layer, state[group]).float()
 
-        first_rows, _, starts, _ = state[0].chunks.T.contiguous().long()
-        rows = torch.arange(len(token_ids), device=token_ids.device)
-        positions = rows + (starts - first_rows)[torch.bucketize(rows, first_rows, right=True) - 1]
+        positions = state[0].positions(torch.arange(len(token_ids), device=token_ids.device))
         hidden: Tensor = self._run(token_ids, positions, paged).last_hidden_state[0]
         return hidden.contiguous()
 
