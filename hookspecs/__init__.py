@@ -12,7 +12,7 @@ from hookspecs.context import (
     Tokenizer,
     WorkerContext,
 )
-from hookspecs.decoding import Drafter, LogitsProcessor
+from hookspecs.decoding import Drafter, DraftModel, LogitsProcessor
 from hookspecs.embeddings import EmbeddingProvider, TableSpec
 from hookspecs.errors import ConfigError, EngineError, RequestError
 from hookspecs.generate import (
@@ -50,6 +50,7 @@ __all__ = [
     "ConfigError",
     "Context",
     "Count",
+    "DraftModel",
     "Drafter",
     "EmbeddingProvider",
     "EngineContext",

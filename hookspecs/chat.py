@@ -23,6 +23,9 @@ class Usage(Struct, frozen=True, kw_only=True):
     output_tokens: int = 0
     reasoning_tokens: int = 0
     """Of the output's tokens, those that were reasoning."""
+    accepted_prediction_tokens: int = 0
+    """Of the tokens of the request's `prediction`, those that the reply holds."""
+    rejected_prediction_tokens: int = 0
 
 
 class ChatOutput(Struct, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from hookspecs.chat import ChatOutput
 from hookspecs.config import Config
+from hookspecs.decoding import DraftModel
 from hookspecs.generate import GenerateOutput, GenerateRequest, SamplingParams
 from hookspecs.scheduling import StepReport
 
@@ -209,4 +210,11 @@ class WorkerContext(Context, Protocol):
 
         It runs on a thread of its own, whose current GPU is the rank's, as do `defer`'s functions.
         After its timeout it runs on, but can load no weights.
+        """
+
+    def open_model(self, name: str, quantization: Literal["int8"] | None = None) -> DraftModel:
+        """Load a draft model whole on this rank. Call it in `host_model_loaded`. Since API 1.1.
+
+        `name` is what `host serve` takes. Another vocabulary than the served model's is refused.
+        Other plugins that supply models, checkpoints or families get a second instance for it.
         """

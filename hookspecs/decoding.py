@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from hookspecs.generate import GenerateRequest
@@ -50,4 +50,25 @@ class Drafter(Protocol):
         It is asked before each step that only decodes. The host may verify fewer of them. If it
         raises or the answer is malformed, the step has no drafts, and that is counted in
         `spec_decode_num_failures_total`.
+        """
+
+
+class DraftModel(Protocol):
+    """A small model with a KV cache of its own, from `worker.open_model`. Since API 1.1.
+
+    Call it only within `Drafter.propose`. It keeps the latest requests' KV, and reuses a common
+    prefix under the same cache salt.
+    """
+
+    def catch_up(self, requests: Sequence[RequestView], budget: int) -> list[RequestView]:
+        """Prefill at most about `budget` of their tokens. Returns those that `guess` can take now.
+
+        One that is too long for this model or for its cache is never among them.
+        """
+
+    def guess(self, requests: Sequence[RequestView]) -> Iterator[list[tuple[int, float]]]:
+        """For what `catch_up` just returned, or some of it: up to 31 tokens each, one at a time.
+
+        Each item takes a forward pass, and has every request's next token and its probability. A
+        token is sampled with the request's own settings and random numbers.
         """

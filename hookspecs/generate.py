@@ -100,6 +100,8 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     """Requests share cached prefixes only if their salts are equal."""
     extensions: Mapping[str, Any] = {}
     """The body's fields that the host does not know, for plugins to read."""
+    prediction_token_ids: Sequence[TokenId] = ()
+    """What the client expects the reply to be, for a drafter. Since API 1.1."""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

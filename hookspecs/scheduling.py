@@ -25,6 +25,10 @@ class RequestView(Protocol):
         """The prompt and the reply so far. It grows in place; do not change it. Since API 1.1."""
 
     @property
+    def seed(self) -> int:
+        """Its own, or the one that the engine chose for it. Since API 1.1."""
+
+    @property
     def computed_tokens(self) -> int:
         """Tokens whose KV is in the cache. Cache hits count once the request is running."""
 

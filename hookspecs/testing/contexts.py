@@ -7,14 +7,15 @@ from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import msgpack
 
 from hookspecs.chat import ChatOutput, Part, Usage
 from hookspecs.config import Config
 from hookspecs.context import Tokenizer
-from hookspecs.errors import RequestError
+from hookspecs.decoding import DraftModel
+from hookspecs.errors import ConfigError, RequestError
 from hookspecs.generate import GenerateOutput, GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from hookspecs.scheduling import StepReport
@@ -85,7 +86,7 @@ class FakeEngine(FakeContext):
 
 
 class FakeWorker(FakeContext):
-    """A `WorkerContext` on the CPU, without a process group."""
+    """A `WorkerContext` on the CPU, without a process group. `open_model` looks in `models`."""
 
     tp_group: torch.distributed.ProcessGroup | None = None
 
@@ -93,12 +94,18 @@ class FakeWorker(FakeContext):
         super().__init__(**config)
         self.rank = self.local_rank = rank
         self.world_size = self.config.tensor_parallel_size
+        self.models: dict[str, DraftModel] = {}
 
     @property
     def device(self) -> torch.device:
         import torch
 
         return torch.device("cpu")
+
+    def open_model(self, name: str, quantization: Literal["int8"] | None = None) -> DraftModel:
+        if name not in self.models:
+            raise ConfigError(f"the draft model {name} is not among this FakeWorker's models")
+        return self.models[name]
 
     def expose(self, name: str, function: Callable[..., object]) -> None:
         self.exposed[name] = function

@@ -36,6 +36,10 @@ class FakeRequest:
         return [*prompt, *[0] * (self.computed_tokens + self.remaining_tokens - len(prompt))]
 
     @property
+    def seed(self) -> int:
+        return self.request.sampling.seed or 0
+
+    @property
     def finished(self) -> bool:
         limit = self.request.sampling.max_tokens
         tokens = self.computed_tokens + self.remaining_tokens

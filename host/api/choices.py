@@ -128,12 +128,16 @@ class Choices:
 
     def _usage(self) -> dict[str, Any]:
         usage = self.generation.usage
+        details = {"reasoning_tokens": usage.reasoning_tokens}
+        if usage.accepted_prediction_tokens or usage.rejected_prediction_tokens:
+            details["accepted_prediction_tokens"] = usage.accepted_prediction_tokens
+            details["rejected_prediction_tokens"] = usage.rejected_prediction_tokens
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.output_tokens,
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "completion_tokens_details": details,
         }
 
 

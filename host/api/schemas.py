@@ -13,6 +13,8 @@ class PromptDetails(Struct):
 
 class CompletionDetails(Struct):
     reasoning_tokens: int
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 class Usage(Struct):

@@ -98,7 +98,7 @@ class Sequence:
         scored = request.sampling.prompt_logprobs is not None
         self._unscored = range(self.prompt_length - 1 if scored else 0)
         seed = request.sampling.seed
-        self._seed = secrets.randbits(63) if seed is None else seed
+        self.seed = secrets.randbits(63) if seed is None else seed
         self.may_overlap = not (constraint or processors or _needs_the_host(request.sampling))
         """Whether its next step can be launched before its latest token has reached the CPU."""
 
@@ -151,7 +151,7 @@ class Sequence:
             self.prompt_length,
             sampling,
             self._rules,
-            self._seed,
+            self.seed,
             score=unscored and range(unscored.start, min(unscored.stop, end)),
             sample=end >= len(self.tokens) and sampling.max_tokens != 0,
             mask=self.constraint.mask if self.constraint else None,
@@ -214,6 +214,10 @@ class SequenceView:
     @property
     def token_ids(self) -> abc.Sequence[int]:
         return self._sequence.tokens
+
+    @property
+    def seed(self) -> int:
+        return self._sequence.seed
 
     @property
     def computed_tokens(self) -> int:

@@ -1,12 +1,27 @@
 """Turns a chat's fields into a request, for the chat route and for plugins."""
 
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
 from hookspecs import GenerateRequest, RequestError
 from hookspecs.generate import NumLogprobs
 from host.frontend.bodies import GenerationBody, new_id
-from host.frontend.conversation import Chat
+from host.frontend.conversation import Chat, TextPart
 from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
 from host.frontend.reply_parser import Markup
+
+
+class Prediction(Struct, frozen=True):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
 
 class ChatBody(GenerationBody, frozen=True, kw_only=True):
@@ -14,6 +29,7 @@ class ChatBody(GenerationBody, frozen=True, kw_only=True):
 
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
+    prediction: Prediction | None = None
 
 
 def prepare_chat(
@@ -33,4 +49,7 @@ def prepare_chat(
         logprobs=body.top_logprobs if body.logprobs else None,
         structured_outputs=prompt.constraint,
     )
+    if body.prediction:
+        predicted = frontend.prompts.encode_prediction(body.prediction.text)
+        request = replace(request, prediction_token_ids=predicted)
     return body, request, prompt.markup

@@ -15,6 +15,7 @@ from hookspecs import (
 )
 from host.engine.parking import count_logprobs
 from host.frontend.detokenizer import Detokenizer
+from host.frontend.prediction import PredictionCount
 from host.frontend.reply_parser import Markup, ReplyParser
 from host.frontend.stops import StopStrings
 from host.frontend.tokenizer import Tokenizer
@@ -81,6 +82,7 @@ class Choice:
 
     def _follow(self, request: GenerateRequest) -> None:
         self.request = request
+        self.prediction = PredictionCount(request.prediction_token_ids)
         self._sampling = sampling = request.sampling
         stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
         if "" in stops:
@@ -101,6 +103,7 @@ class Choice:
         self.cached_tokens += output.cached_tokens
         for token in output.token_ids:
             self.generated += 1
+            self.prediction.push(token)
             delta.token_ids.append(token)
             delta.offsets.append(self._text.length)
             if output.finish_reason == "stop" and token in self._stop_ids:

@@ -62,6 +62,8 @@ class Generation:
             cached_tokens=sum(choice.cached_tokens for choice in self.leaders),
             output_tokens=sum(choice.generated for choice in self.choices),
             reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
+            accepted_prediction_tokens=sum(one.prediction.accepted for one in self.choices),
+            rejected_prediction_tokens=sum(one.prediction.rejected for one in self.choices),
         )
 
     async def __aenter__(self) -> Self:

@@ -75,6 +75,13 @@ class Prompts:
                     raise self._validator.too_long(len(tokens))
         return [encoded[index] for index in range(len(prompts))]
 
+    def encode_prediction(self, text: str) -> list[int]:
+        """It is only a hint, so what no reply has room for is dropped."""
+        try:
+            return self._tokenizer.encode(text[:PIECE], add_special_tokens=False)[: self._context]
+        except RequestError:
+            raise RequestError("prediction holds half of a surrogate pair", "prediction") from None
+
     def _encode(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
         if keep:
             text = text[-self._most_characters :]

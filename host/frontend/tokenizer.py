@@ -1,58 +1,24 @@
 """Text to tokens, and tokens to bytes."""
 
-import codecs
 import re
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from itertools import chain, takewhile
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import transformers
-
-from hookspecs import ConfigError, RequestError
+from hookspecs import RequestError
 from hookspecs.model_files import read_json
-from hookspecs.validation import describe
 from host.common.model_files import has_tokenizer
+from host.common.tokenizer_files import load_tokenizer
 from host.engine.structured.vocabulary import Vocabulary
 from host.frontend.dummy_tokenizer import dummy_tokenizer
 from host.frontend.stops import find_patterns
-
-EDITED_BY_HAND = {
-    "chat_template.jinja",
-    "config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-}
 
 # Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
 _OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
-
-
-def _load(folder: Path) -> Any:
-    if not has_tokenizer(folder):
-        return dummy_tokenizer(folder)
-    # AutoTokenizer imports torch, which costs seconds, so it is only for the older formats.
-    modern = (folder / "tokenizer.json").exists()
-    loader = transformers.PreTrainedTokenizerFast if modern else transformers.AutoTokenizer
-    with TemporaryDirectory() as view:
-        for file in folder.absolute().iterdir():
-            _link_without_mark(file, Path(view, file.name))
-        return loader.from_pretrained(view)
-
-
-def _link_without_mark(file: Path, link: Path) -> None:
-    """transformers takes a byte-order mark for text."""
-    if file.name in EDITED_BY_HAND:
-        with file.open("rb") as source:
-            if source.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
-                link.write_bytes(source.read())
-                return
-    link.symlink_to(file)
 
 
 def _declared_eos(folder: Path) -> set[int]:
@@ -68,13 +34,8 @@ class Tokenizer:
     def __init__(self, model_dir: Path, folder: Path | None = None) -> None:
         """`folder` holds the tokenizer's files, if the model's does not."""
         folder = folder or model_dir
-        try:
-            self.pretrained = _load(folder)
-            self._backend = self.pretrained.backend_tokenizer
-        except Exception as error:  # The tokenizers library raises bare Exceptions.
-            raise ConfigError(f"cannot load the tokenizer in {folder}: {describe(error)}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.pretrained = (load_tokenizer if has_tokenizer(folder) else dummy_tokenizer)(folder)
+        self._backend = self.pretrained.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)

@@ -56,6 +56,7 @@ class Plugins:
 
     def extend(self, settings: Settings) -> list[str]:
         """Build the plugins that it does not have yet, and return their names."""
+        self.settings = settings
         new = [one for one in load_plugins(settings.plugins) if one.name not in self.classes]
         for plugin in new:
             name, given = plugin.name, settings.plugins[plugin.name]

@@ -13,6 +13,7 @@ from host.common.model_source import find_model, find_tokenizer
 from host.plugins.claims import claims_of, claims_of_name, installed_claims, with_claimants
 from host.plugins.manager import Plugins
 from host.plugins.settings import Settings
+from host.plugins.sources import ask_for_source
 from host.runtime.ranks import RankProcesses
 
 if TYPE_CHECKING:
@@ -78,23 +79,14 @@ class Launcher:
 
     def _find_model(self) -> Path:
         config = self.config
-
-        def ask(name: str) -> object:
-            if name not in self.plugins.having("host_model_source"):
-                return None
-            (scratch := self.runtime_dir / "sources" / name).mkdir(parents=True)
-            return self.plugins.call(name, "host_model_source", config=config, scratch=scratch)
-
         dummy = config.load_format == "dummy"
         needs_tokenizer = not (dummy or config.tokenizer)
-        if not (found := self.plugins.ask_one(f"the model {config.model}", ask)):
+        if not (folder := ask_for_source(self.plugins, config, self.runtime_dir)):
             try:
                 return find_model(config.model, not (self._backend or dummy), needs_tokenizer)
             except ConfigError:
                 self._blame_unloaded_claimant()
                 raise
-        if not (isinstance(folder := found[1], Path) and folder.is_dir()):
-            raise ConfigError(f"plugin {found[0]}: host_model_source must return a folder's Path")
         return find_model(str(folder), weights=False, tokenizer=needs_tokenizer)
 
     def _blame_unloaded_claimant(self) -> None:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from torch import distributed
 from hookspecs import (
     Config,
     ConfigError,
+    DraftModel,
     EmbeddingProvider,
     LogitsProcessor,
     TableSpec,
@@ -31,6 +32,8 @@ from host.worker.assembly import Assembly
 from host.worker.caches import allocate
 from host.worker.calls import Calls
 from host.worker.captured import CapturedSteps
+from host.worker.draft_model import DraftRunner
+from host.worker.draft_source import Served, find_draft, require_same_size
 from host.worker.family import find_family
 from host.worker.formats import find_checkpoint
 from host.worker.group import barrier, join_group
@@ -48,6 +51,7 @@ class WorkerContext(PluginContext):
 
     def __init__(self, name: str, services: Services, place: orders.Place, calls: Calls) -> None:
         super().__init__(name, services)
+        self.served: Served | None = None  # During `host_model_loaded`.
         self.rank, self.local_rank, self.world_size = place.rank, place.local_rank, place.world_size
         self._calls = calls
 
@@ -64,6 +68,19 @@ class WorkerContext(PluginContext):
 
     def expose(self, name: str, function: Callable[..., object]) -> None:
         self._calls.exposed[f"{self._name}.{name}"] = function
+
+    def open_model(self, name: str, quantization: Literal["int8"] | None = None) -> DraftModel:
+        if not (served := self.served):
+            raise ConfigError("open_model can be called only in host_model_loaded")
+        try:
+            services, folder = find_draft(self._services, self._name, name, quantization, served)
+            draft = Worker(services, folder, orders.Place())
+            require_same_size(draft.vocab_size, served.vocab_size)
+        except ConfigError as error:
+            raise ConfigError(f"the draft model {name}: {error}") from None
+        draft.runner.never_sample(range(served.vocab_size, draft.vocab_size))
+        logger.info("Plugin %s drafts with %s", self._name, name)
+        return DraftRunner(draft.runner, draft.layout, draft.config, draft.vocab_size)
 
 
 class Worker:
@@ -118,7 +135,7 @@ class Worker:
         self._kind += f" {family.package}" if family.package else ""
         self._kind += f" {checkpoint.package}" if checkpoint else ""
         self._require_one_model()
-        self._announce_model()
+        self._announce_model(Served(folder, model_config.vocab_size, threads))
         self.logits_processors = {} if place.rank else self._find_processors()
 
         length = config.max_model_len or model_config.max_position_embeddings
@@ -204,12 +221,14 @@ class Worker:
             if theirs != everyone[0]:
                 raise ConfigError(f"ranks 0 and {rank} have loaded different models")
 
-    def _announce_model(self) -> None:
+    def _announce_model(self, served: Served) -> None:
         """The weights that plugins apply here are loaded by the first `Settle`."""
         updates = self._calls.updates
         with self._assembly.call() as assemble, self._weights.collecting(updates, assemble):
-            for name in self._contexts:
+            for name, context in self._contexts.items():
+                context.served = served
                 self._call(name, "host_model_loaded", model=self._weights)
+                context.served = None
                 with blame(name, "host_model_loaded"):
                     require_tied(updates)
 

@@ -102,7 +102,7 @@ BAD_CHATS = [
     ("reasoning_effort", "high"),
     ("store", True),
     ("echo", True),
-    ("prediction", {"type": "content", "content": "a"}),
+    ("prediction", {"type": "file", "content": "a"}),
     ("max_output_tokens", 5),
 ] + [
     ("chat_template_kwargs", {name: "x"})
@@ -373,3 +373,18 @@ def test_a_pause_with_a_mistake_is_refused(server):
     for query in "mode=later", "mod=keep":
         assert server.http.post(f"/pause?{query}").status_code == 400
     assert server.http.get("/is_paused").json() == {"is_paused": False}
+
+
+def test_a_prediction_changes_nothing_but_its_usage_counts(server):
+    letter = server.http.post("/tokenize", json={"prompt": "a"}).json()["tokens"]
+    body = CHAT | {"allowed_token_ids": letter, "max_tokens": 5}
+    for content in "aaaabb", [{"type": "text", "text": text} for text in ("aa", "aabb")]:
+        prediction = {"prediction": {"type": "content", "content": content}}
+        reply = server.http.post("/v1/chat/completions", json=body | prediction).json()
+        assert reply["choices"][0]["message"]["content"] == "aaaaa"
+        assert reply["usage"]["completion_tokens"] == 5
+        assert reply["usage"]["completion_tokens_details"] == {
+            "reasoning_tokens": 0,
+            "accepted_prediction_tokens": 4,
+            "rejected_prediction_tokens": 2,
+        }

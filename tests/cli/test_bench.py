@@ -12,6 +12,7 @@ from hookspecs import ConfigError
 from host.cli import bench, simulate
 from host.perf.bench.limits import Limits, Machine, Shape
 from host.perf.bench.report import summarize
+from host.perf.bench.texts import PASSAGES
 from host.perf.bench.workloads import Figure
 from host.perf.simulate.costs import read_costs
 from support import only_error, run_host
@@ -55,6 +56,16 @@ def test_two_servers_are_measured_in_alternating_rounds(serve, server, model, tm
     again = ["bench", first.url, "--workloads", "c", "--rounds", 1, "--seed", 1, "--json", "-"]
     assert json.loads(run_host(*again).stdout)["results"][0]["speedups"] == []
     assert "had a prompt in its cache" in only_error(run_host(*again))
+
+
+def test_real_text_is_never_answered_from_the_cache(server, capsys):
+    names = "prompt_tokens_total", "prefix_cache_hits_total"
+    prompts, hits = map(server.metric, names)
+    bench.run([server.url, "--workloads=SP", "--rounds=2", "--json=-"])
+    whole, decode = json.loads(capsys.readouterr().out)["results"]
+    assert (whole["figure"], decode["figure"]) == ("output", "after the first token")
+    assert server.metric(names[0]) - prompts > 2 * sum(map(len, PASSAGES))
+    assert server.metric(names[1]) == hits
 
 
 @pytest.mark.slow

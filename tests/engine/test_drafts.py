@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hookspecs import RequestError, StepPlan
-from hookspecs.testing import tiny
 from host.engine import masks
 from host.engine.structured.constraints import Grammars
 from host.frontend.tokenizer import Tokenizer
 from support import Engine, random_prompt, request
+from support.families import families
 from support.rig import Rig, next_token, some_windows
 
 KINDS = "right", "wrong", "random"
@@ -103,6 +103,19 @@ def test_right_drafts_save_steps_and_are_counted(recurrent):
     assert (accepted(rig), by_place) == (20, [3, 2])
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("recurrent", [0, 30])
+def test_the_next_turn_s_cache_hit_is_as_long_as_without_drafts(kind, recurrent):
+    hits = []
+    for rig in Rig(recurrent=recurrent), drafting(kind, recurrent=recurrent):
+        rig.add([1, 2], max_tokens=24)
+        rig.drain()
+        rig.add([1, 2, *joined(rig.outputs[0])[0], 3])
+        rig.drain()
+        hits.append(rig.outputs[1][0].cached_tokens)
+    assert hits[0] == hits[1] >= 24
+
+
 def test_drafts_keep_to_the_budget_and_the_plan_and_leave_prefill_alone():
     for limit, expected in (None, 14), (3, 3), (0, 0):
         rig = drafting(plan=lambda _, limit=limit: StepPlan(draft_token_limit=limit))
@@ -179,7 +192,7 @@ def with_oracle(engine, asked, replies, kind):
     return engine
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", families("qwen4_exp"))
 def test_a_family_gives_the_same_bits_under_preemption(tiny_checkpoint, family):
     asked = [
         request(random_prompt(25 + index, index), str(index), max_tokens=45, seed=index, **more)

@@ -13,6 +13,7 @@ from hookspecs.testing import FakeEngine, FakeScheduler, Server, load_plugin, ra
 from hookspecs.testing.suites import (
     CommandSuite,
     ConnectorSuite,
+    DrafterSuite,
     GenerateSuite,
     LogitsSuite,
     MiddlewareSuite,
@@ -208,6 +209,22 @@ class TestLogits(LogitsSuite):
     def test_a_processor_that_does_nothing_is_caught(self, server, expected):
         with pytest.raises(AssertionError, match="changed no reply"):
             self.test_it_changes_a_reply(server, {"bend": "not at all"}, expected)
+
+
+@pytest.mark.slow
+class TestDrafter(ServerFaults, DrafterSuite):
+    plugin = "faulty_drafter"
+
+    @pytest.mark.parametrize(
+        ("fault", "test", "reason"),
+        [
+            ("silent", "some_of_its_guesses_are_accepted", "none of its guesses"),
+            ("forgets a batch", "it_never_fails_and_changes_no_bit", "malformed drafts"),
+            ("shares salts", "it_learns_nothing_from_another_cache_salt", "another tenant"),
+        ],
+    )
+    def test_a_fault_is_caught(self, catches, test, reason):
+        catches(test, reason)
 
 
 class TestModel(ModelSuite):

@@ -7,6 +7,7 @@ class TestConformance(PolicySuite):
 from hookspecs.testing.suites.checkpoint import CheckpointSuite
 from hookspecs.testing.suites.command import CommandSuite
 from hookspecs.testing.suites.connector import ConnectorSuite
+from hookspecs.testing.suites.drafter import DrafterSuite
 from hookspecs.testing.suites.generate import GenerateSuite
 from hookspecs.testing.suites.http import MiddlewareSuite, RouteSuite
 from hookspecs.testing.suites.logits import LogitsSuite
@@ -18,6 +19,7 @@ __all__ = [
     "CheckpointSuite",
     "CommandSuite",
     "ConnectorSuite",
+    "DrafterSuite",
     "GenerateSuite",
     "LogitsSuite",
     "MiddlewareSuite",

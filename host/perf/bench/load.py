@@ -1,4 +1,4 @@
-"""Sends streamed, greedy completions of random prompts, and notes when each token arrives."""
+"""Sends streamed, greedy completions, and notes when each token arrives."""
 
 import asyncio
 import random
@@ -33,6 +33,12 @@ Traces = dict[str, dict[int, list[Stream]]]
 """The streams of each workload, by the server's number."""
 
 
+def _has_tokens(choice: dict[str, Any]) -> bool:
+    """A chat's first chunk may only name the role, before the prompt has been read."""
+    delta = choice.get("delta")
+    return delta is None or any(value for name, value in delta.items() if name != "role")
+
+
 class Load:
     """The requests of one workload on one server. Leaving it cancels those that still run."""
 
@@ -54,17 +60,19 @@ class Load:
 
     def send(self, prompt: list[int], max_tokens: int, seen: int = 0, **fields: object) -> Stream:
         """The server has been sent the first `seen` tokens before, and may have cached them."""
-        body = {
-            "model": self._model,
-            "prompt": prompt,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream_options": {"include_usage": True},
-            **fields,
-        }
-        self.streams.append(stream := Stream(len(prompt), time.perf_counter()))
-        self._tasks.append(asyncio.create_task(self._run(stream, body, seen)))
+        body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, **fields}
+        return self._open("/v1/completions", body, len(prompt), seen)
+
+    def chat(self, text: str, max_tokens: int) -> Stream:
+        """The reply may end sooner. The salt, or llama.cpp's field, keeps the cache out of it."""
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
+        body |= {"cache_salt": str(self.tokens(4)), "cache_prompt": False}
+        return self._open("/v1/chat/completions", body, 0, 0)
+
+    def _open(self, route: str, body: dict[str, Any], prompt_tokens: int, seen: int) -> Stream:
+        usual = {"model": self._model, "temperature": 0, "stream_options": {"include_usage": True}}
+        self.streams.append(stream := Stream(prompt_tokens, time.perf_counter()))
+        self._tasks.append(asyncio.create_task(self._run(stream, route, usual | body, seen)))
         return stream
 
     async def sleep(self, seconds: float) -> None:
@@ -94,17 +102,18 @@ class Load:
         if self._error:
             raise self._error
 
-    async def _run(self, stream: Stream, body: dict[str, Any], seen: int) -> None:
-        max_tokens = body["max_tokens"]
+    async def _run(self, stream: Stream, route: str, body: dict[str, Any], seen: int) -> None:
+        max_tokens = body["max_tokens"] if body.get("ignore_eos") else 0
         usage: dict[str, Any] = {}
         try:
-            async with aclosing(self._remote.stream("/v1/completions", body)) as events:
+            async with aclosing(self._remote.stream(route, body)) as events:
                 async for event in events:
                     usage = event.get("usage") or usage
-                    if event.get("choices"):
+                    if any(map(_has_tokens, event.get("choices") or ())):
                         stream.arrivals.append(time.perf_counter())
                         self._changed.set()
             stream.output_tokens = usage.get("completion_tokens", len(stream.arrivals))
+            stream.prompt_tokens = stream.prompt_tokens or usage.get("prompt_tokens", 0)
             if not stream.arrivals or stream.output_tokens < max_tokens:
                 got = f"{stream.output_tokens} of {max_tokens} tokens"
                 raise RemoteError(f"{self._server} gave {got}; it must honour ignore_eos")

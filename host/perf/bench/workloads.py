@@ -1,12 +1,13 @@
 """The standard workloads, and the metrics of each."""
 
 import statistics
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
 from host.common.http_client import RemoteError
+from host.perf.bench import texts
 from host.perf.bench.limits import Limits
 from host.perf.bench.load import Load, Stream
 
@@ -25,6 +26,7 @@ class Figure:
 
 
 OUTPUT = Figure("output", "tokens/s")
+DECODE = Figure("after the first token", "tokens/s")
 FIRST_TOKEN = Figure("first token", "s")
 LATER_FIRST_TOKEN = Figure("later first token", "s")
 
@@ -52,6 +54,16 @@ async def long_prompt(tokens: int, load: Load) -> dict[Figure, float]:
     stream = load.start(tokens, 1)
     await load.finish(stream)
     return {FIRST_TOKEN: stream.first_token_seconds}
+
+
+async def real_text(prompts: Sequence[str], reply: int, load: Load) -> dict[Figure, float]:
+    for prompt in prompts:
+        await load.finish(load.chat(prompt, reply))
+    tokens = sum(stream.output_tokens for stream in load.streams)
+    seconds = sum(stream.arrivals[-1] - stream.sent for stream in load.streams)
+    if not (decoding := sum(one.arrivals[-1] - one.arrivals[0] for one in load.streams)):
+        raise RemoteError("every reply ended with its first token; use a chat model")
+    return {OUTPUT: tokens / seconds, DECODE: (tokens - len(prompts)) / decoding}
 
 
 async def _two_long_prompts(load: Load) -> list[Stream]:
@@ -153,5 +165,8 @@ WORKLOADS = {
     "LA": _clients("for larger models: 1 client, 32 tokens in and 64 out", 1, 32, 64),
     "LB": _clients("for larger models: 16 clients, 32 tokens in and 48 out", 16, 32, 48),
     "LC": _one_prompt(1024),
+    "SE": Workload("1 client edits code, then a letter", partial(real_text, texts.EDITING, 256)),
+    "SP": Workload("1 client asks about two passages", partial(real_text, texts.PASSAGES, 128)),
+    "SC": Workload("1 client asks two open questions", partial(real_text, texts.CHAT, 96)),
 }
 DEFAULT_WORKLOADS = "A,B,C,D"

@@ -294,3 +294,23 @@ class Wrapper(Faulty):
                 yield output
 
         return detached if self.fault == "detaches" else wrapper
+
+
+class Guesser(Faulty):
+    seen = ()
+
+    @hookimpl
+    def host_drafter(self):
+        return self
+
+    def propose(self, requests, limits):
+        match self.fault:
+            case "silent":
+                return [[] for _ in requests]
+            case "forgets a batch":
+                return [[]]
+            case "shares salts":
+                [tokens] = (view.token_ids for view in requests)
+                self.seen = max(self.seen, tokens, key=len)
+                return [self.seen[len(tokens) :]]
+        return [view.token_ids[-1:] for view in requests]

@@ -279,3 +279,18 @@ class Greeter(Plugin):
             raise ConfigError("there is nobody to greet")
         print(f"Hello, {1 / 0 if who == 'bug' else who}")
         return None if who == "silence" else 7
+
+
+class Oracle(Plugin):
+    """Drafts the reply that a request's field `future` holds."""
+
+    requires_api = (1, 1)
+
+    @hookimpl
+    def host_drafter(self):
+        return self
+
+    def propose(self, requests, limits):
+        starts = (len(one.token_ids) - len(one.request.prompt_token_ids) for one in requests)
+        pairs = zip(requests, starts, strict=True)
+        return [one.request.extensions["future"][start:][:9] for one, start in pairs]

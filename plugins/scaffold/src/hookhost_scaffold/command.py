@@ -28,6 +28,7 @@ KINDS = {
     "generate": Kind("ReplyCap"),
     "model": Kind("Family", "model_type.granite", "host serve FOLDER"),
     "logits": Kind("NoRepeat"),
+    "drafter": Kind("PromptLookup"),
     "route": Kind("Summarize"),
     "middleware": Kind("RateLimit"),
     "command": Kind("ListModels", "command.my_plugin", "host my_plugin"),

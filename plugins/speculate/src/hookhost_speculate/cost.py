@@ -15,14 +15,19 @@ HOPE = 0.3
 
 class Costs:
     def __init__(self) -> None:
+        self.of_pass = 0.0
+        """Seconds for a forward pass of the draft model."""
+        self.drafting_seconds = 0.0
+        """What the draft model took of the running step."""
         self._pace = 1.0
         self._table: dict[int, float] = {}
         self._rows: list[int] = []  # Its keys, in order.
 
     def learn(self, report: StepReport) -> None:
-        if report.kind != "decode" or report.service_seconds <= 0:
+        seconds, self.drafting_seconds = report.service_seconds - self.drafting_seconds, 0
+        if report.kind != "decode" or seconds <= 0:
             return
-        rows, cost = report.decode_tokens + report.draft_tokens, report.service_seconds / self._pace
+        rows, cost = report.decode_tokens + report.draft_tokens, seconds / self._pace
         if rows not in self._table:
             self._table[rows] = cost
             insort(self._rows, rows)
@@ -30,8 +35,15 @@ class Costs:
         self._table[rows] *= error**ENTRY_WEIGHT
         self._pace *= error**PACE_WEIGHT
 
+    def learn_pass(self, seconds: float) -> None:
+        self.of_pass += ENTRY_WEIGHT * (min(seconds, 3 * self.of_pass or seconds) - self.of_pass)
+
+    def skip_pass(self) -> None:
+        """A few slow passes must not rule the draft model out for ever."""
+        self.of_pass *= 0.99
+
     def of_drafts(self, decodes: int, most: int) -> list[float]:
-        """The cost of a step with 0, 1, 2 ... drafted tokens, as far as it can be guessed.
+        """The seconds of a step with 0, 1, 2 ... drafted tokens, as far as it can be guessed.
 
         One slow step must not rule its size out for ever, so other sizes bound each.
         """
@@ -42,7 +54,7 @@ class Costs:
             costs.append(min(self._between(rows), costs[-1] * rows / (rows - 1)))
         for index in reversed(range(len(costs) - 1)):
             costs[index] = min(costs[index], costs[index + 1])
-        return costs
+        return [cost * self._pace for cost in costs]
 
     def _between(self, rows: int) -> float:
         if rows in self._table:

@@ -4,15 +4,15 @@ Tokens are kept as the characters of a string, whose search needs no index and r
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
-from operator import mul
+from itertools import count
 from typing import NamedTuple
+
+from hookhost_speculate.draft import Draft
+from hookhost_speculate.odds import Odds
 
 LONGEST_MATCH = 64
 PRIORS = 0.0, 0.2, 0.4, 0.65, 0.85, 0.92, 0.95, 0.95
 """The chance that a guess is right, by the bit length of its match's length."""
-PRIOR_WEIGHT = 4
-MEMORY = 0.97
 
 
 class Guess(NamedTuple):
@@ -41,35 +41,33 @@ def find(text: str, sources: Iterable[str], length: int) -> Guess:
     return best
 
 
-class Reply:
+def as_text(tokens: Iterable[int]) -> str:
+    return "".join(map(chr, tokens))
+
+
+class Matcher:
     """One request's text, and how well its guesses have done, whether or not they were drafted."""
 
-    def __init__(self) -> None:
-        self.text = ""
+    def __init__(
+        self, prompt: Sequence[int], prediction: Sequence[int], earlier: Sequence[str]
+    ) -> None:
+        """`earlier` are the texts of its session's earlier turns."""
+        self.text = as_text(prompt)
+        # The prompt's end leads up to the prediction, so that the reply's first tokens find it.
+        self._predicted = self.text[-LONGEST_MATCH:] + as_text(prediction) if prediction else ""
+        self._earlier = earlier
         self._guess = Guess()
-        self._tried, self._right = [0.0] * len(PRIORS), [0.0] * len(PRIORS)
+        self._odds = Odds(PRIORS)
 
     def catch_up(self, tokens: Sequence[int]) -> None:
-        new = "".join(map(chr, tokens[len(self.text) :]))
-        for matched, (guessed, true) in enumerate(
-            zip(self._guess.text, new, strict=False), self._guess.matched
-        ):
-            level = _level(matched)
-            self._tried[level] = MEMORY * self._tried[level] + 1
-            self._right[level] = MEMORY * self._right[level] + (guessed == true)
-            if guessed != true:
-                break
-        self.text += new
+        new, (matched, guessed) = tokens[len(self.text) :], self._guess
+        self._odds.learn(map(_level, count(matched)), map(ord, guessed), new)
+        self.text += as_text(new)
         self._guess = Guess()
 
-    def guess(self, earlier: Iterable[str], length: int) -> tuple[list[int], list[float]]:
-        """The tokens, and for each the chance that all up to it are right."""
-        self._guess = find(self.text, [self.text, *earlier], length)
-        matched, text = self._guess
-        odds = (self._odds(_level(matched + index)) for index in range(len(text)))
-        return list(map(ord, text)), list(accumulate(odds, mul))
-
-    def _odds(self, level: int) -> float:
-        return (self._right[level] + PRIOR_WEIGHT * PRIORS[level]) / (
-            self._tried[level] + PRIOR_WEIGHT
-        )
+    def guess(self, length: int) -> Draft:
+        self._guess = find(self.text, [self._predicted, self.text, *self._earlier], length)
+        draft = Draft()
+        for matched, token in enumerate(self._guess.text, self._guess.matched):
+            draft.add(ord(token), self._odds.of(_level(matched)))
+        return draft
