@@ -35,6 +35,11 @@ HYBRID: dict[str, Any] = {
     "linear_key_head_dim": 128, "linear_value_head_dim": 128,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
 }
+SPARSE_HYBRID = HYBRID | {
+    "hidden_size": 512, "num_hidden_layers": 8, "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8, "num_experts": 56, "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
+}
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3_moe": {
         "hidden_size": 512, "num_hidden_layers": 10, "norm_topk_prob": True,
@@ -58,6 +63,32 @@ MODELS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
         "indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 128,
         "ple_embed_dim": 512, "ngram_vocab_size_base": 100_000,
+    },
+    "qwen3_5_moe": SPARSE_HYBRID,
+    "qwen3_next": SPARSE_HYBRID,
+    "gemma3": {
+        "hidden_size": 640, "num_hidden_layers": 18, "intermediate_size": 2048, "layer_types": None,
+        "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 128,
+    },
+    "phi3": {
+        "hidden_size": 768, "num_hidden_layers": 16, "intermediate_size": 2048,
+        "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 128,
+        "partial_rotary_factor": 0.75,
+    },
+    "glm4_moe": {
+        "hidden_size": 512, "num_hidden_layers": 10, "intermediate_size": 1376,
+        "num_attention_heads": 12, "num_key_value_heads": 1, "head_dim": 128,
+        "n_routed_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 176,
+    },
+    "gpt_oss": {
+        "hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 512, "layer_types": None,
+        "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 64, "sliding_window": 128,
+        "num_local_experts": 16, "num_experts_per_tok": 2, "swiglu_limit": 7.0,
+    },
+    "lfm2": {
+        "hidden_size": 640, "num_hidden_layers": 14, "intermediate_size": 4224,
+        "layer_types": (["conv", "conv", "full_attention"] * 5)[:14],
+        "num_attention_heads": 10, "num_key_value_heads": 5, "head_dim": 64,
     },
 }
 # fmt: on

@@ -93,6 +93,8 @@ def load_model(
             model: Network = BlamedNetwork(family.plugin, model_config.build(builder))
     else:
         model = model_config.build(builder)
+    if "long_factor" in builder.choices and not place.rank:
+        logger.info("LongRoPE takes its long factors for every request; see --max-model-len")
     size = sum(weight.nbytes for weight in builder.weights.values() if not weight.provided)
     if quantized and not (builder.packs or place.rank):
         what = f"ops {ops.name}" if not ops.packs else "this model's family"

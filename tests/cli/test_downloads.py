@@ -13,13 +13,13 @@ from safetensors import safe_open
 
 from hookspecs import Config, ConfigError
 from hookspecs.model_files import read_json, weight_files
-from hookspecs.testing import tiny
 from host.cli.serve import parse_settings
 from host.common.model_source import find_model
 from host.plugins.claims import claims_of, with_claimants
 from host.plugins.settings import Settings
 from host.runtime.launcher import Launcher
 from host.runtime.preflight import Order, check
+from support.families import families
 
 REPO, INDEX = "owner/model", "model.safetensors.index.json"
 SMALL = {"config.json": {"model_type": "llama"}, "tokenizer.json": {}}
@@ -179,7 +179,7 @@ def quantized(method, **fields):
     return {"quantization_config": {"quant_method": method, **fields}}
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gpt2"])
+@pytest.mark.parametrize("family", [*families("llama", "qwen4_exp", "gpt_oss", "lfm2"), "gpt2"])
 def test_every_family_passes_with_its_own_tensors_and_no_more(preflight, family):
     preflight(family, toggled=["mtp.fc.weight", "lm_head.bias"])
     with pytest.raises(ConfigError, match=r"tensor model\.extra\.weight has no place"):

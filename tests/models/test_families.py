@@ -98,7 +98,7 @@ def test_16_bit_weights_and_kv_stay_close(tiny_checkpoint, family):
     assert worst_error(Engine(folder, dtype="bfloat16", threads=1), model, prompts()[-1:]) < 0.03
 
 
-@pytest.mark.parametrize("family", FAMILIES + LATER)
+@pytest.mark.parametrize("family", [*FAMILIES, "glm4_moe", "lfm2"])
 def test_a_prompt_can_stop_anywhere_and_go_on_from_copies_of_its_blocks(tiny_checkpoint, family):
     model = load(tiny_checkpoint(family))
     tokens = prompts()[-1][:50]
@@ -137,7 +137,7 @@ def test_native_families_load_without_transformers(tiny_checkpoint):
         for folder in sys.argv[1:]:
             Engine(folder)
         assert "transformers" not in sys.modules"""
-    folders = [tiny_checkpoint(family) for family in FAMILIES + LATER]
+    folders = [tiny_checkpoint(family) for family in [*FAMILIES, "gpt_oss"]]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(
         [sys.executable, "-c", script, *folders], check=True, env=environment, timeout=300

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoTokenizer
 
 from hookspecs import ConfigError
-from hookspecs.testing.tiny import FAMILIES
 from host.common.model_source import find_model
 from support import REAL_MODEL, Engine, random_prompt
+from support.families import FIRST, families
 from support.oracle import forward, load, new_caches, reference
 
 
@@ -38,7 +38,7 @@ def test_the_real_model_stays_close_to_float32_on_prose_and_code():
     assert ((found > 1e-4) & (found <= 0.005)).all(), found
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families(*FIRST))
 def test_every_family_is_rounded_and_no_more(tiny_checkpoint, family):
     folder, prompts = tiny_checkpoint(family), [random_prompt(100)]
     exact, rounded = logprobs(folder, prompts), logprobs(folder, prompts, quantization="int8")

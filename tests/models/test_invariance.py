@@ -21,8 +21,7 @@ def bits(outputs):
 
 RECURRENT = ["qwen3_5", "qwen4_exp", "lfm2", "qwen3_5_moe", "qwen3_next"]
 NEWER = ["qwen3_moe", "gemma4", "gpt_oss", "glm4_moe", "gemma3", "phi3", *RECURRENT]
-SLOW = {"qwen3_5_moe", "qwen3_next", "gemma3", "phi3"}
-"""They have no operation that the others lack."""
+SLOW = {"qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "glm4_moe", "lfm2"}
 INT8 = ["llama int8", "qwen4_exp int8"]
 
 

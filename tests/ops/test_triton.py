@@ -43,7 +43,9 @@ def test_a_batch_invariant_kernel_matches_the_reference(name):
         for one in models.INVARIANT
     ],
 )
-def test_batch_invariant_gives_equal_bits_alone_cached_batched_and_chunked(family):
+def test_batch_invariant_gives_equal_bits_alone_cached_batched_and_chunked(family, monkeypatch):
+    # The interpreter's products go through BLAS, whose rounding depends on a row's place in a tile.
+    monkeypatch.setattr("numpy.matmul", lambda a, b, dtype: (a[..., None] * b).sum(1, dtype))
     other = {"gemma4": "sliding_attention", "gpt_oss": "sliding_attention", "lfm2": "conv"}
     layers = [other.get(family, "linear_attention"), "full_attention"]
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}

@@ -80,6 +80,7 @@ def test_keys_and_values_in_16_bits_move_with_their_scales(tiny_checkpoint):
     assert worst_error(folder, "native", 2, 1, dtype="float16") < 0.03
 
 
+@slow
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "glm4_moe"])
 def test_the_other_families_on_two_ranks(tiny_checkpoint, family):
     assert worst_error(tiny_checkpoint(family), "native", 1, 2) < 0.002

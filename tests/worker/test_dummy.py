@@ -12,14 +12,14 @@ from gpu_check import checkout
 from gpu_check.engine import Engine as DummyEngine
 from gpu_check.models import config_of
 from hookspecs import ConfigError
-from hookspecs.testing.tiny import FAMILIES
 from host.models.weight import Weight
 from host.ops import select_device, select_ops
 from host.worker.dummy import PERIOD, dummy_weights
 from support import Engine
+from support.families import FIRST, families
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "fallback"])
+@pytest.mark.parametrize("family", [*families(*FIRST), "fallback"])
 def test_every_family_runs_from_its_config_alike_each_time(family):
     runs = []
     for _ in range(2):
