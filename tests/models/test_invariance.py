@@ -20,8 +20,14 @@ def bits(outputs):
 
 
 RECURRENT = ["qwen3_5", "qwen4_exp", "lfm2", "qwen3_5_moe", "qwen3_next"]
-NEWER = ["qwen3_moe", "gemma4", "gpt_oss", "glm4_moe", "gemma3", "phi3", *RECURRENT]
-SLOW = {"qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "glm4_moe", "lfm2"}
+NEWER = ["qwen3_moe", "gemma4", "gpt_oss", "glm4_moe", "gemma3", "phi3", "ministral3", *RECURRENT]
+SLOW = {"qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "ministral3", "glm4_moe", "lfm2"}
+YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 64}
+CHANGES = {
+    # With a narrow window, the requests would all fit the smallest pool, and none be preempted.
+    "mistral": {"sliding_window": 130},
+    "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},
+}
 INT8 = ["llama int8", "qwen4_exp int8"]
 
 
@@ -40,9 +46,7 @@ def case(request, tiny_checkpoint):
 def make_case(name, tiny_checkpoint):
     family, _, quantization = name.partition(" ")
     real = family == "real"
-    # With a narrow window, the requests would all fit the smallest pool, and none be preempted.
-    changes = {"sliding_window": 130} if family == "mistral" else {}
-    folder = find_model(REAL_MODEL) if real else tiny_checkpoint(family, **changes)
+    folder = find_model(REAL_MODEL) if real else tiny_checkpoint(family, **CHANGES.get(family, {}))
     dtype = {"qwen2": "float16", "qwen3": "bfloat16", "qwen4_exp": "bfloat16"}.get(family, "auto")
     shared = random_prompt(40)
     lengths, new_tokens = ([20, 21, 95, 0], 12) if real else ([0, 20, 250, 110, 1, 23], 60)

@@ -9,7 +9,7 @@ from gpu_check.quantized import FORMS, random_matrix
 from hookspecs.ops import Norm, Routes
 from host.ops import native
 from host.ops.quantized import require_sound, take_inputs
-from host.ops.reference import ReferenceOps
+from host.ops.reference import ReferenceExperts, ReferenceOps
 
 ROWS, WIDTH = 70, 768
 
@@ -112,6 +112,25 @@ def test_experts_match_and_have_the_same_bits_in_any_batch(ops, form):
             getattr(theirs, name)[e].load(part, matrix.dequantize())
     x, routes = torch.randn(20, width), ops.route(torch.randn(20, count), 3, True)
     assert_near(whole := ours(x, routes), theirs(x, routes), 0.03)
+    assert ours(x[:1], Routes(*(one[:1] for one in routes))).equal(whole[:1])
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.int8])
+def test_experts_with_a_gating_equal_their_layers_one_by_one(ops, dtype):
+    def gating(outputs, experts):
+        gate, up = outputs.chunk(2, 1)
+        return gate.clamp(max=0.5) * (up + experts[:, None])
+
+    count, width, inner = 5, 64, 96
+    ours = ops.experts(count, width, inner, dtype, gating)
+    for e in range(count):
+        layers = [(ours.gate_up[e], part, inner, width) for part in range(2)]
+        for layer, part, *shape in [*layers, (ours.down[e], 0, width, inner)]:
+            matrix = random_matrix("table", *shape, seed=2 * e + part)
+            layer.load(part, matrix.dequantize() if dtype else matrix)
+    x, routes = torch.randn(40, width), ops.route(torch.randn(40, count), 3, True)
+    one_by_one = ReferenceExperts(ours.gate_up, ours.down, gating)
+    assert_near(whole := ours(x, routes), one_by_one(x, routes), 1e-6)
     assert ours(x[:1], Routes(*(one[:1] for one in routes))).equal(whole[:1])
 
 
