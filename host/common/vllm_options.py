@@ -68,7 +68,7 @@ ADVICE = {
     "runner task convert": "is not supported: the host only generates text",
     "scheduling_policy": f"{NEEDLESS}: a request's priority always counts",
     "seed": f"{NEEDLESS}: give a request its own seed",
-    "speculative_config": "is not supported; name a drafter in --plugins (`host plugins` lists them)",
+    "speculative_config": "is not supported; name a drafter from `host plugins` in --plugins",
     "ssl_ca_certs ssl_certfile ssl_keyfile root_path": "is not supported; use a reverse proxy",
     "swap_space": f"{NEEDLESS}: a preempted request is recomputed",
     "tokenizer_mode": f"{NEEDLESS}: the host uses tokenizer.json",
