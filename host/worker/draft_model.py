@@ -14,8 +14,6 @@ from host.worker.rules import Rules
 from host.worker.runner import Runner
 from host.worker.step import Chunk, ChunkResult
 
-MOST_SLOTS = 32
-MOST_ROWS = 512
 MOST_GUESSES = 31
 CAUGHT_UP = 8
 """So many tokens are left to the first pass of `guess`, which they hardly slow."""
@@ -51,22 +49,24 @@ class DraftRunner:
         self._kinds = [group.kind for group in layout.groups]
         self._recurrent = "recurrent" in self._kinds
         self._longest = config.max_model_len or 0
+        self._budget = config.max_num_batched_tokens
+        self._caught_up = min(CAUGHT_UP, self._budget // config.max_num_seqs)
         blocks = min(group.num_blocks for group in layout.groups if group.kind == "attention")
         self._free = list(reversed(range(blocks)))
         self._unused = list(range(config.max_num_seqs))  # The numbers of slots.
         self._slots: OrderedDict[RequestView, Slot] = OrderedDict()  # The latest is last.
 
     def catch_up(self, requests: Sequence[RequestView], budget: int) -> list[RequestView]:
-        ready, chunks, budget = [], {}, min(budget, MOST_ROWS)
+        ready, chunks, budget = [], {}, min(budget, self._budget)
         for view in requests:
             if not (slot := self._prepare(view)):
                 continue
             start, end = len(slot.tokens), len(view.token_ids)
-            if end - start > CAUGHT_UP and budget > 0:
+            if end - start > self._caught_up and budget > 0:
                 stop = min(end - 1, start + budget)
                 chunks[slot] = self._chunk(view, view.token_ids, start, stop, sample=False)
                 budget, start = budget - (stop - start), stop
-            if end - start <= CAUGHT_UP:
+            if end - start <= self._caught_up:
                 ready.append(view)
         self._run(chunks)
         return ready

@@ -14,11 +14,10 @@ from host.plugins.claims import claims_of, claims_of_name, with_claimants
 from host.plugins.manager import Plugins, Rank, Services
 from host.plugins.settings import Settings
 from host.plugins.sources import ask_for_source
-from host.worker import draft_model
 
 MODEL_HOOKS = {"host_model_source", "host_checkpoint", "host_model_family"}
 INHERITED = "auto_plugins", "device", "dtype", "enforce_eager", "gpu_memory_utilization", "ops"
-MOST_KV_TOKENS = 32768
+MOST_SEQS, MOST_BATCHED_TOKENS, MOST_KV_TOKENS = 32, 512, 32768
 MOST_PADDING = 512
 """A family's models pad one vocabulary to different sizes."""
 
@@ -36,14 +35,14 @@ def find_draft(
 ) -> tuple[Services, Path]:
     """What a worker needs to load it on one rank."""
     given = services.config
-    seqs = min(given.max_num_seqs, draft_model.MOST_SLOTS)
+    seqs = min(given.max_num_seqs, MOST_SEQS)
     config = Config(
         model=name,
         quantization=quantization,
         load_format=given.load_format,
         threads=served.threads,
         max_num_seqs=seqs,
-        max_num_batched_tokens=draft_model.MOST_ROWS,
+        max_num_batched_tokens=min(given.max_num_batched_tokens, MOST_BATCHED_TOKENS),
         kv_cache_tokens=min(given.kv_cache_tokens or MOST_KV_TOKENS, MOST_KV_TOKENS),
         recurrent_states=2 * seqs,
         **{option: getattr(given, option) for option in INHERITED},

@@ -18,6 +18,11 @@ def events(lines):
     return (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
 
 
+def draft_model_of(engine):
+    [plugin] = engine.worker._plugins._managers["speculate"].get_plugins()
+    return plugin._model
+
+
 class Engine(InProcess):
     """With small limits, so that it starts in milliseconds."""
 

@@ -8,14 +8,13 @@ import pytest
 
 from hookspecs import ConfigError
 from hookspecs.testing import FakeRequest
-from support import Engine, random_prompt, request
+from support import Engine, draft_model_of, random_prompt, request
 from support.families import families
 
 
 def opened(served, draft=None, **options):
     engine = Engine(served, ["speculate"], speculative_model=str(draft or served), **options)
-    [plugin] = engine.worker._plugins._managers["speculate"].get_plugins()
-    return engine, plugin._model
+    return engine, draft_model_of(engine)
 
 
 class View(FakeRequest):

@@ -8,8 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import support
 from gpu_check import models
 from gpu_check.engine import Engine
+from hookhost_speculate.drafter import Speculator
 from hookspecs import ConfigError
 from host.engine.structured.constraints import Grammars
 from host.frontend.tokenizer import Tokenizer
@@ -18,7 +20,7 @@ from host.models.parallel import Ranks
 from host.ops import select_device
 from host.worker.orders import Settle
 from host.worker.runner import Runner
-from support import request
+from support import draft_model_of, request
 
 pytest.importorskip("triton")
 fake_gpu = importlib.import_module("support.fake_gpu")
@@ -156,6 +158,19 @@ def test_verifying_drafts_replays_a_graph(gpu, name):
         found.append([token for one in outputs for token in one.token_ids])
     assert found[0] == found[1]
     assert ([len(one.token_ids) for one in outputs], gpu.replays) == ([1, 3, 1], 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_5"])
+def test_a_draft_model_runs_in_graphs_beside_the_served_one(gpu, tiny_checkpoint, name):
+    family, _, changes = FAMILIES[name]
+    folder, options = tiny_checkpoint(family, **changes), LIMITS | {"kv_cache_tokens": 64}
+    options |= {"speculative_model": str(folder), "device": "cuda", "recurrent_states": 6}
+    options["max_num_batched_tokens"] = 16  # The smallest graph with several tokens a sequence.
+    with support.Engine(folder, ["speculate"], **options) as engine:
+        engine.core.drafts.use(Speculator(2, draft_model_of(engine), float), "the test", 259)
+        [outputs] = engine.run(request([4], max_tokens=4, seed=1))
+    assert ([len(one.token_ids) for one in outputs], gpu.replays) == ([1, 3], 4)
 
 
 def test_enforce_eager_captures_nothing(gpu):
