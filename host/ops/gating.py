@@ -26,4 +26,5 @@ def run_with_gating(
         kernels.multiply_routed(columns, x, routes.ids, matrices)
     kernels.multiply_routed(results, gating(outputs, ids), ids[:, None], down)
     choices = results.mul_(routes.weights.view(-1, 1)).unflatten(0, (len(x), -1)).unbind(1)
-    return reduce(torch.add, choices).contiguous()
+    total: Tensor = reduce(torch.add, choices)
+    return total.contiguous()

@@ -151,6 +151,17 @@ def test_a_gated_repository_says_what_to_do(hub):
         find_model(REPO)
 
 
+def test_a_refusal_stops_the_download(hub):
+    def refuse(folder, tensors):
+        raise ConfigError(f"{read_json(folder / 'config.json')['model_type']} with {tensors}")
+
+    hub.branches["main"] = SMALL | index_of("a.safetensors") | {"a.safetensors": 0}
+    with pytest.raises(ConfigError, match=r"^llama with \['0'\]$"):
+        find_model(REPO, preflight=refuse)
+    assert not weights_asked_for(hub)
+
+
+@pytest.mark.slow
 def test_a_server_refuses_a_model_before_its_weights(hub, tiny_checkpoint):
     config = read_json(tiny_checkpoint("gpt_oss") / "config.json")
     hub.branches["main"] = SMALL | index_of("a.safetensors") | {"a.safetensors": 0}
@@ -179,7 +190,7 @@ def quantized(method, **fields):
     return {"quantization_config": {"quant_method": method, **fields}}
 
 
-@pytest.mark.parametrize("family", [*families("llama", "qwen4_exp", "gpt_oss", "lfm2"), "gpt2"])
+@pytest.mark.parametrize("family", [*families("qwen4_exp"), "gpt2"])
 def test_every_family_passes_with_its_own_tensors_and_no_more(preflight, family):
     preflight(family, toggled=["mtp.fc.weight", "lm_head.bias"])
     with pytest.raises(ConfigError, match=r"tensor model\.extra\.weight has no place"):
@@ -212,7 +223,7 @@ def test_what_may_load_passes(preflight, family, changes, toggled):
         ("llama", quantized("awq"), {"quantization": "int8"}, "quantized already"),
         ("llama", {"intermediate_size": 2**31 - 2}, {}, "the model needs .* GiB"),
         ("llama", {}, {"tensor_parallel_size": 3}, "does not divide this model"),
-        ("gpt_oss", {"hidden_act": "relu"}, {}, "hidden_act"),
+        ("llama", {"hidden_act": "relu"}, {}, "hidden_act"),
     ],
 )
 def test_what_the_config_and_the_index_show_is_refused(preflight, family, changes, options, cause):

@@ -98,7 +98,7 @@ def test_16_bit_weights_and_kv_stay_close(tiny_checkpoint, family):
     assert worst_error(Engine(folder, dtype="bfloat16", threads=1), model, prompts()[-1:]) < 0.03
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "glm4_moe", "lfm2"])
+@pytest.mark.parametrize("family", [*FAMILIES, "glm4_moe", "gpt_oss", "lfm2"])
 def test_a_prompt_can_stop_anywhere_and_go_on_from_copies_of_its_blocks(tiny_checkpoint, family):
     model = load(tiny_checkpoint(family))
     tokens = prompts()[-1][:50]

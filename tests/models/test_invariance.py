@@ -21,7 +21,7 @@ def bits(outputs):
 
 RECURRENT = ["qwen3_5", "qwen4_exp", "lfm2", "qwen3_5_moe", "qwen3_next"]
 NEWER = ["qwen3_moe", "gemma4", "gpt_oss", "glm4_moe", "gemma3", "phi3", "ministral3", *RECURRENT]
-SLOW = {"qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "ministral3", "glm4_moe", "lfm2"}
+SLOW = {"qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "ministral3", "glm4_moe", "gpt_oss", "lfm2"}
 YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 64}
 CHANGES = {
     # With a narrow window, the requests would all fit the smallest pool, and none be preempted.

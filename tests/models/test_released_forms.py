@@ -77,6 +77,7 @@ CONFIGS = {
     "lfm2": plain("lfm2", full_attn_idxs=[1], block_ff_dim=100, block_multiple_of=32, norm_eps=0.1)
     | {"tie_embedding": False},
 }
+SLOW = {"gemma4_unified", "mistral3", "qwen3_vl", "lfm2"}
 
 
 def error_of(folder, model, length=70, **options):
@@ -84,7 +85,9 @@ def error_of(folder, model, length=70, **options):
     return engine, worst_error(engine, model, [random_prompt(length)], 3)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(one, marks=[pytest.mark.slow] * (one in SLOW)) for one in CONFIGS]
+)
 def test_it_matches_transformers(tmp_path, name):
     model = build_released(raw := CONFIGS[name], tmp_path)
     if "num_nextn_predict_layers" in raw:
@@ -117,6 +120,7 @@ def test_yarn_stretches_the_context(tmp_path, fields):
     assert engine.worker.config.max_model_len == 8 * 32
 
 
+@pytest.mark.slow
 def test_the_fallback_stretches_it_too(tmp_path):
     raw = plain("granite", max_position_embeddings=40, rope_scaling=YARN)
     engine, error = error_of(tmp_path, build_released(raw, tmp_path))

@@ -78,6 +78,7 @@ FAMILIES = {
     "lfm2": ("lfm2", "float32", SMALL | {"num_hidden_layers": 2}),
     "fallback": ("fallback", "bfloat16", SMALL),
 }
+LATER = {"qwen3_next", "gemma3", "phi3", "ministral3", "glm4_moe", "gpt_oss", "lfm2"}
 ASKING = {"seed": 1, "top_p": 0.9, "logprobs": 2, "allowed_token_ids": range(3, 99)}
 
 
@@ -106,7 +107,7 @@ def test_a_family_matches_the_reference(gpu, name):
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        (name, ranks)
+        pytest.param(name, ranks, marks=[pytest.mark.slow] * (name in LATER))
         for name in [*FAMILIES, "llama", "mistral", "qwen3"]
         for ranks in ([1] if name == "fallback" else [1, 2])  # It cannot be split.
     ],
