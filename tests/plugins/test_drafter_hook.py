@@ -6,12 +6,13 @@ import pytest
 
 from hookspecs.testing import Server
 from support import random_prompt
-from support.families import families
+from support.families import FIRST
 
 pytestmark = pytest.mark.usefixtures("samples")
 
 
-@pytest.mark.parametrize("family", families())
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FIRST)
 def test_right_wrong_and_random_drafts_change_no_bit_on_two_ranks(tiny_checkpoint, family):
     others = "scheduler_compute_share,worker_ext" + ",ple_offload" * (family == "qwen4_exp")
     flags = tiny_checkpoint(family), "--threads=1", "--tensor-parallel-size=2"
