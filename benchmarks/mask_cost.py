@@ -8,11 +8,13 @@ import random
 import time
 from copy import copy
 
-from hookspecs import GenerateRequest, SamplingParams, StructuredOutputs
+from hookhost_chat_formats.formats import HERMES
+from hookspecs import GenerateRequest, ReplySpec, SamplingParams, StructuredOutputs, Tool
+from hookspecs.formats import Format
 from host.common.model_source import find_model
 from host.engine.structured.constraints import Grammars
 from host.engine.structured.grammar import to_lark
-from host.frontend.reply_grammar import ReplyGrammar
+from host.frontend.template import Template
 from host.frontend.tokenizer import Tokenizer
 from host.frontend.tools import Function
 from host.plugins.settings import build_settings
@@ -32,10 +34,12 @@ def records(name: dict[str, object]) -> dict[str, object]:
 
 def constraints(tokenizer: Tokenizer) -> dict[str, StructuredOutputs]:
     rows = {"properties": {"rows": records({"type": "string"})}, "required": ["rows"]}
-    tools = [Function(f"tool_{number}", parameters=rows, strict=True) for number in range(20)]
+    schema = Function("tool", parameters=rows).schema
+    tools = [Tool(f"tool_{number}", schema, strict=True) for number in range(20)]
 
     def calls(forced: bool) -> StructuredOutputs:
-        return ReplyGrammar(tokenizer.added_ids, None, None, tools, forced, False).constraint()
+        spec = ReplySpec(tools=tools, forced=forced, parallel=False)
+        return StructuredOutputs(grammar=Format(Template(tokenizer), HERMES).reply(spec).grammar)
 
     return {
         "JSON records": StructuredOutputs(json=records({"type": "string"})),

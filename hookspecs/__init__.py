@@ -1,7 +1,18 @@
 """The plugin API of hookhost. A plugin imports this package, and never `host`."""
 
 from hookspecs.backend import Backend, BackendInfo
-from hookspecs.chat import ChatOutput, Part, Usage
+from hookspecs.chat import (
+    ChatFormat,
+    ChatOutput,
+    ChatTemplate,
+    Part,
+    ReplyFormat,
+    ReplyParser,
+    ReplySpec,
+    Tool,
+    ToolCall,
+    Usage,
+)
 from hookspecs.config import Config
 from hookspecs.context import (
     ApiContext,
@@ -45,7 +56,9 @@ __all__ = [
     "BackendInfo",
     "CacheGroup",
     "CacheLayout",
+    "ChatFormat",
     "ChatOutput",
+    "ChatTemplate",
     "Config",
     "ConfigError",
     "Context",
@@ -70,6 +83,9 @@ __all__ = [
     "Part",
     "PauseMode",
     "Plugin",
+    "ReplyFormat",
+    "ReplyParser",
+    "ReplySpec",
     "RequestError",
     "RequestView",
     "SamplingParams",
@@ -84,6 +100,8 @@ __all__ = [
     "TableSpec",
     "TokenLogprobs",
     "Tokenizer",
+    "Tool",
+    "ToolCall",
     "Usage",
     "WeightUpdate",
     "WorkerContext",

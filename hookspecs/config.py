@@ -172,3 +172,17 @@ class Config(EngineConfig, frozen=True):
         ),
     ] = False
     enforce_eager: Annotated[bool, option("On a GPU, do not use CUDA graphs.")] = False
+    tool_call_parser: Annotated[
+        Text | None,
+        option(
+            "The format of tool calls, such as hermes. Default: the one that the template writes.",
+            changes_results=True,
+        ),
+    ] = None
+    reasoning_parser: Annotated[
+        Text | None,
+        option(
+            "The markers of reasoning, such as qwen3, or none. Default: the template's.",
+            changes_results=True,
+        ),
+    ] = None

@@ -8,6 +8,9 @@ class ConfigError(Exception):
 class RequestError(ValueError):
     """One request is refused. Its client gets `status`, the message and the field's name."""
 
+    code: str | None = None
+    """OpenAI's name for the error, if it has one. It replaces the status in the body's `code`."""
+
     def __init__(self, message: str, field: str | None = None, status: int = 400) -> None:
         if not (isinstance(field, str | None) and isinstance(status, int) and 400 <= status < 600):
             raise TypeError(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hookspecs.backend import Backend
+from hookspecs.chat import ChatFormat, ChatTemplate
 from hookspecs.checkpoints import Checkpoint
 from hookspecs.config import Config
 from hookspecs.context import ApiContext, EngineContext, WorkerContext
@@ -65,6 +66,17 @@ def host_model_source(config: Config, scratch: Path) -> Path | None:
 
     The claim `suffix.WORD` matches a model whose name ends with that word after `.`, `-` or `_`,
     in any case. The claim `tagged` matches a name that ends in `:TAG`.
+    """
+
+
+@hookspec
+def host_chat_format(config: Config, template: ChatTemplate) -> ChatFormat | None:
+    """API process, once, while the model loads. Return how it writes replies. Since API 1.1.
+
+    Decide by the template, never by the model's name, and decline with None if
+    `config.tool_call_parser` names another format. Named plugins are asked first, then those with
+    a claim, and last the bundled formats. Two answers at one level are an error. An exception from
+    the format or its parser harms only that request.
     """
 
 

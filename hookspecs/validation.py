@@ -76,7 +76,7 @@ class _Problem(msgspec.Struct):
     message: str
     type: str
     param: str | None
-    code: int
+    code: int | str
 
 
 class _Error(msgspec.Struct):

@@ -35,9 +35,9 @@ from host.frontend.conversation import Chat
 from host.frontend.frontend import open_frontend
 from host.frontend.generation import Generation
 from host.frontend.logprobs import Logprob, LogprobWriter
+from host.frontend.markup import Markup
 from host.frontend.plugin_methods import start_methods
 from host.frontend.prompts import naming_prompt
-from host.frontend.reply_parser import Markup
 from host.plugins.discovery import ADDED_OPTIONS, host_options, load_plugins
 from host.plugins.settings import build_settings
 from host.runtime.launcher import Launcher

@@ -3,6 +3,7 @@
 The conformance suites are in `hookspecs.testing.suites`, which alone needs pytest.
 """
 
+from hookspecs.testing.chat import FakeTemplate, Reply, read_reply
 from hookspecs.testing.clock import FakeClock
 from hookspecs.testing.command import only_error, run_host
 from hookspecs.testing.contexts import FakeApi, FakeContext, FakeEngine, FakeModel, FakeWorker
@@ -19,7 +20,9 @@ __all__ = [
     "FakeModel",
     "FakeRequest",
     "FakeScheduler",
+    "FakeTemplate",
     "FakeWorker",
+    "Reply",
     "Server",
     "call_hook",
     "free_port",
@@ -28,6 +31,7 @@ __all__ = [
     "only_error",
     "plugin_flags",
     "random_prompt",
+    "read_reply",
     "run_host",
     "wait_until",
 ]

@@ -18,7 +18,7 @@ from host.frontend.choice import Delta
 from host.frontend.frontend import Frontend
 from host.frontend.generation import Generation
 from host.frontend.logprobs import LogprobWriter
-from host.frontend.reply_parser import Markup
+from host.frontend.markup import Markup
 
 MAX_HELD_LOGPROBS, FEW_LOGPROBS = 2**23, 2**7
 ENCODERS = SizedPools(large_from=2**17)

@@ -29,9 +29,9 @@ def json_response(content: object, status: int = 200) -> Response:
 
 def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     """An error's status and body."""
-    field = None
+    field = code = None
     if isinstance(error, RequestError):
-        status, message, field = error.status, str(error), error.field
+        status, message, field, code = error.status, str(error), error.field, error.code
     elif isinstance(error, RequestValidationError):  # From a plugin's route.
         place, problem = error.errors()[0]["loc"], error.errors()[0]["msg"]
         field = ".".join(map(str, place[1:] or place))
@@ -45,7 +45,8 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     else:
         status, message = 500, str(error) if isinstance(error, PluginError) else describe(error)
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
+    body = {"message": message, "type": kind, "param": field, "code": code or status}
+    return status, {"error": body}
 
 
 def report(error: Exception, scope: Scope) -> None:

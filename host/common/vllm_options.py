@@ -42,7 +42,7 @@ ADVICE = {
         "is --log-level here; warning leaves out the line for each request"
     ),
     "download_dir": "is not supported; set HF_HUB_CACHE in the environment",
-    "enable_auto_tool_choice tool_call_parser": (
+    "enable_auto_tool_choice": (
         f"{NEEDLESS}: tools are always on, and their format comes from the chat template"
     ),
     "enable_expert_parallel pipeline_parallel_size pp": (
@@ -51,7 +51,7 @@ ADVICE = {
     "enable_lora lora_modules max_lora_rank max_loras": (
         "is not supported; merge the adapter into its model, and serve the result"
     ),
-    "enable_reasoning reasoning_parser": f"{NEEDLESS}: reasoning is found from the chat template",
+    "enable_reasoning": f"{NEEDLESS}: reasoning is found from the chat template",
     "guided_decoding_backend structured_outputs_config": f"{NEEDLESS}: the host uses llguidance",
     "hf_overrides rope_scaling rope_theta": "is not supported; edit config.json in a local copy",
     "hf_token": "is not supported; set HF_TOKEN in the environment",

@@ -6,7 +6,7 @@ from host.frontend.bodies import GenerationBody, new_id
 from host.frontend.conversation import Chat
 from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
-from host.frontend.reply_parser import Markup
+from host.frontend.markup import Markup
 
 
 class ChatBody(GenerationBody, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ from hookspecs import (
 )
 from host.engine.parking import count_logprobs
 from host.frontend.detokenizer import Detokenizer
-from host.frontend.reply_parser import Markup, ReplyParser
+from host.frontend.markup import Markup
 from host.frontend.stops import StopStrings
 from host.frontend.tokenizer import Tokenizer
 
@@ -69,7 +69,7 @@ class Choice:
         self.accepted = asyncio.Event()
         self._tokenizer = tokenizer
         self._markup = markup
-        self._parser = ReplyParser(markup)
+        self._parser = markup.parser()
         self._first = True
         self._follow(request)
 
@@ -108,9 +108,9 @@ class Choice:
                 if self._sampling.include_stop_str_in_output:
                     self._pass_on(self._parser.push(self._text.push(token)), delta)
                 break
-            was_reasoning = self._parser.reasoning
+            before = self._parser.reading
             self._pass_on(self._parser.push(self._decode(token)), delta)
-            self.reasoning_tokens += was_reasoning or self._parser.reasoning
+            self.reasoning_tokens += "reasoning" in (before, self._parser.reading)
             if self._stops.found:
                 break
         delta.logprobs += (output.logprobs or [])[: len(delta.token_ids)]
@@ -120,7 +120,7 @@ class Choice:
         return delta
 
     def _decode(self, token: int) -> str:
-        if token in self._text.skipped and self._parser.in_content:
+        if token in self._text.skipped and self._parser.reading == "content":
             return self._stops.marks.get(token, "")
         return self._text.push(token)
 

@@ -1,17 +1,17 @@
 """A chat's messages and tools, and the prompt that they make."""
 
-from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from hookspecs import RequestError, StructuredOutputs
+from hookspecs import ReplySpec, RequestError, StructuredOutputs, Tool
+from host.engine.structured.grammar import to_lark
 from host.frontend.frontend import Frontend
-from host.frontend.reply_grammar import ReplyGrammar
-from host.frontend.reply_parser import Markup
-from host.frontend.template import ChatTemplate, Turn
+from host.frontend.markup import Markup
+from host.frontend.template import ChatRenderer
 from host.frontend.tools import Mode, NamedTool, Tools, callable_functions
+from host.frontend.traits import Turn
 
 MAX_MESSAGES = 2**15
 
@@ -67,7 +67,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
         )
         turn["role"] = "system" if self.role == "developer" else self.role
         if reasoning := self.reasoning or self.reasoning_content:
-            turn["reasoning"] = turn["reasoning_content"] = reasoning
+            turn["reasoning"] = reasoning
         if not self.tool_calls:
             turn.pop("tool_calls", None)
         for call in turn.get("tool_calls", ()):
@@ -94,13 +94,13 @@ class Chat(Struct, frozen=True, kw_only=True):
     continue_final_message: bool = False
     add_special_tokens: bool = False
 
-    def render(self, template: ChatTemplate) -> str:
-        variables = template.effort_variables(self.reasoning_effort)
+    def render(self, renderer: ChatRenderer) -> str:
+        variables = renderer.effort_variables(self.reasoning_effort)
         for name, value in self.chat_template_kwargs.items():
             if variables.setdefault(name, value) != value:
                 problem = f"chat_template_kwargs sets {name} against the reasoning effort"
                 raise RequestError(problem, "chat_template_kwargs")
-        return template.render(
+        return renderer.render(
             [message.for_template() for message in self.messages],
             [] if self.tool_choice == "none" else msgspec.to_builtins(self.tools),
             variables,
@@ -112,19 +112,23 @@ class Chat(Struct, frozen=True, kw_only=True):
         self, frontend: Frontend, content: StructuredOutputs | None, keep: int | None = None
     ) -> Prompt:
         """`content` constrains what is neither reasoning nor a call. `keep` truncates it."""
-        template = frontend.template
         functions = callable_functions(self.tools, self.tool_choice)
-        text = self.render(template)
+        text, format = self.render(frontend.renderer), frontend.renderer.format
         begun = self.messages[-1].for_template()["content"] if self.continue_final_message else ""
-        thought = template.thought_after(text, begun)
         forced = self.tool_choice not in ("auto", "none")
-        several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
-        if forced and not template.knows_tools:  # Such a model would go on calling for ever.
-            several = False
-        grammar = ReplyGrammar(
-            frontend.tokenizer.added_ids, thought, content, functions, forced, several
+        parallel = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
+        spec = ReplySpec(
+            prompt=text,
+            begun=begun,
+            tools=[Tool(one.name, one.schema, bool(one.strict)) for one in functions],
+            forced=forced,
+            # A model that has not learnt to call would go on calling for ever.
+            parallel=parallel and (format.native or not forced),
+            content=to_lark(content) if content else None,
         )
+        reply = format.reply(spec)
         [tokens] = frontend.prompts.encode([text], self.add_special_tokens, keep)
         # A constraint counts a leading space as part of the text.
         new = self.add_generation_prompt and not (self.continue_final_message or content)
-        return Prompt(tokens, replace(grammar.markup(), begins_text=new), grammar.constraint())
+        constraint = StructuredOutputs(grammar=reply.grammar) if reply.grammar else content
+        return Prompt(tokens, Markup(reply.parser, reply.marker_token_ids, new), constraint)

@@ -27,7 +27,7 @@ from host.frontend.prompts import Prompts
 from host.frontend.queue_limit import QueueLimit
 from host.frontend.request_metrics import RequestMetrics
 from host.frontend.submit_barrier import SubmitBarrier
-from host.frontend.template import ChatTemplate
+from host.frontend.template import ChatRenderer, find_renderer
 from host.frontend.template_file import use_template
 from host.frontend.tokenizer import Tokenizer
 from host.plugins.errors import blamed_generate
@@ -49,12 +49,13 @@ class Frontend:
         engine: EngineHandle,
         ready: Ready,
         tokenizer: Tokenizer,
+        renderer: ChatRenderer,
         defaults: Defaults,
         services: Services,
     ) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
-        self.template = ChatTemplate(tokenizer)
+        self.renderer = renderer
         self.defaults = defaults
         self.config = config = ready.config
         self.backend = ready.backend
@@ -143,6 +144,7 @@ async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
     config, tokenizer = launcher.config, Tokenizer(launcher.model_dir, launcher.tokenizer_dir)
     if config.chat_template:
         use_template(tokenizer, config.chat_template)
+    renderer = find_renderer(tokenizer, launcher.plugins, config)
     defaults = Defaults()
     if config.generation_config == "auto":
         defaults = read_defaults(launcher.model_dir, built_in=launcher.ranks is not None)
@@ -161,6 +163,6 @@ async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
         )
         ready = await engine.ready(services)
         services = dataclasses.replace(services, config=ready.config)
-        frontend = Frontend(engine, ready, tokenizer, defaults, services)
+        frontend = Frontend(engine, ready, tokenizer, renderer, defaults, services)
         await engine.use_vocabulary(tokenizer.vocabulary(), frontend.validator.unknown_ids)
         yield frontend

@@ -12,9 +12,9 @@ from hookspecs import GenerateRequest, Usage
 from host.frontend.backlog import Backlog
 from host.frontend.choice import Choice, Delta
 from host.frontend.frontend import Frontend
+from host.frontend.markup import PLAIN, Markup
 from host.frontend.prompts import name_prompt
 from host.frontend.queue_limit import require_small_settings
-from host.frontend.reply_parser import PLAIN, Markup
 from host.frontend.request_metrics import Stopwatch
 
 

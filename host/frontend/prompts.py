@@ -89,8 +89,5 @@ class Prompts:
             if least > self._context:
                 raise self._validator.too_long(f"over {least}")
         if oversized:
-            raise RequestError(
-                f"this server's maximum context length is {self._context} tokens and "
-                f"{self._most_characters} characters, but the prompt has {len(text)} characters",
-                "prompt",
-            )
+            problem = f"the prompt has {len(text)} characters, of at most {self._most_characters}"
+            raise self._validator.exceeded(problem, "prompt")

@@ -49,7 +49,7 @@ class StopStrings:
                 start, stop = min(hits)
                 self.found, self._held = self._stops[stop], ""
                 return MARK.sub("", text[:start])
-        safe = possible_start(text, [*self._stops])
+        safe = _possible_start(text, [*self._stops])
         self._held = text[safe:]
         return MARK.sub("", text[:safe])
 
@@ -58,7 +58,7 @@ class StopStrings:
         return MARK.sub("", held)
 
 
-def possible_start(text: str, markers: Sequence[str]) -> int:
+def _possible_start(text: str, markers: Sequence[str]) -> int:
     """Where the longest end of `text` that could grow into a marker begins."""
     for start in range(max(len(text) - max(map(len, markers)) + 1, 0), len(text)):
         end = text[start:]

@@ -30,7 +30,9 @@ ADDED_OPTIONS = dict.fromkeys(
         "enforce_eager",
         "log_level",
         "logprobs_mode",
+        "reasoning_parser",
         "tokenizer",
+        "tool_call_parser",
     ],
     (1, 1),
 )

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 LONGEST_TEMP_PATH = 60  # A Unix socket's whole path has about 100 bytes.
 API_HOOKS = {
+    "host_chat_format",
     "host_check_config",
     "host_command",
     "host_generate_backend",

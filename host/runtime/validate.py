@@ -51,11 +51,14 @@ class Validator:
 
     def too_long(self, prompt_length: int | str) -> RequestError:
         problem = f"the prompt has {prompt_length} and leaves no room for a reply"
-        return self._exceeded(problem, "prompt")
+        return self.exceeded(problem, "prompt")
 
-    def _exceeded(self, problem: str, field: str) -> RequestError:
-        limit = f"this server's maximum context length is {self.max_model_len} tokens"
-        return RequestError(f"{limit}, but {problem}", field)
+    def exceeded(self, problem: str, field: str) -> RequestError:
+        """Clients know it by its first words or its code, and then shorten their history."""
+        limit = f"this model's maximum context length is {self.max_model_len} tokens"
+        error = RequestError(f"{limit}, but {problem}", field)
+        error.code = "context_length_exceeded"
+        return error
 
     def _max_tokens(self, prompt_length: int, asked: int | None) -> int:
         room = self.max_model_len - prompt_length
@@ -63,5 +66,5 @@ class Validator:
             raise self.too_long(prompt_length)
         if asked is not None and asked > room:
             problem = f"the prompt has {prompt_length} and max_tokens is {asked}"
-            raise self._exceeded(problem, "max_tokens")
+            raise self.exceeded(problem, "max_tokens")
         return room if asked is None else asked

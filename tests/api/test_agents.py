@@ -161,6 +161,37 @@ def test_a_stored_response_continues_as_its_items_and_as_a_chat_would(client, sa
     assert chained.output_text == resent.output_text == chat.choices[0].message.content != ""
 
 
+def test_a_reference_stands_for_a_stored_item(client, saying):
+    def prompt_tokens(items):
+        asked = {"model": "m", "tools": FLAT_TOOLS, "max_output_tokens": 1}
+        return client.responses.create(input=[*QUESTION, *items], **asked).usage.input_tokens
+
+    first = client.responses.create(
+        model="m", input="Q", tools=FLAT_TOOLS, extra_body=saying(SCRIPT)
+    )
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    del references[0]["type"]
+    assert prompt_tokens(references) == prompt_tokens(first.output) > prompt_tokens(references[1:])
+    with pytest.raises(openai.BadRequestError, match="refers to over 1 MiB"):
+        prompt_tokens([{"id": first.output[1].id}] * 8000)
+    client.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError, match=f"no item '{first.output[0].id}' is stored"):
+        prompt_tokens(references)
+
+
+def test_an_overflow_has_the_words_and_the_code_that_clients_look_for(client):
+    long = [{"role": "user", "content": "a" * 5000}]
+    for create in (
+        lambda: client.chat.completions.create(model="m", messages=long),
+        lambda: client.chat.completions.create(model="m", messages=QUESTION, max_tokens=5000),
+        lambda: client.completions.create(model="m", prompt="a" * 5000),
+        lambda: client.responses.create(model="m", input=long, stream=True),
+    ):
+        with pytest.raises(openai.BadRequestError, match="this model's maximum context") as refusal:
+            create()
+        assert refusal.value.code == "context_length_exceeded"
+
+
 def test_the_store_keeps_the_latest_and_only_what_it_may(client):
     def create(**fields):
         return client.responses.create(model="m", input="Q", max_output_tokens=1, **fields)
@@ -187,7 +218,7 @@ BAD_RESPONSES = [
     ("input", []),
     ("input", "a" * 5000),
     ("input", [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]),
-    ("input", [{"type": "item_reference", "id": "x"}]),
+    ("input", [{"type": "item_reference"}]),
     ("tools", [{"type": "web_search"}]),
     ("tools", [{"type": "function", "name": "f", "strict": True, "parameters": UNENFORCEABLE}]),
     ("tool_choice", {"type": "function", "name": "f"}),

@@ -10,8 +10,6 @@ from types import SimpleNamespace
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from hookspecs import RequestError, StructuredOutputs
 from hookspecs.validation import convert
@@ -20,105 +18,18 @@ from host.engine.structured.grammar import to_lark
 from host.frontend.conversation import Chat
 from host.frontend.detokenizer import Detokenizer
 from host.frontend.prompts import Prompts
-from host.frontend.reply_parser import Markup, ReplyParser, Thought
-from host.frontend.template import ChatTemplate
 from host.frontend.tokenizer import Tokenizer
 from host.runtime.validate import Validator
-from support.reasoner import CITY, TOOLS, VOCAB_SIZE, build_reasoner, call
+from support.reasoner import CITY, TOOLS, VOCAB_SIZE, build_reasoner, call, renderer_of
 
-THINKER = Markup(Thought("<think>", "</think>", "\n\n"), {"weather": CITY, "time": {}})
-OSLO = [("call", "weather"), ("arguments", '{"city": "Oslo"}')]
 QUESTION = {"role": "user", "content": "Q"}
 
 
 def read(markup, pieces):
-    reader = ReplyParser(markup)
+    reader = markup.parser()
     parts = [part for piece in pieces for part in reader.push(piece)] + reader.push("", last=True)
     runs = groupby(parts, key=lambda part: part.kind)
     return [(kind, "".join(part.text for part in run)) for kind, run in runs]
-
-
-READINGS = {
-    "  plain <b> text \n": [("content", "  plain <b> text \n")],
-    "<think>\nhm\n</think>\n\n  so": [("reasoning", "hm"), ("content", "  so")],
-    "<think>\n\n</think>\n\nso": [("content", "so")],
-    "<think>cut of": [("reasoning", "cut of")],
-    "a <think>b</think>": [("content", "a <think>b</think>")],
-    "<thi": [("content", "<thi")],
-    "see <tool_c": [("content", "see <tool_c")],
-    "Wait.\n" + call("weather", '{"city":"Oslo"}') + "\n": [("content", "Wait."), *OSLO],
-    f"<think>{call('time', '{}')}</think>": [("reasoning", call("time", "{}"))],
-    '<tool_call>{"arguments": "{\\"city\\": \\"Oslo\\"}", "name": "weather"}': OSLO,
-    '<tool_call>[{"name": "weather", "parameters": {"city": "Oslo"}}, {"name": "time"}]': [
-        *OSLO,
-        ("call", "time"),
-        ("arguments", "{}"),
-    ],
-    call("weather", '{"city": "</tool_call>é"}'): [
-        ("call", "weather"),
-        ("arguments", '{"city": "</tool_call>é"}'),
-    ],
-    "<tool_call>\n<function=weather>\n<parameter=city>\n7\n</parameter>\n"
-    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>": [
-        ("call", "weather"),
-        ("arguments", '{"city": "7", "days": 2}'),
-    ],
-    f"A\n{call('time', '{}')}\nB": [
-        ("content", "A"),
-        ("call", "time"),
-        ("arguments", "{}"),
-        ("content", "\nB"),
-    ],
-    call("unknown", "{}"): [("content", call("unknown", "{}"))],
-    call("time", "{oops}") + call("weather", '{"city": "Oslo"}'): [
-        ("content", call("time", "{oops}")),
-        *OSLO,
-    ],
-}
-
-
-@pytest.mark.parametrize("text", READINGS, ids=range(len(READINGS)))
-def test_a_reply_reads_the_same_however_it_is_cut(text):
-    assert read(THINKER, text) == READINGS[text]
-    for cut in range(len(text) + 1):
-        assert read(THINKER, [text[:cut], text[cut:]]) == READINGS[text]
-
-
-@pytest.mark.parametrize(
-    "inside",
-    [
-        '{"name": "weather", "args": {"city": "Oslo"}}',
-        "<function=weather><parameter=city>Oslo</function>",
-        "<function=weather><parameter=city>Oslo<parameter=days>1</parameter></function>",
-        "<function=time></function><function=weather></function>",
-    ],
-)
-def test_a_call_that_would_lose_a_part_is_content(inside):
-    text = f"<tool_call>{inside}</tool_call>"
-    assert read(THINKER, text) == [("content", text)]
-
-
-@pytest.mark.parametrize(
-    ("schema", "text", "value"),
-    [
-        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
-        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "1", "1"),
-        ({"$ref": "#/$defs/digit"}, "1", "1"),
-        ({"anyOf": [{"$ref": "#/properties/x"}, {"type": "string"}]}, "1", "1"),
-        ({"type": ["array", "string"]}, '["a"]', ["a"]),
-        ({"type": "string"}, '"a"', '"a"'),
-        ({"type": "boolean"}, "True", True),
-    ],
-)
-def test_a_tagged_argument_gets_its_schema_s_type(schema, text, value):
-    functions = {"f": {"properties": {"x": schema}, "$defs": {"digit": {"enum": ["1"]}}}}
-    reply = f"<tool_call><function=f><parameter=x>{text}</parameter></function>"
-    assert json.loads(read(Markup(None, functions), reply)[1][1]) == {"x": value}
-
-
-@given(st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "<", "{", "a", "</think>"])))
-def test_text_that_holds_no_call_is_all_content(pieces):
-    assert "".join(text for _, text in read(THINKER, pieces)) == "".join(pieces)
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +40,7 @@ def models(tiny_checkpoint, tmp_path_factory):
         tokenizer = Tokenizer(folder)
         return SimpleNamespace(
             tokenizer=tokenizer,
-            template=ChatTemplate(tokenizer),
+            renderer=renderer_of(tokenizer),
             prompts=Prompts(tokenizer, Validator(VOCAB_SIZE, 2**20), wrapped=False),
             start=cache(Grammars(tokenizer.vocabulary(), VOCAB_SIZE).start),
         )
@@ -210,7 +121,7 @@ LOOP = [
 
 
 def test_a_template_that_knows_tools_writes_them_itself(models):
-    text = convert({"messages": LOOP, "tools": TOOLS}, Chat).render(models["reasoner"].template)
+    text = convert({"messages": LOOP, "tools": TOOLS}, Chat).render(models["reasoner"].renderer)
     assert text.startswith(f"<|im_start|>tools\n{json.dumps(TOOLS)}")
     assert "<think>R</think>" + call("weather", '{"city": "Å"}') + call("time", "{}") in text
     assert "<|im_start|>tool\nrain" in text
@@ -218,7 +129,7 @@ def test_a_template_that_knows_tools_writes_them_itself(models):
 
 def test_a_template_without_tools_gets_them_as_text(models):
     def render(**fields):
-        return convert({"tools": TOOLS, **fields}, Chat).render(models["plain"].template)
+        return convert({"tools": TOOLS, **fields}, Chat).render(models["plain"].renderer)
 
     system, _, assistant, results, _ = render(messages=LOOP).split("<|im_end|>\n")
     assert all(json.dumps(tool["function"]) in system for tool in TOOLS)
@@ -233,7 +144,7 @@ def test_a_template_without_a_system_role_gets_tools_in_the_first_message(
     tiny_checkpoint, tmp_path
 ):
     source = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
-    template = ChatTemplate(Tokenizer(build_reasoner(tiny_checkpoint, tmp_path, source)))
+    template = renderer_of(Tokenizer(build_reasoner(tiny_checkpoint, tmp_path, source)))
     text = convert({"messages": [QUESTION], "tools": TOOLS}, Chat).render(template)
     assert "weather" in text
     assert text.endswith("\n\nQ")
@@ -244,7 +155,7 @@ def test_a_strict_template_loses_nothing_of_an_agent_s_history(tiny_checkpoint, 
     {%- for m in messages if m.role != 'system' %}
     {%- if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('alternate') }}{% endif %}
     {{- m.content }}{% endfor %}"""
-    template = ChatTemplate(Tokenizer(build_reasoner(tiny_checkpoint, tmp_path, source)))
+    template = renderer_of(Tokenizer(build_reasoner(tiny_checkpoint, tmp_path, source)))
     cut = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"ci'}}]}
     messages = [{"role": "system", "content": "S1"}, {"role": "developer", "content": "S2"}, *LOOP]
     messages += {"role": "user", "content": "And then?"}, cut
@@ -283,9 +194,7 @@ def test_a_tokenizer_s_files_may_come_from_a_windows_editor(tiny_checkpoint, tmp
     for file in build_reasoner(tiny_checkpoint, tmp_path).glob("*.j[si]*"):
         file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
     chat = convert({"messages": LOOP, "tools": TOOLS}, Chat)
-    assert chat.render(ChatTemplate(Tokenizer(tmp_path))) == chat.render(
-        models["reasoner"].template
-    )
+    assert chat.render(renderer_of(Tokenizer(tmp_path))) == chat.render(models["reasoner"].renderer)
 
 
 def test_the_most_tools_that_are_taken_can_be_enforced(models):
@@ -300,16 +209,14 @@ def test_the_most_tools_that_are_taken_can_be_enforced(models):
     ]
 
 
-def test_reasoning_effort_is_passed_on_or_refused(models):
+def test_reasoning_effort_is_passed_on_or_ignored(models):
     def render(name, effort, **variables):
         fields = {"reasoning_effort": effort, "chat_template_kwargs": variables}
         chat = convert({"messages": [QUESTION], **fields}, Chat)
-        return chat.render(models[name].template)
+        return chat.render(models[name].renderer)
 
     assert render("reasoner", "none").endswith("<think></think>")
     assert render("reasoner", "high").endswith("assistant\n")
-    assert render("plain", "none")
-    with pytest.raises(RequestError, match="amount of reasoning"):
-        render("plain", "high")
+    assert render("plain", "none") == render("plain", "low") == render("plain", None)
     with pytest.raises(RequestError, match="against the reasoning effort"):
         render("reasoner", "none", enable_thinking=True)

@@ -11,9 +11,9 @@ from host.common.model_source import find_model
 from host.engine.structured.constraints import Grammars
 from host.frontend.detokenizer import Detokenizer
 from host.frontend.stops import StopStrings
-from host.frontend.template import ChatTemplate
 from host.frontend.tokenizer import Tokenizer
 from support import REAL_MODEL
+from support.reasoner import renderer_of
 
 
 @pytest.fixture(scope="module")
@@ -76,4 +76,4 @@ def test_a_sentencepiece_vocabulary_keeps_spaces_and_joins_bytes(tmp_path):
     cursor = Grammars(tokenizer.vocabulary()).start('start: " ab 你 a"')
     assert [cursor.take(token, is_stop=False) for token in tokens][-2:] == [False, True]
     with pytest.raises(RequestError, match="no chat template"):
-        ChatTemplate(tokenizer).render([{"role": "user", "content": "a"}], [], {})
+        renderer_of(tokenizer).render([{"role": "user", "content": "a"}], [], {})

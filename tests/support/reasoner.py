@@ -4,6 +4,11 @@ import shutil
 
 from tokenizers import Tokenizer
 
+from hookspecs import Config
+from host.frontend.template import find_renderer
+from host.plugins.manager import Plugins
+from host.plugins.settings import Settings
+
 TEMPLATE = """
 {%- if tools %}<|im_start|>tools
 {{ tools | tojson }}<|im_end|>
@@ -38,6 +43,10 @@ def build_reasoner(tiny_checkpoint, folder, template=TEMPLATE):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(template)
     return folder
+
+
+def renderer_of(tokenizer):
+    return find_renderer(tokenizer, Plugins(Settings(Config(), {"chat_formats": {}})), Config())
 
 
 def call(name, arguments):

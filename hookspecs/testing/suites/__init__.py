@@ -4,6 +4,7 @@ class TestConformance(PolicySuite):
     plugin = "shortest_first"
 """
 
+from hookspecs.testing.suites.chat import ChatFormatSuite
 from hookspecs.testing.suites.checkpoint import CheckpointSuite
 from hookspecs.testing.suites.command import CommandSuite
 from hookspecs.testing.suites.connector import ConnectorSuite
@@ -15,6 +16,7 @@ from hookspecs.testing.suites.policy import PolicySuite
 from hookspecs.testing.suites.worker import WorkerSuite
 
 __all__ = [
+    "ChatFormatSuite",
     "CheckpointSuite",
     "CommandSuite",
     "ConnectorSuite",

@@ -42,7 +42,7 @@ def token_routes(frontend: Frontend) -> APIRouter:
         body = fields.take(Chat) if "messages" in fields.given else fields.take(TokenizeBody)
         options = fields.take(Options)
         fields.rest()
-        text = body.render(frontend.template) if isinstance(body, Chat) else body.prompt
+        text = body.render(frontend.renderer) if isinstance(body, Chat) else body.prompt
         if len(text) > MAX_CHARACTERS:
             problem = f"the text has {len(text)} characters, and the limit is {MAX_CHARACTERS}"
             raise RequestError(problem, "messages" if isinstance(body, Chat) else "prompt")

@@ -1,34 +1,23 @@
 """Converts constraints to llguidance's Lark dialect, the only form that the engine takes."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from llguidance import regex_to_lark
 
 from hookspecs import RequestError, StructuredOutputs
+from hookspecs.lark import json_rule, literal
 from hookspecs.validation import describe
-from host.engine.structured.schemas import adapt
 from host.engine.structured.trial import INCLUDE
 
 FIELD = "structured_outputs"
 MAX_GRAMMAR_BYTES = 2**20
 
-# Where any amount of white space is allowed, small models write it until their tokens run out.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 DETAILS = re.compile(r"<non-verbose/>|<backtrace>|\n +\d+ \| ")
 ONE_OF = re.compile("oneOf constraints are not supported.*")
 ONE_OF_ADVICE = "a value could match several options of a oneOf; write anyOf in its place"
 PLACE = re.compile(r"at (\d+)\(\d+\)")
-
-
-def literal(text: str) -> str:
-    return msgspec.json.encode(text).decode().replace("\x7f", "\\u007f")
-
-
-def json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + msgspec.json.encode(adapt(schema) | {"x-guidance": JSON_STYLE}).decode()
 
 
 def to_lark(constraint: StructuredOutputs) -> str:

@@ -1,13 +1,13 @@
 """The body of `POST /v1/responses`, and the chat request that it amounts to."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
 from msgspec import Struct, to_builtins
 
-from hookhost_openai_responses.items import Item, Message, MessageItem, to_messages
+from hookhost_openai_responses.items import Item, ItemReference, Message, MessageItem, to_messages
 from hookspecs import RequestError, SamplingParams
 from hookspecs.generate import Integer, Length, SessionId
 from hookspecs.validation import convert
@@ -75,9 +75,9 @@ class Reasoning(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Input(Struct):
-    """A message may leave its type out, so a body's items are read in a second step."""
+    """Messages and references may leave their type out, so items are read in a second step."""
 
-    input: str | list[Item]
+    input: str | list[Item | ItemReference]
 
 
 class PassedOn(SamplingParams, frozen=True, kw_only=True):
@@ -118,11 +118,13 @@ class ResponseBody(Struct, frozen=True, kw_only=True):
     parallel_tool_calls: bool = True
     prompt: None = None
 
-    def items(self) -> list[Item]:
+    def items(self, stored: Callable[[str], Item]) -> list[Item]:
         given = self.input
-        typed = given if isinstance(given, str) else [{"type": "message"} | item for item in given]
+        typed = given if isinstance(given, str) else [_with_type(item) for item in given]
         items = convert({"input": typed}, Input).input
-        return [MessageItem("user", items)] if isinstance(items, str) else items
+        if isinstance(items, str):
+            return [MessageItem("user", items)]
+        return [stored(one.id) if isinstance(one, ItemReference) else one for one in items]
 
     def messages(self, items: list[Item]) -> list[Message]:
         if not (messages := to_messages(items)):
@@ -165,6 +167,11 @@ class ResponseBody(Struct, frozen=True, kw_only=True):
             "response_format": ("text", self.text.response_format()),
         }
         return {name: field for name, field in fields.items() if field[1] is not None}
+
+
+def _with_type(item: dict[str, Any]) -> dict[str, Any]:
+    is_reference = "id" in item and "role" not in item
+    return item | {"type": item.get("type") or ("item_reference" if is_reference else "message")}
 
 
 def split_body(given: Mapping[str, Any]) -> tuple[ResponseBody, dict[str, Any]]:

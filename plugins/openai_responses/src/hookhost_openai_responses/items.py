@@ -34,6 +34,12 @@ class ReasoningItem(Struct, frozen=True, tag="reasoning"):
     summary: list[Text] = []
 
 
+class ItemReference(Struct, frozen=True, tag="item_reference"):
+    """Stands for an output item of a stored response."""
+
+    id: str
+
+
 Item = MessageItem | CallItem | ResultItem | ReasoningItem
 
 

@@ -25,7 +25,7 @@ def response_routes(api: ApiContext) -> APIRouter:
     def prepare(given: dict[str, Any]) -> Response:
         body, rest = split_body(given)
         earlier = body.previous_response_id
-        items = [*(store.items(earlier) if earlier else ()), *body.items()]
+        items = [*(store.items(earlier) if earlier else ()), *body.items(store.item_reader())]
         outputs = api.chat(
             body.messages(items),
             body.chat_tools(),

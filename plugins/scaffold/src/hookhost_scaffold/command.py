@@ -28,6 +28,7 @@ KINDS = {
     "generate": Kind("ReplyCap"),
     "model": Kind("Family", "model_type.granite", "host serve FOLDER"),
     "logits": Kind("NoRepeat"),
+    "chat-format": Kind("InvokeFormat", usage="host serve FOLDER --plugins my_plugin"),
     "route": Kind("Summarize"),
     "middleware": Kind("RateLimit"),
     "command": Kind("ListModels", "command.my_plugin", "host my_plugin"),

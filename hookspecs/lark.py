@@ -1,16 +1,31 @@
-"""Adapts a JSON Schema to llguidance and small models. The result is never more permissive."""
+"""Writes text and JSON Schemas in llguidance's Lark, as the host does. Since API 1.1."""
 
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 LARGEST_INTEGER = 9 * 10**18
 NOTES = {"type", "title", "description", "default", "examples", "format"}
 LOWER, UPPER = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
 ANY_TEXT = "binary", "directory-path", "file-path", "password", "path"
 NO_LEAP_SECOND = "^[^:]*:[0-9]{2}:[0-5]"
+# Where any amount of white space is allowed, small models write it until their tokens run out.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def literal(text: str) -> str:
+    """An expression that matches this text."""
+    return msgspec.json.encode(text).decode().replace("\x7f", "\\u007f")
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """An expression that matches the schema's values, as JSON on one line."""
+    return "%json " + msgspec.json.encode(adapt(schema) | {"x-guidance": JSON_STYLE}).decode()
 
 
 def adapt(node: Any) -> Any:
+    """A schema as llguidance and small models need it. It is never more permissive."""
     if isinstance(node, list):
         return [adapt(item) for item in node]
     if not isinstance(node, Mapping):
