@@ -23,7 +23,7 @@ from hookspecs.context import (
     Tokenizer,
     WorkerContext,
 )
-from hookspecs.decoding import Drafter, LogitsProcessor
+from hookspecs.decoding import Drafter, DraftModel, LogitsProcessor
 from hookspecs.embeddings import EmbeddingProvider, TableSpec
 from hookspecs.errors import ConfigError, EngineError, RequestError
 from hookspecs.generate import (
@@ -63,6 +63,7 @@ __all__ = [
     "ConfigError",
     "Context",
     "Count",
+    "DraftModel",
     "Drafter",
     "EmbeddingProvider",
     "EngineContext",

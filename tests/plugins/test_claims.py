@@ -131,7 +131,7 @@ def test_a_claimant_cannot_replace_the_engine(llama_called):
 def test_under_another_engine_the_workers_claimants_are_left_out(llama_called):
     settings = build_settings({"model": str(llama_called("copycat"))}, load_plugins(["usurper"]))
     with closing(Launcher(settings)) as launcher:
-        assert launcher.plugins.names == ["usurper", "openai_responses"]
+        assert launcher.plugins.names == ["usurper", "chat_formats", "openai_responses"]
 
 
 def test_a_command_gets_its_arguments_and_sets_the_status():

@@ -8,6 +8,7 @@ from hookspecs.testing.suites.chat import ChatFormatSuite
 from hookspecs.testing.suites.checkpoint import CheckpointSuite
 from hookspecs.testing.suites.command import CommandSuite
 from hookspecs.testing.suites.connector import ConnectorSuite
+from hookspecs.testing.suites.drafter import DrafterSuite
 from hookspecs.testing.suites.generate import GenerateSuite
 from hookspecs.testing.suites.http import MiddlewareSuite, RouteSuite
 from hookspecs.testing.suites.logits import LogitsSuite
@@ -20,6 +21,7 @@ __all__ = [
     "CheckpointSuite",
     "CommandSuite",
     "ConnectorSuite",
+    "DrafterSuite",
     "GenerateSuite",
     "LogitsSuite",
     "MiddlewareSuite",

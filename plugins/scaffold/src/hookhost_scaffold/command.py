@@ -29,6 +29,7 @@ KINDS = {
     "model": Kind("Family", "model_type.granite", "host serve FOLDER"),
     "logits": Kind("NoRepeat"),
     "chat-format": Kind("InvokeFormat", usage="host serve FOLDER --plugins my_plugin"),
+    "drafter": Kind("PromptLookup"),
     "route": Kind("Summarize"),
     "middleware": Kind("RateLimit"),
     "command": Kind("ListModels", "command.my_plugin", "host my_plugin"),
