@@ -12,7 +12,7 @@ from host.frontend.markup import BlamedFormat
 from host.frontend.tokenizer import Tokenizer
 from host.frontend.tool_turns import calls_as_text, fit_calls, gather_results, with_note
 from host.frontend.traits import EFFORTS, Traits, Turn
-from host.frontend.turns import alternate, fit_leading_systems, fold_late_systems
+from host.frontend.turns import alternate, begin_with_user, fit_leading_systems, fold_late_systems
 from host.plugins.manager import Plugins
 
 Tools = Sequence[Mapping[str, Any]]
@@ -126,7 +126,7 @@ class ChatRenderer:
             turns, tools = with_note(turns, tools, self.format.example), ()
         if tools and not traits.undescribed_tools:
             tools = [{**one, "function": {"description": "", **one["function"]}} for one in tools]
-        turns = fit_leading_systems(turns, traits)
+        turns = begin_with_user(fit_leading_systems(turns, traits), traits)
         turns = turns if traits.any_order else alternate(turns)
         return [_with_reasoning_keys(turn) for turn in turns], tools
 

@@ -39,7 +39,17 @@ class Traits:
     @cached_property
     def any_order(self) -> bool:
         """Whether the user and the assistant need not take turns."""
-        return self._keeps("user user assistant assistant user") and self._keeps("assistant user")
+        return self._keeps("user user assistant assistant user")
+
+    @cached_property
+    def any_start(self) -> bool:
+        """Whether the assistant may speak first."""
+        shape = "call tool user" if self.calls else "assistant user"
+        return self._keeps("assistant user") and self._keeps(shape, with_tools=self.tools)
+
+    @cached_property
+    def no_user(self) -> bool:
+        return self._keeps("system", with_tools=self.tools) and self._keeps("assistant")
 
     @cached_property
     def tools(self) -> bool:
@@ -68,21 +78,25 @@ class Traits:
 
     @cached_property
     def text_with_calls(self) -> bool:
-        return self._keeps("user text_and_call tool assistant user")
+        return self._keeps("user text_and_call tool text_and_call tool assistant user")
 
     @cached_property
     def lone_results(self) -> bool:
         """Whether a tool's result needs no call before it."""
         return self._keeps("user assistant tool")
 
-    def _keeps(self, shape: str, id: str = SHORT_ID, as_text: bool | None = None) -> bool:
+    def _keeps(
+        self, shape: str, id: str = SHORT_ID, as_text: bool | None = None, with_tools: bool = False
+    ) -> bool:
         kinds = shape.split()
         if as_text is None:
             as_text = "call" in shape and not self.object_arguments
         turns = [_turn(kind, number, id, as_text) for number, kind in enumerate(kinds)]
         words = [[turn["content"], *map(_name, turn.get("tool_calls", ()))] for turn in turns]
         wanted = [word for group in words for word in group if word]
-        return bool(re.search(".*".join(wanted), self._template.probe(turns), re.DOTALL))
+        text = self._template.probe(turns, _tools(description="A sample.") if with_tools else ())
+        in_order = re.search(".*".join(wanted), text, re.DOTALL)
+        return bool(in_order) and (not with_tools or "probe" in text)
 
 
 def _name(call: dict[str, Any]) -> str:

@@ -43,14 +43,19 @@ def fit_leading_systems(turns: list[Turn], traits: Traits) -> list[Turn]:
     return [system | {"role": "user"}, *rest]
 
 
+def begin_with_user(turns: list[Turn], traits: Traits) -> list[Turn]:
+    leading = leading_systems(turns)
+    roles = [turn["role"] for turn in turns[len(leading) :]]
+    if roles[:1] == ["user"] or (traits.any_start and ("user" in roles or traits.no_user)):
+        return turns
+    return [*leading, {"role": "user", "content": FILLER}, *turns[len(leading) :]]
+
+
 def alternate(turns: list[Turn]) -> list[Turn]:
-    """The user speaks first, and then the two take turns. Calls and results do not count."""
+    """The user and the assistant take turns. Calls and results do not count."""
     fitted: list[Turn] = []
     last: int | None = None  # The latest message that counts.
     for turn in turns:
-        if last is None and turn["role"] in ("assistant", "tool"):
-            last = len(fitted)
-            fitted.append({"role": "user", "content": FILLER})
         if turn["role"] in ("user", "assistant") and "tool_calls" not in turn:
             if last is not None and fitted[last]["role"] == turn["role"]:
                 if turn["role"] == "user" and last < len(fitted) - 1:

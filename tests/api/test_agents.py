@@ -8,6 +8,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from host import LLM
+from host.frontend.tokenizer import Tokenizer
 from support import events
 from support.reasoner import CITY, FUNCTIONS, TOOLS, build_reasoner, call
 
@@ -103,6 +105,18 @@ def test_a_call_that_is_cut_short_says_so(client):
         model="m", messages=QUESTION, max_tokens=5, **asked
     ).choices
     assert (choice.finish_reason, choice.message.content, calls_of(choice)) == ("length", "", [])
+
+
+def test_flags_choose_the_formats_that_a_server_enforces_and_reads(tiny_checkpoint):
+    with LLM(tiny_checkpoint(), tool_call_parser="gemma4", threads=1) as llm:
+        named = {"type": "function", "function": {"name": "weather"}}
+        [result] = llm.chat(QUESTION, tools=TOOLS, tool_choice=named, n=8, seed=0, max_tokens=200)
+    assert len(result.outputs) == 8
+    tokenizer = Tokenizer(tiny_checkpoint())
+    for output in result.outputs:
+        assert "<|tool_call>call:weather{city:" in tokenizer.decode(output.token_ids)
+        [call] = output.tool_calls
+        jsonschema.validate(json.loads(call["function"]["arguments"]), CITY)
 
 
 def without_ids(response):

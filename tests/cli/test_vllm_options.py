@@ -34,7 +34,7 @@ def test_vllm_s_spellings_work(line, expected):
     [
         ("--revision main", "hf download MODEL --revision"),
         ("--trust-remote-code", "is not needed"),
-        ("--enable-auto-tool-choice --tool-call-parser hermes", "choice is not.*parser is not"),
+        ("--enable-auto-tool-choice --enable-reasoning", "choice is not.*reasoning is not"),
         ("--kv-cache-memory-bytes=9", "is --kv-cache-tokens here"),
         ("--no-enable-chunked-prefill", "leave it out"),
         ("--kv-disk-path /a", "add --plugins kv_disk"),

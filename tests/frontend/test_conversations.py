@@ -55,6 +55,8 @@ DEMANDS = {
         "SOME": "[:1]",
         "LIST": "{{ tool.function.name + tool.function.description }}",
     },
+    "a question": {"GUARD": refusing("'user' not in messages | map(attribute='role')")},
+    "tools in the first message": {"SHOWN": "not (tools and loop.first and m.tool_calls)"},
     "results beside calls": {
         "SHOWN": "m.role != 'tool' or (messages[:loop.index0] | rejectattr('role', '==', 'tool')"
         " | list or [{}])[-1].tool_calls"

@@ -11,14 +11,16 @@ import jsonschema
 import numpy as np
 import pytest
 
-from hookspecs import RequestError, StructuredOutputs
+from hookspecs import ConfigError, ReplyFormat, ReplySpec, RequestError, StructuredOutputs
 from hookspecs.validation import convert
 from host.engine.structured.constraints import Grammars
 from host.engine.structured.grammar import to_lark
 from host.frontend.conversation import Chat
 from host.frontend.detokenizer import Detokenizer
+from host.frontend.markup import BlamedFormat
 from host.frontend.prompts import Prompts
 from host.frontend.tokenizer import Tokenizer
+from host.plugins.errors import PluginError
 from host.runtime.validate import Validator
 from support.reasoner import CITY, TOOLS, VOCAB_SIZE, build_reasoner, call, renderer_of
 
@@ -220,3 +222,23 @@ def test_reasoning_effort_is_passed_on_or_ignored(models):
     assert render("plain", "none") == render("plain", "low") == render("plain", None)
     with pytest.raises(RequestError, match="against the reasoning effort"):
         render("reasoner", "none", enable_thinking=True)
+
+
+def test_a_plugin_s_faulty_format_is_named():
+    class Faulty:
+        native, efforts, example = True, (), ""
+        reading = "content"
+
+        def write(self, calls):
+            raise KeyError("write")
+
+        def reply(self, spec):
+            return ReplyFormat(parser=lambda: self)
+
+    format = BlamedFormat("mine", Faulty())
+    with pytest.raises(PluginError, match="plugin mine failed in its chat format: KeyError"):
+        format.write([])
+    with pytest.raises(PluginError, match="plugin mine failed in its reply parser: AttributeError"):
+        format.reply(ReplySpec()).parser().push("a")
+    with pytest.raises(ConfigError, match="plugin mine: its ChatFormat needs a method write"):
+        BlamedFormat("mine", object())
