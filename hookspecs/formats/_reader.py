@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from hookspecs.formats._markers import MARKER, Markers, loose, opener, pieces
+from hookspecs.formats._markers import MARKER, Markers, loose, pieces, trigger
 from hookspecs.formats._schemas import Schema
 from hookspecs.formats._syntax import to_json
 from hookspecs.formats.description import CallFormat
@@ -81,7 +81,7 @@ class Form:
 
     def starts(self) -> Iterator[str]:
         if MARKER.match(self._head) or "$json" in self._format.call:
-            yield opener(self._head).strip()
+            yield trigger(self._head).strip()
             return
         # Without a marker, only a tool's name sets a call apart from prose.
         head = (self._head + self._format.arguments._opening).partition("$id")[0].strip()
@@ -184,8 +184,8 @@ class Form:
             body = text[head.end() : tail.start()]
             arguments = self._format.arguments._read(body, schema, closed)
             # Without any of its tail, the call may have been cut short.
-            has_all = any({*one.get("required", ())} <= {*arguments} for one in schema.allowed)
-            if tail[0] or (arguments and has_all):
+            has_all = ({*one.get("required", ())} <= {*arguments} for one in schema.allowed)
+            if tail[0] or (arguments and any(has_all)):
                 return to_json(arguments)
         return None
 

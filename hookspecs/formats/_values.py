@@ -110,13 +110,13 @@ def pairs(
     members = dict.fromkeys(required, others.node) | dict(branch.get("properties", {}))
     keys = order([*dict.fromkeys([*branch.get("properties", {}), *required])])
     first, rest = EMPTY, EMPTY
-    if others.branches():
+    if others.allowed:
         key = Lexeme(f"({any_key} & ~{either(map(literal, keys))})" if keys else any_key)
         rest = rules.add(f"({pair(separator, key, others)})*")
         first = rules.add(f"({pair('', key, others)} {rest})?")
     for name in reversed(keys):
         member = schema.part(members[name])
-        if not member.branches():
+        if not member.allowed:
             if name in required:
                 raise Unsupported(f"no value fits the required property {name!r}")
             continue

@@ -12,10 +12,10 @@ from typing import Any
 from hookspecs.formats._markers import NEVER, Markers, loose
 from hookspecs.formats._notation import PYTHON_WORDS, read_python
 from hookspecs.formats._rules import ANY, Lexeme, Rules, either, escape
-from hookspecs.formats._schemas import Schema, Unsupported, fits
+from hookspecs.formats._schemas import NOTES, Branch, Schema, Unsupported, fits
 from hookspecs.formats._stream import Send, Stream, Waiting
 from hookspecs.formats._syntax import Follows, Syntax, to_json
-from hookspecs.formats._values import branches, pairs, raw_string
+from hookspecs.formats._values import branches, is_free, pairs, raw_string
 from hookspecs.lark import json_rule
 
 KEY = r"[^\n<>]+"
@@ -99,27 +99,26 @@ class Tags(Syntax):
 
     def _value_rule(self, rules: Rules, schema: Schema, follows: Follows) -> str:
         before, _, close = self._parts
-        kinds = {branch["type"] for branch in schema.allowed}
-        if "string" not in kinds:  # llguidance knows more keywords.
-            whole = schema.standalone(schema.node)
-            options = [f"{rules.add(json_rule(whole))} {rules.spell(close)}"]
-            found = schema.allowed
+        if all(branch["type"] != "string" for branch in schema.allowed):
+            # llguidance takes the schema whole, and knows more keywords.
+            found, as_json = schema.allowed, [schema.node]
         else:
-            options, found = [], branches(schema)
-        # A string must not begin as a list or an object that the schema constrains.
-        taken = [BRACKETS[b["type"]] for b in found if b["type"] in BRACKETS and len(b) > 1]
-        text = f"({ANY} & ~/({'|'.join(map(escape, taken))})(?s:.*)/)" if taken else ANY
+            found = branches(schema)
+            if any(map(is_free, found)):  # Other values are such text too.
+                found = [one for one in found if one["type"] == "string" or _is_shaped(one)]
+            as_json = [one for one in found if one["type"] not in ("string", "boolean", "null")]
+        values = [rules.add(json_rule(schema.standalone(one))) for one in as_json]
+        options = [f"{value} {rules.spell(close)}" for value in values]
+        # A string must not begin as a list or an object does whose shape is constrained.
+        taken = "|".join(escape(BRACKETS[one["type"]]) for one in found if _is_shaped(one))
+        text = f"({ANY} & ~/({taken})(?s:.*)/)" if taken else ANY
         ends = f"{escape(before)}|{escape(follows.next_call)}"
         firsts = "|".join(escape(one[0]) for one in (before, *follows) if one)
         for branch in found:
             if branch["type"] == "string":
                 options.append(raw_string(rules, branch, close, ends, firsts, text))
-            elif branch["type"] in ("boolean", "null"):
-                words = [word for word, value in PYTHON_WORDS.items() if fits(value, branch)]
-                options += [rules.spell(word + close) for word in words]
-            elif "string" in kinds:
-                value = rules.add(json_rule(schema.standalone(branch)))
-                options.append(f"{value} {rules.spell(close)}")
+            words = [word for word, value in PYTHON_WORDS.items() if fits(value, branch)]
+            options += [rules.spell(word + close) for word in words]
         return rules.add(either(options))
 
     def _stream(
@@ -152,6 +151,10 @@ class Tags(Syntax):
         if complete := (yield from stream.wait(len(follows.last))):
             send("}")
         return complete
+
+
+def _is_shaped(branch: Branch) -> bool:
+    return branch["type"] in BRACKETS and bool(branch.keys() - NOTES - {"type"})
 
 
 def _typed(text: str, schema: Schema) -> Any:

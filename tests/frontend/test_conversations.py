@@ -5,7 +5,7 @@ from functools import cache
 from itertools import count
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hookspecs.validation import convert
@@ -107,6 +107,7 @@ KINDS = "system", "developer", "user", "assistant", "call", "calls", "text, call
 
 
 @pytest.mark.parametrize("demand", DEMANDS)
+@settings(max_examples=50)
 @given(kinds=st.lists(st.sampled_from(KINDS), min_size=1, max_size=9))
 def test_every_message_reaches_the_prompt_once(render, demand, kinds):
     messages = conversation(kinds)

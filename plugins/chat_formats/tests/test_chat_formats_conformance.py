@@ -3,7 +3,7 @@ import pytest
 from hookspecs.testing.suites import ChatFormatSuite
 from support.templates import TEMPLATES, bundled
 
-QUICK = "hermes", "qwen3_coder", "gemma4"
+QUICK = "hermes", "gemma4"
 
 
 class TestConformance(ChatFormatSuite):

@@ -7,7 +7,8 @@ from hookspecs import ReplySpec, RequestError, Tool, ToolCall
 from hookspecs.testing import read_reply
 from support.templates import bundled
 
-NAMES = "qwen3_coder", "glm47", "gemma4", "lfm25", "pythonic"
+NAMES = ["qwen3_coder", "gemma4", "lfm25"]
+NAMES += [pytest.param(name, marks=pytest.mark.slow) for name in ("glm47", "pythonic")]
 TREE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/tree"}}}
 SHORT = {"type": "string", "maxLength": 2}
 CASES = [
@@ -52,6 +53,14 @@ def test_a_value_is_held_to_its_schema(name, schema, good, bad):
     for seed in range(3):
         [call] = read_reply(reply, template.sample(reply.grammar, seed, [": ", ":"])).calls
         jsonschema.validate(call.arguments, whole, format_checker=jsonschema.FormatChecker())
+
+
+def test_a_tagged_value_that_is_no_string_may_use_any_keyword_that_json_may():
+    template, format = bundled("qwen3_coder")
+    shapes = [{"type": "null"}, {"type": "object", "minProperties": 1}]
+    grammar = forced("qwen3_coder", {"oneOf": shapes})[1].grammar
+    texts = [format.write([ToolCall("f", {"x": value})]) for value in ({"k": 1}, None, {})]
+    assert [template.accepts(grammar, text) for text in texts] == [True, True, False]
 
 
 @pytest.mark.parametrize(
