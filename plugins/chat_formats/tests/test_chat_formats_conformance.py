@@ -3,8 +3,6 @@ import pytest
 from hookspecs.testing.suites import ChatFormatSuite
 from support.templates import TEMPLATES, bundled
 
-QUICK = "hermes", "gemma4"
-
 
 class TestConformance(ChatFormatSuite):
     plugin = "chat_formats"
@@ -12,7 +10,7 @@ class TestConformance(ChatFormatSuite):
 
     @pytest.fixture(
         scope="class",
-        params=[n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in TEMPLATES],
+        params=[n if n == "hermes" else pytest.param(n, marks=pytest.mark.slow) for n in TEMPLATES],
     )
     @classmethod
     def template(cls, request):
