@@ -99,7 +99,7 @@ BAD_CHATS = [
     ("response_format", {"type": "json_object", "schema": {"type": "colour"}}),
     ("text", {"format": {"type": "json_object"}}),
     ("tools", [{"type": "function", "function": {"name": "f", "input_schema": {}}}]),
-    ("reasoning_effort", "high"),
+    ("reasoning_effort", "extreme"),
     ("store", True),
     ("echo", True),
     ("prediction", {"type": "file", "content": "a"}),
