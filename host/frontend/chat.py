@@ -11,7 +11,7 @@ from host.frontend.bodies import GenerationBody, new_id
 from host.frontend.conversation import Chat, TextPart
 from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
-from host.frontend.reply_parser import Markup
+from host.frontend.markup import Markup
 
 
 class Prediction(Struct, frozen=True):

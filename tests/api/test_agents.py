@@ -8,6 +8,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from host import LLM
+from host.frontend.tokenizer import Tokenizer
 from support import events
 from support.reasoner import CITY, FUNCTIONS, TOOLS, build_reasoner, call
 
@@ -105,6 +107,18 @@ def test_a_call_that_is_cut_short_says_so(client):
     assert (choice.finish_reason, choice.message.content, calls_of(choice)) == ("length", "", [])
 
 
+def test_flags_choose_the_formats_that_a_server_enforces_and_reads(tiny_checkpoint):
+    with LLM(tiny_checkpoint(), tool_call_parser="gemma4", threads=1) as llm:
+        named = {"type": "function", "function": {"name": "weather"}}
+        [result] = llm.chat(QUESTION, tools=TOOLS, tool_choice=named, n=8, seed=0, max_tokens=200)
+    assert len(result.outputs) == 8
+    tokenizer = Tokenizer(tiny_checkpoint())
+    for output in result.outputs:
+        assert "<|tool_call>call:weather{city:" in tokenizer.decode(output.token_ids)
+        [call] = output.tool_calls
+        jsonschema.validate(json.loads(call["function"]["arguments"]), CITY)
+
+
 def without_ids(response):
     return [
         item.model_dump(exclude={"id", "call_id"}, exclude_none=True) for item in response.output
@@ -161,6 +175,37 @@ def test_a_stored_response_continues_as_its_items_and_as_a_chat_would(client, sa
     assert chained.output_text == resent.output_text == chat.choices[0].message.content != ""
 
 
+def test_a_reference_stands_for_a_stored_item(client, saying):
+    def prompt_tokens(items):
+        asked = {"model": "m", "tools": FLAT_TOOLS, "max_output_tokens": 1}
+        return client.responses.create(input=[*QUESTION, *items], **asked).usage.input_tokens
+
+    first = client.responses.create(
+        model="m", input="Q", tools=FLAT_TOOLS, extra_body=saying(SCRIPT)
+    )
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    del references[0]["type"]
+    assert prompt_tokens(references) == prompt_tokens(first.output) > prompt_tokens(references[1:])
+    with pytest.raises(openai.BadRequestError, match="refers to over 1 MiB"):
+        prompt_tokens([{"id": first.output[1].id}] * 8000)
+    client.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError, match=f"no item '{first.output[0].id}' is stored"):
+        prompt_tokens(references)
+
+
+def test_an_overflow_has_the_words_and_the_code_that_clients_look_for(client):
+    long = [{"role": "user", "content": "a" * 5000}]
+    for create in (
+        lambda: client.chat.completions.create(model="m", messages=long),
+        lambda: client.chat.completions.create(model="m", messages=QUESTION, max_tokens=5000),
+        lambda: client.completions.create(model="m", prompt="a" * 5000),
+        lambda: client.responses.create(model="m", input=long, stream=True),
+    ):
+        with pytest.raises(openai.BadRequestError, match="this model's maximum context") as refusal:
+            create()
+        assert refusal.value.code == "context_length_exceeded"
+
+
 def test_the_store_keeps_the_latest_and_only_what_it_may(client):
     def create(**fields):
         return client.responses.create(model="m", input="Q", max_output_tokens=1, **fields)
@@ -187,7 +232,7 @@ BAD_RESPONSES = [
     ("input", []),
     ("input", "a" * 5000),
     ("input", [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]),
-    ("input", [{"type": "item_reference", "id": "x"}]),
+    ("input", [{"type": "item_reference"}]),
     ("tools", [{"type": "web_search"}]),
     ("tools", [{"type": "function", "name": "f", "strict": True, "parameters": UNENFORCEABLE}]),
     ("tool_choice", {"type": "function", "name": "f"}),

@@ -21,11 +21,11 @@ def test_right_wrong_and_random_drafts_change_no_bit_on_two_ranks(tiny_checkpoin
         for temperature in 0, 1:
             asked = {"temperature": temperature, "seed": 1, "max_tokens": 40, "logprobs": 2}
             asked |= {"prompt": random_prompt(30), "return_token_ids": True, "ignore_eos": True}
-            expected = plain.complete(**asked)
+            expected = plain.complete(cache_salt=str(temperature), **asked)
             for slips in 0, 0.3, 1:
                 true, before = expected["choices"][0]["token_ids"], server.metric(accepted)
                 future = [(token + (rng.random() < slips)) % 259 for token in true]
-                reply = server.complete(future=future, **asked)
+                reply = server.complete(future=future, cache_salt=f"{temperature} {slips}", **asked)
                 assert (reply["choices"], reply["usage"]) == (
                     expected["choices"],
                     expected["usage"],
