@@ -96,6 +96,7 @@ def test_a_session_keeps_a_prefix_that_was_computed_twice():
         ("mistral", {"layer_types": ["sliding_attention"] * 3 + ["full_attention"]}, [None]),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}, [9]),
         ("gemma4", {}, [16, None]),
+        ("gpt_oss", {}, [None, 16]),
     ],
 )
 def test_a_group_slides_if_all_of_its_layers_do(tiny_checkpoint, family, changes, windows):

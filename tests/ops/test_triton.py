@@ -43,8 +43,11 @@ def test_a_batch_invariant_kernel_matches_the_reference(name):
         for one in models.INVARIANT
     ],
 )
-def test_batch_invariant_gives_equal_bits_alone_cached_batched_and_chunked(family):
-    layers = ["sliding_attention" if family == "gemma4" else "linear_attention", "full_attention"]
+def test_batch_invariant_gives_equal_bits_alone_cached_batched_and_chunked(family, monkeypatch):
+    # The interpreter's products go through BLAS, whose rounding depends on a row's place in a tile.
+    monkeypatch.setattr("numpy.matmul", lambda a, b, dtype: (a[..., None] * b).sum(1, dtype))
+    other = {"gemma4": "sliding_attention", "gpt_oss": "sliding_attention", "lfm2": "conv"}
+    layers = [other.get(family, "linear_attention"), "full_attention"]
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     if family not in ("llama", "qwen3_moe"):
         shape |= {"num_hidden_layers": 2, "layer_types": layers, "num_kv_shared_layers": 0}

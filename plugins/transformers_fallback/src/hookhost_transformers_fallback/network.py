@@ -31,6 +31,8 @@ def refusing(model_type: str) -> Iterator[None]:
         yield
     except Exception as error:  # A model's own code can raise anything.
         reason = error if isinstance(error, Unsupported) else describe(error)[:300]
+        if "can't allocate memory" in str(error):  # torch raises a plain RuntimeError.
+            reason = "its tensors, in float32, need more memory than this machine has"
         raise ConfigError(
             f"model type {model_type!r} is not supported: it has no native code, "
             f"and the fallback cannot run it: {reason}"
