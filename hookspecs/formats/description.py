@@ -32,6 +32,8 @@ class CallFormat:
     """What else may precede a first call's arguments. A grammar allows these too, unless forced."""
     slips: Sequence["CallFormat"] = ()
     """Other forms that are read as calls when no grammar applies."""
+    fallback: "CallFormat | None" = None
+    """What is enforced instead, if `arguments` cannot be held to a tool's schema."""
 
     def __post_init__(self) -> None:
         if "$json" in self.call:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from hookspecs.chat import ChatTemplate, ReplyFormat, ReplySpec, ToolCall
+from hookspecs.errors import RequestError
 from hookspecs.formats._grammar import ReplyGrammar
 from hookspecs.formats._markers import ID, MARKER, SAMPLE_ID
 from hookspecs.formats._parser import Parser
@@ -45,7 +46,15 @@ class Format:
         return _write(self.calls, calls)
 
     def reply(self, spec: ReplySpec) -> ReplyFormat:
-        plan, tokens = Plan(self.calls, self.reasoning, spec), self._added_tokens
+        try:
+            return self._reply(self.calls, spec)
+        except RequestError:
+            if not self.calls.fallback:
+                raise
+            return self._reply(self.calls.fallback, spec)
+
+    def _reply(self, calls: CallFormat, spec: ReplySpec) -> ReplyFormat:
+        plan, tokens = Plan(calls, self.reasoning, spec), self._added_tokens
         markers = {marker for text in plan.texts() for marker in MARKER.findall(text)}
         constrained = plan.enforced or (spec.content and (plan.may_think or plan.header))
         return ReplyFormat(

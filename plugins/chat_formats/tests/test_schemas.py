@@ -78,3 +78,11 @@ def test_a_tagged_value_that_is_no_string_may_use_any_keyword_that_json_may():
 def test_a_schema_that_cannot_be_enforced_is_refused_by_name(schema, reason):
     with pytest.raises(RequestError, match=f"the tool f: {reason}"):
         forced("gemma4", schema)
+
+
+def test_qwen_is_held_to_json_where_its_tags_cannot_enforce_a_schema():
+    template, _ = bundled("qwen3_coder")
+    reply = forced("qwen3_coder", {"oneOf": [SHORT, {"type": "null"}]})[1]
+    good, bad = (bundled("hermes")[1].write([ToolCall("f", {"x": x})]) for x in ("ab", "abc"))
+    assert [template.accepts(reply.grammar, text) for text in (good, bad)] == [True, False]
+    assert read_reply(reply, good).calls == (("f", {"x": "ab"}),)

@@ -14,7 +14,12 @@ HERMES = CallFormat(
     slips=[TAGGED_JSON, CallFormat(FUNCTION, PARAMETERS)],
 )
 QWEN_XML = CallFormat(
-    FUNCTION, PARAMETERS, separator="\n", other_heads=["<function=$name>\n"], slips=[TAGGED_JSON]
+    FUNCTION,
+    PARAMETERS,
+    separator="\n",
+    other_heads=["<function=$name>\n"],
+    slips=[TAGGED_JSON],
+    fallback=HERMES,
 )
 LLAMA_3 = CallFormat(
     '{"name": "$name", "parameters": $arguments}',
