@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,16 @@ os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=20)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("slow_after"):
+            seen[item.function] += 1
+            if seen[item.function] > mark.args[0]:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -89,6 +89,7 @@ def require_unharmed(server):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_valid_requests_cause_no_fault(server, schema):
     accepted = dict.fromkeys(PLAIN, 0)
     for operation in (result.ok() for result in schema.get_all_operations()):

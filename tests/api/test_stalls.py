@@ -46,8 +46,9 @@ def is_parked(server):
     ids=["prompts", "messages", "more messages", "fields", "more fields", "tokens"],
 )
 def test_a_body_past_a_limit_is_refused(server, route, body, reason):
-    error = server.http.post(route, json={"prompt": "a"} | body()).json()["error"]
-    assert (error["code"], reason in error["message"]) == (400, True), error
+    reply = server.http.post(route, json={"prompt": "a"} | body())
+    error, code = reply.json()["error"], "context_length_exceeded" if "prompt" in reason else 400
+    assert (reply.status_code, error["code"], reason in error["message"]) == (400, code, True)
 
 
 def test_a_call_whose_prompt_logprobs_go_unread_stops_as_a_whole(server):

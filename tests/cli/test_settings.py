@@ -124,6 +124,7 @@ def test_a_file_may_list_its_plugins(tmp_path, value):
         ("plugins = 3", "plugins must be"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_a_bad_file_is_explained(tmp_path, text, message):
     (tmp_path / "host.toml").write_text(text)
     with pytest.raises(ConfigError, match=message):

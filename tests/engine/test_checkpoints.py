@@ -182,6 +182,7 @@ class Wire:
 
 
 @pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.slow_after(2)
 def test_the_bits_are_the_same_through_a_prefill_and_a_decode_engine(
     tiny_checkpoint, family, caching
 ):

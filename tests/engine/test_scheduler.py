@@ -28,6 +28,7 @@ def wild_plan(rng):
 @pytest.mark.parametrize(
     "seed", [*range(175), *(pytest.param(n, marks=pytest.mark.slow) for n in range(175, 300))]
 )
+@pytest.mark.slow_after(40)
 def test_nothing_leaks_and_every_request_ends_rightly(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.randint(3, 24), rng.randint(1, 8)

@@ -66,6 +66,7 @@ class Store:
 @pytest.mark.parametrize(
     "seed", [*range(115), *(pytest.param(n, marks=pytest.mark.slow) for n in range(115, 200))]
 )
+@pytest.mark.slow_after(40)
 def test_whatever_transfers_do_no_answer_is_wrong_and_nothing_leaks(seed):
     rng = random.Random(seed)
     blocks = rng.randint(4, 24)

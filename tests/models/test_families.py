@@ -78,6 +78,7 @@ def test_each_family_matches_transformers(tiny_checkpoint, family, seed):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow_after(2)
 def test_options_match_transformers(tiny_checkpoint, variant):
     family, config = VARIANTS[variant]
     folder = tiny_checkpoint(family, **config)

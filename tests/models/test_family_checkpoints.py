@@ -114,6 +114,7 @@ def test_an_fp8_table_equals_its_dequantised_form(copy_of, scales):
         ({"model.language_model.embed_tokens.weight": torch.ones(259, 64)}, "has both"),
     ],
 )
+@pytest.mark.slow_after(4)
 def test_broken_tensors_are_refused_by_name(copy_of, changes, named):
     folder = copy_of("qwen4_exp")
     tensors, table = without_table(folder)
@@ -152,6 +153,7 @@ def test_broken_tensors_are_refused_by_name(copy_of, changes, named):
         ("qwen4_exp", {"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
     ],
 )
+@pytest.mark.slow_after(5)
 def test_options_that_would_run_wrongly_are_refused(copy_of, family, changes, named):
     folder = copy_of(family)
     edit_config(folder, **changes)
@@ -163,6 +165,7 @@ def test_options_that_would_run_wrongly_are_refused(copy_of, family, changes, na
     "family", [*UPDATED, *(pytest.param(one, marks=pytest.mark.slow) for one in LATER)]
 )
 @pytest.mark.parametrize("source", ["folder", "trainer"])
+@pytest.mark.slow_after(3)
 def test_a_live_update_equals_a_fresh_start(tiny_checkpoint, family, source):
     model = load(tiny_checkpoint(family))
     weights = model.weights

@@ -28,6 +28,7 @@ def divergence(expected, found):
     return (expected.exp() * (expected - found)).sum(-1).mean(-1)
 
 
+@pytest.mark.slow
 def test_the_real_model_stays_close_to_float32_on_prose_and_code():
     folder = find_model(REAL_MODEL)
     texts = [topics["objects"], Path(json.decoder.__file__).read_text()]
@@ -39,6 +40,7 @@ def test_the_real_model_stays_close_to_float32_on_prose_and_code():
 
 
 @pytest.mark.parametrize("family", families(*FIRST))
+@pytest.mark.slow_after(2)
 def test_every_family_is_rounded_and_no_more(tiny_checkpoint, family):
     folder, prompts = tiny_checkpoint(family), [random_prompt(100)]
     exact, rounded = logprobs(folder, prompts), logprobs(folder, prompts, quantization="int8")

@@ -21,7 +21,7 @@ def bits(outputs):
 
 RECURRENT = ["qwen3_5", "qwen4_exp", "lfm2", "qwen3_5_moe", "qwen3_next"]
 NEWER = ["qwen3_moe", "gemma4", "gpt_oss", "glm4_moe", "gemma3", "phi3", "ministral3", *RECURRENT]
-SLOW = {"qwen3_5_moe", "qwen3_next", "gemma3", "phi3", "ministral3", "glm4_moe", "gpt_oss", "lfm2"}
+QUICK = {"llama", "gemma4", "qwen3_5", "qwen3_moe", "llama int8"}
 YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 64}
 CHANGES = {
     # With a narrow window, the requests would all fit the smallest pool, and none be preempted.
@@ -34,7 +34,7 @@ INT8 = ["llama int8", "qwen4_exp int8"]
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(one, marks=[pytest.mark.slow] * (one in SLOW))
+        pytest.param(one, marks=[pytest.mark.slow] * (one not in QUICK))
         for one in ["llama", "mistral", "qwen2", "qwen3", *NEWER, "real", *INT8]
     ],
 )
@@ -99,6 +99,6 @@ def test_preempted(case, caching):
     assert engine.metrics.value("num_preemptions_total") > 0
 
 
-@pytest.mark.parametrize("threads", [1, 3, 8])
+@pytest.mark.parametrize("threads", [1, 3, pytest.param(8, marks=pytest.mark.slow)])
 def test_on_any_number_of_threads(case, threads):
     case(threads=threads)

@@ -45,6 +45,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("ops", ["native", "reference"])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow_after(8)
 def test_tiny_models_match_transformers(tiny_checkpoint, variant, ops):
     family, config = VARIANTS[variant]
     folder = tiny_checkpoint(family, **config)

@@ -81,6 +81,7 @@ def test_kernels_compile_once_for_all_batches_and_fit_shared_memory():
         assert Counter(names) == expected
 
 
+@pytest.mark.slow
 def test_a_server_runs_a_bare_config_through_them(tmp_path):
     config = models.config_of("qwen3", num_hidden_layers=1, dtype="float32", vocab_size=1000)
     (tmp_path / "config.json").write_text(json.dumps(config))

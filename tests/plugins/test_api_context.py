@@ -80,8 +80,10 @@ def test_chat_enforces_and_parses_a_call(server):
 )
 def test_an_earlier_plugin_s_wrapper_and_the_host_s_checks_apply(server, path, body, status, field):
     before = server.metric("sample_refusals_total")
-    error = server.http.post(path, json=body).json()["error"]
-    assert (error["code"], error["param"]) == (status, field)
+    reply = server.http.post(path, json=body)
+    error = reply.json()["error"]
+    code = "context_length_exceeded" if field == "max_tokens" else status
+    assert (reply.status_code, error["code"], error["param"]) == (status, code, field)
     assert server.metric("sample_refusals_total") == before + 1
 
 

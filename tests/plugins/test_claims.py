@@ -149,6 +149,7 @@ def test_a_command_gets_its_arguments_and_sets_the_status():
         ("serve --no-such-flag", "unknown argument --no-such-flag; a plugin flag"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_command_s_error_is_one_line(line, message):
     assert message in only_error(run_host(*line.split()))
 

@@ -70,6 +70,7 @@ class TestConformance(CheckpointSuite):
 @pytest.mark.parametrize(
     "family", ["qwen2", "qwen3_moe", "qwen3_5", "gemma4", "qwen4_exp", "olmo2"]
 )
+@pytest.mark.slow_after(1)
 def test_every_family_runs_quantized_matrices(tiny_checkpoint, tmp_path, family):
     wide = {"hidden_size_per_layer_input": 16} if family == "gemma4" else {}
     with Engine(convert(tiny_checkpoint(family, **wide), tmp_path), ["bundle"]) as engine:

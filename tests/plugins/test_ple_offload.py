@@ -62,6 +62,7 @@ def rewrite(folder, change):
     ("family", "config", "dtype"),
     [("gemma4", {}, "auto"), ("qwen4_exp", {}, "bfloat16"), ("qwen4_exp", TWO_TABLES, "auto")],
 )
+@pytest.mark.slow_after(2)
 def test_the_bits_are_those_of_a_run_without_it(tiny_checkpoint, family, config, dtype, storage):
     folder, before = tiny_checkpoint(family, **config), {*psutil.Process().children()}
     with offloaded(folder, dtype=dtype, ple_storage=storage) as engine:
@@ -76,6 +77,7 @@ def test_the_bits_are_those_of_a_run_without_it(tiny_checkpoint, family, config,
 
 @pytest.mark.parametrize("storage", ["ram", "disk"])
 @pytest.mark.parametrize("form", ["float16", "one scale", "a scale a row"])
+@pytest.mark.slow_after(1)
 def test_narrow_tables_match_the_dequantised_reference(copy, tmp_path, form, storage):
     reference = shutil.copytree(copy, tmp_path / "dequantised")
     wide = {}
@@ -98,6 +100,7 @@ def test_narrow_tables_match_the_dequantised_reference(copy, tmp_path, form, sto
 
 @pytest.mark.parametrize("phase", ["config", "load", "attach"])
 @pytest.mark.parametrize("kind", ["raise", "stall", "kill"])
+@pytest.mark.slow_after(2)
 def test_a_fault_at_the_start_stops_it(tiny_checkpoint, phase, kind):
     reason = {"raise": "injected", "stall": "--ple-startup-timeout", "kill": "died"}[kind]
     options = {"ple_fault": f"{phase}:{kind}", "ple_startup_timeout": 2 if kind == "stall" else 60}

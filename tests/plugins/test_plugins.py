@@ -206,6 +206,7 @@ def test_admin_routes_need_the_flag(plain):
         ("shortest_first --chunk 9999", "plugin shortest_first: --chunk exceeds the token budget"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_clash_stops_the_start(tiny_checkpoint, flags, message):
     result = run_host("serve", tiny_checkpoint(), "--port", "0", "--plugins", *flags.split())
     assert message in only_error(result)

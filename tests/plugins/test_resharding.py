@@ -64,6 +64,7 @@ def worst_error(folder, ops, prefill_ranks, decode_ranks, **options):
         pytest.param("triton", marks=[slow, pytest.mark.triton]),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_decoding_goes_on_from_another_server_s_kv(tiny_checkpoint, ops, family, sizes):
     assert worst_error(tiny_checkpoint(family, **MODELS[family]), ops, *sizes) < 0.002
 

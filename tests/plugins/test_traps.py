@@ -18,6 +18,7 @@ def server(samples, serve, tiny_checkpoint, tmp_path_factory):
     return serve("--plugins=novice", *limits, model=folder)
 
 
+@pytest.mark.slow
 def test_a_model_that_a_plugin_registers_with_transformers_is_served(server):
     assert server.complete("a", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
 

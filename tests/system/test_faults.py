@@ -123,6 +123,7 @@ def errors_of(clients, seconds):
         ("table", 1, "the engine stopped: plugin ple_offload: "),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_killed_process_gives_every_client_an_error(start, victim, ranks, reason):
     with start(ranks=ranks, table=True) as scene, scene.braking("slow"):
         clients = scene.open_clients()
@@ -143,6 +144,7 @@ def test_a_killed_process_gives_every_client_an_error(start, victim, ranks, reas
             assert scene.server.log.splitlines()[-1].startswith(f"error: {reason}")
 
 
+@pytest.mark.slow
 def test_a_suspended_rank_does_not_outlive_a_killed_server(start):
     with start() as scene:
         scene.processes["rank 0"].suspend()
@@ -224,6 +226,7 @@ def complains_in_time(scene):
 
 
 @pytest.mark.parametrize(("rank", "who"), [(0, "the engine"), (1, "rank 1")])
+@pytest.mark.slow
 def test_an_idle_rank_that_is_suspended_fails_health_until_it_goes_on(scene, rank, who):
     with scene.server.stalled(rank):
         metrics = scene.pool.submit(scene.server.http.get, "/metrics")

@@ -74,6 +74,7 @@ def test_a_plugin_can_stop_the_server(scene):
     assert scene.journal == FULL_LIFE
 
 
+@pytest.mark.slow
 def test_a_destroy_that_raises_does_not_stop_the_others(scene):
     with scene.start("--fault", "destroy_raises") as server:
         assert server.stop() == 0
@@ -112,6 +113,7 @@ def test_plugins_are_destroyed_when_the_weights_then_fail_to_load(scene, tmp_pat
         ("bench --workloads Z", "unknown workload 'Z'"),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_a_mistake_gives_one_line(arguments, message, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert message in only_error(run_host(*arguments.split()))

@@ -5,6 +5,7 @@ import pytest
 from support.soak import FATES, Soak, beside_nuisances
 
 
+@pytest.mark.slow
 def test_a_crowd_gets_the_answers_of_an_idle_server(tiny_checkpoint):
     soak = Soak(tiny_checkpoint(), requests=400, clients=50, pool_size=48, longest_pause=1, seed=0)
     assert soak.failures == []

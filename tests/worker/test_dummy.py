@@ -20,6 +20,7 @@ from support.families import FIRST, families
 
 
 @pytest.mark.parametrize("family", [*families(*FIRST), "fallback"])
+@pytest.mark.slow_after(2)
 def test_every_family_runs_from_its_config_alike_each_time(family):
     runs = []
     for _ in range(2):

@@ -156,7 +156,8 @@ def test_steps_with_several_tokens_of_a_sequence_replay_graphs_too(gpu, name):
     assert gpu.replays == 3
 
 
-@pytest.mark.parametrize("name", slow_except("qwen3_5", names=["qwen3_5", "qwen4_exp", "gemma4"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen4_exp", "gemma4"])
 def test_verifying_drafts_replays_a_graph(gpu, name):
     family, _, changes = FAMILIES[name]
     config, found = models.config_of(family, **changes), []

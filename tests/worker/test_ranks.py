@@ -61,6 +61,7 @@ def worst_error(server, folder, prompts):
         ("qwen3_5", {"attention_bias": True}),
     ],
 )
+@pytest.mark.slow_after(6)
 def test_each_family_s_halves_add_up_to_transformers(tiny_checkpoint, family, config, ops):
     # These split only their MLPs, and Qwen3.5's ranks each read all of q_proj to take it apart.
     share = {"gemma4": 1, "qwen4_exp": 1, "qwen3_5": 0.55}.get(family, 0.52)
@@ -148,6 +149,7 @@ def second_node(folder, *flags):
             process.terminate()
 
 
+@pytest.mark.slow
 def test_two_nodes_match_transformers_and_stop_together(tiny_checkpoint):
     folder = tiny_checkpoint("qwen3")
     with two_machines() as (first, second):
@@ -159,6 +161,7 @@ def test_two_nodes_match_transformers_and_stop_together(tiny_checkpoint):
             assert node.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_nodes_that_disagree_both_say_on_what(tiny_checkpoint):
     flags = *TWO, "--nnodes", "2"
     message = "--dtype is 'auto' on rank 0, but 'float16' on rank 1"

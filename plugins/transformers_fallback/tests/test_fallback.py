@@ -38,6 +38,7 @@ def test_tiny_models_match_transformers(tiny_checkpoint, model_type):
         assert worst_error(engine, model, [random_prompt(n) for n in (1, 33, 70)], 4) < 0.002
 
 
+@pytest.mark.slow
 def test_the_real_gpt2_matches_transformers():
     folder = find_model("openai-community/gpt2")
     tokens = AutoTokenizer.from_pretrained(folder).encode(Path(json.__file__).read_text()[:900])
