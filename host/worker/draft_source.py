@@ -58,9 +58,8 @@ def find_draft(
     source = ask_for_source(plugins, config, runtime_dir)
     real = config.load_format != "dummy"
     folder = find_model(str(source or name), weights=real and not source, tokenizer=real)
-    _require_same_tokens(
-        folder, find_tokenizer(given.tokenizer) if given.tokenizer else served.folder
-    )
+    apart = given.tokenizer if given.tokenizer != given.model else None  # Else --revision holds.
+    _require_same_tokens(folder, find_tokenizer(apart) if apart else served.folder)
     plugins.extend(with_claimants(plugins.settings, claims_of(read_json(folder / "config.json"))))
     own = replace(services, config=config, plugins=plugins, runtime_dir=runtime_dir)
     return replace(own, metrics=Registry(config.metrics_prefix)), folder
