@@ -33,12 +33,13 @@ class InProcess:
                 self.failures.append,
                 lambda _, cleanup: stack.callback(cleanup),
             )
-            self.worker = worker = Worker(services, folder, Place())
+            self.worker = worker = Worker(services, folder, Place(), settings.default_budget)
             self.executor = Executor(worker)
             self.core = Core(
                 worker.config, worker.layout, self.executor, time.monotonic, self.metrics
             )
             self.core.logits_processors = worker.logits_processors
+            self.core.poolers = worker.poolers
             self._teardown = stack.pop_all()
 
     def __enter__(self):

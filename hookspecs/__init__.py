@@ -38,6 +38,7 @@ from hookspecs.generate import (
 from hookspecs.kv import CacheGroup, CacheLayout, Export, KVConnector, KVTransport, Lease, Load
 from hookspecs.options import Count, Options, option
 from hookspecs.plugin import API_VERSION, Plugin, hookimpl
+from hookspecs.pooling import Pooler
 from hookspecs.scheduling import (
     RequestView,
     SchedulerView,
@@ -84,6 +85,7 @@ __all__ = [
     "Part",
     "PauseMode",
     "Plugin",
+    "Pooler",
     "ReplyFormat",
     "ReplyParser",
     "ReplySpec",

@@ -62,6 +62,20 @@ class Context(Protocol):
         """
 
 
+class Encoding(Protocol):
+    """The tokens of a text, or of a pair of texts."""
+
+    @property
+    def ids(self) -> list[int]: ...
+
+    @property
+    def type_ids(self) -> list[int]: ...
+
+    @property
+    def sequence_ids(self) -> list[int | None]:
+        """Which text each token comes from, or None if the tokenizer has added it."""
+
+
 class Tokenizer(Protocol):
     """The model's. Any thread may call it, and a long text should go to `asyncio.to_thread`."""
 
@@ -70,10 +84,17 @@ class Tokenizer(Protocol):
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are spelt out."""
 
+    def encode_batch(self, texts: Sequence[str | tuple[str, str]]) -> Sequence[Encoding]:
+        """For a pooler. Unlike `encode`, it keeps an end token that the tokenizer appends."""
+
 
 class ApiContext(Context, Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def model_dir(self) -> Path:
+        """The folder with the model's config.json. Since API 1.1."""
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
         """Stream a request's tokens, as `/v1/completions` would. Its `n` must be 1.

@@ -102,6 +102,10 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     """The body's fields that the host does not know, for plugins to read."""
     prediction_token_ids: Sequence[TokenId] = ()
     """What the client expects the reply to be, for a drafter. Since API 1.1."""
+    pooling: str | None = None
+    """The plugin whose pooler reads the prompt. No token is then generated. Since API 1.1."""
+    token_type_ids: Sequence[Annotated[int, Meta(ge=0, le=1)]] = ()
+    """For an encoder: which text of a pair each token belongs to. Since API 1.1."""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -129,6 +133,8 @@ class GenerateOutput(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """In the first output: how many of the prompt's tokens did not have to be computed."""
     extensions: Mapping[str, Any] = {}
     """Further fields for the top level of the reply, or of this chunk of a stream."""
+    pooled: Sequence[float] | None = None
+    """The vector of a request that has `pooling`, in its only output. Since API 1.1."""
 
 
 Generate = Callable[[GenerateRequest], AsyncIterator[GenerateOutput]]

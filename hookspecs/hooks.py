@@ -19,8 +19,9 @@ from hookspecs.decoding import Drafter, LogitsProcessor
 from hookspecs.embeddings import EmbeddingProvider, TableSpec
 from hookspecs.generate import Generate
 from hookspecs.kv import CacheLayout, KVConnector, KVTransport
-from hookspecs.models import ModelConfig
+from hookspecs.models import Builder, ModelConfig
 from hookspecs.plugin import hookspec
+from hookspecs.pooling import Pooler
 from hookspecs.scheduling import SchedulingPolicy
 from hookspecs.shards import Shard
 from hookspecs.weights import Model
@@ -194,6 +195,18 @@ def host_embedding_provider(worker: WorkerContext, table: TableSpec) -> Embeddin
 
     A table that has a provider cannot be changed by a weight update. A plugin with this hook
     cannot be used with `--load-format dummy`.
+    """
+
+
+@hookspec
+def host_pooler(worker: WorkerContext, builder: Builder, folder: Path) -> Pooler | None:
+    """Each worker, after the family's `build` and before any weight is read. Since API 1.1.
+
+    Declare a head's weights to `builder`, without `split`. None declines, and any number of plugins
+    may answer. For a plugin with this hook, the host also downloads the subfolders that the
+    model's modules.json lists, and takes a checkpoint without a language model's head.
+
+    Before a model is downloaded, it also runs once in another process.
     """
 
 

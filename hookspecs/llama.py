@@ -114,6 +114,11 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     def capturable(self) -> bool:
         return True
 
+    def weight_name(self, stored: str) -> str | None:
+        """A model that was saved without its head, as embedding models are, has no `model.`."""
+        bare = stored.startswith(("embed_tokens.", "layers.", "norm."))
+        return super().weight_name(f"model.{stored}" if bare else stored)
+
     def window(self, layer: int) -> int | None:
         return None
 
@@ -198,6 +203,7 @@ class Decoder:
         rope = build.rope(config.rope, config.rope_theta, config.rotary_dim)
         groups = sorted({config.group(layer) for layer in layers})
 
+        self.ops = build.ops
         self.state_groups = [
             config.state_group(build, name, [i for i in layers if config.group(i) == name])
             for name in groups
@@ -223,3 +229,6 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, self.norm)
+
+    def final_hidden(self, hidden: Tensor) -> Tensor:
+        return self.ops.normalize(hidden, self.norm)

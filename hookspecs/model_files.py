@@ -1,29 +1,62 @@
 """Reads a model's folder as the host does. Since API 1.1."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hookspecs.errors import ConfigError
+from msgspec import Struct
+
+from hookspecs.errors import ConfigError, RequestError
+from hookspecs.validation import convert
 
 
 class MissingWeights(ConfigError):
     """A folder lacks its weight files, as it does before they have been downloaded."""
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """With Python's own parser, since transformers saves `Infinity` and `NaN`."""
+class Module(Struct, frozen=True):
+    """One step of a sentence-transformers model."""
+
+    type: str
+    path: str
+    """Its subfolder, which may be empty."""
+
+
+def _parse(path: Path) -> object:
     try:
-        value = json.loads(path.read_text("utf-8-sig"))
+        return json.loads(path.read_text("utf-8-sig"))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise ConfigError(f"cannot read {path}: it is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"cannot read {path}: it is not valid JSON ({error})") from None
-    if not isinstance(value, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """With Python's own parser, since transformers saves `Infinity` and `NaN`."""
+    if not isinstance(value := _parse(path), dict):
         raise ConfigError(f"cannot read {path}: it is not a JSON object")
     return value
+
+
+def read_modules(folder: Path) -> list[Module]:
+    """The steps that sentence-transformers' modules.json lists, or none without that file."""
+    if not (path := folder / "modules.json").exists():
+        return []
+    try:
+        modules = convert(_parse(path), list[Module])
+    except RequestError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    _require_inside(path, (module.path for module in modules))
+    return modules
+
+
+def _require_inside(path: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ConfigError(f"{path} names {name}, which is outside the model's folder")
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -35,9 +68,7 @@ def read_index(folder: Path) -> dict[str, str]:
         places and isinstance(places, dict) and all(isinstance(n, str) for n in places.values())
     ):
         raise ConfigError(f"{path} needs a weight_map from tensors to files")
-    for name in set(places.values()):
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ConfigError(f"{path} names {name}, which is outside the model's folder")
+    _require_inside(path, set(places.values()))
     return places
 
 

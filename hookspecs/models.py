@@ -32,6 +32,7 @@ __all__ = [
     "Lookup",
     "ModelConfig",
     "Network",
+    "Poolable",
     "Positive",
     "RopeParameters",
     "Share",
@@ -66,6 +67,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """The values of `quantization_config.quant_method` that it accepts without a format plugin."""
     keeps_quantized: ClassVar[bool] = True
     """If not, a quantized checkpoint is dequantized, so that matmuls never round their inputs."""
+    causal: ClassVar[bool] = True
+    """If not, it is an encoder, which serves only poolers.
+
+    Its network has no state groups, and its `logits` is never called. `forward` gets one batch
+    without a cache, whose chunks are whole prompts.
+    """
 
     @classmethod
     def parse(cls, raw_config: Mapping[str, Any]) -> Self:
@@ -177,7 +184,7 @@ class RopeParameters(Struct, frozen=True):
 class StateGroup:
     """One kind of per-request state: paged blocks of KV, or one recurrent block for each request.
 
-    A network needs at least one group of attention, and may have one recurrent group.
+    A decoder needs at least one group of attention, and may have one recurrent group.
     """
 
     name: str
@@ -213,6 +220,13 @@ class Network(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size], for some of the rows that `forward` gave."""
+
+
+class Poolable(Network, Protocol):
+    """A network that poolers can read."""
+
+    def final_hidden(self, hidden: Tensor) -> Tensor:
+        """Some of the rows that `forward` gave, after the final norm."""
 
 
 class FeedForward(Protocol):

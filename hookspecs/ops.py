@@ -34,6 +34,7 @@ __all__ = [
     "Gate",
     "Gating",
     "IndexerLayer",
+    "LayerNorm",
     "Linear",
     "Norm",
     "Ops",
@@ -45,8 +46,8 @@ BLOCK_TOKENS = 32
 """Positions in one block of the KV cache."""
 
 Gate = Literal["silu", "gelu"]
-Activation = Gate | Literal["sigmoid", "tanh"]
-"""GELU is its approximation by tanh."""
+Activation = Gate | Literal["sigmoid", "tanh", "gelu_erf"]
+"""`gelu` is GELU's approximation by tanh, and `gelu_erf` is the exact one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,13 @@ class Norm:
     @property
     def width(self) -> int:
         return self.weight.numel() // self.streams
+
+
+@dataclass(frozen=True, slots=True)
+class LayerNorm:
+    weight: Tensor
+    bias: Tensor
+    eps: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +164,8 @@ class PagedBatch:
     In a chunk of more than `BLOCK_TOKENS` rows, only the last row before a multiple of that can
     have one. `convolve` and `delta_rule` write their own parts of it.
     """
+    token_types: Tensor | None = None
+    """For an encoder, int32 [rows]: which text of a pair each token belongs to, 0 or 1."""
 
     def positions(self, rows: Tensor) -> Tensor:
         """The position of each of these rows in its sequence."""
@@ -232,6 +242,8 @@ class Ops(Protocol):
     ) -> None:
         """Add `normalize(x, norm)`, and multiply the sum by the one value in `scale`."""
 
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor: ...
+
     def activate(
         self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
     ) -> Tensor:
@@ -247,6 +259,15 @@ class Ops(Protocol):
 
         `qkv` is a slice of the query heads, the key heads and the value heads, side by side, and
         may be overwritten. `visible` comes from `pick_positions`.
+        """
+
+    def encoder_attention(
+        self, qkv: Tensor, heads: int, batch: PagedBatch, bias: Tensor | None = None
+    ) -> Tensor:
+        """Each token attends to all of its chunk, which is a whole sequence. No cache is used.
+
+        `qkv` is a slice of as many query, key and value heads. `bias` is [heads, 2 * n - 1] for
+        sequences of up to n tokens. A score gets the entry at n - 1 + key - query, by position.
         """
 
     def pick_positions(self, qk: Tensor, layer: IndexerLayer, batch: PagedBatch) -> Tensor:

@@ -38,6 +38,7 @@ from host.frontend.logprobs import Logprob, LogprobWriter
 from host.frontend.markup import Markup
 from host.frontend.plugin_methods import start_methods
 from host.frontend.prompts import naming_prompt
+from host.plugins.claims import advise_pooler
 from host.plugins.discovery import ADDED_OPTIONS, host_options, load_plugins
 from host.plugins.settings import build_settings
 from host.runtime.launcher import Launcher
@@ -200,7 +201,8 @@ class LLM:
         """The methods that plugins add."""
         if method := vars(self).get("_methods", {}).get(name):
             return wraps(method)(partial(self._await, method))
-        raise AttributeError(f"neither LLM nor its plugins have {name!r}")
+        advice = f"; {advise_pooler()}" if name in ("embed", "rerank", "score") else ""
+        raise AttributeError(f"neither LLM nor its plugins have {name!r}{advice}")
 
     def close(self) -> None:
         self._finalizer()

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from msgspec import msgpack
 
 from hookspecs.chat import ChatOutput, Part, Usage
 from hookspecs.config import Config
-from hookspecs.context import Tokenizer
+from hookspecs.context import Encoding, Tokenizer
 from hookspecs.decoding import DraftModel
 from hookspecs.errors import ConfigError, RequestError
 from hookspecs.generate import GenerateOutput, GenerateRequest, SamplingParams
@@ -111,6 +111,12 @@ class FakeWorker(FakeContext):
         self.exposed[name] = function
 
 
+class _Encoding(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
+    sequence_ids: list[int | None]
+
+
 class _ByteTokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(text.encode())
@@ -118,12 +124,20 @@ class _ByteTokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         return bytes(token_ids).decode(errors="replace")
 
+    def encode_batch(self, texts: Sequence[str | tuple[str, str]]) -> Sequence[Encoding]:
+        encodings = []
+        for one in texts:
+            parts = [one] if isinstance(one, str) else one
+            types = [number for number, text in enumerate(parts) for _ in text.encode()]
+            encodings.append(_Encoding(self.encode("".join(parts)), types, [*types]))
+        return encodings
+
 
 class FakeApi(FakeContext):
     """An `ApiContext`, whose calls reach what the plugin exposed to `engine` and `workers`.
 
     `generate` and `chat` record their request in `requests`, and reply with the text `answer`. A
-    token is a byte.
+    token is a byte. A request with `pooling` gets its tokens as the vector.
     """
 
     def __init__(
@@ -135,11 +149,16 @@ class FakeApi(FakeContext):
         self.refusal_listeners: list[Callable[..., object]] = []
         self.tokenizer: Tokenizer = _ByteTokenizer()
         self.answer = "Hello"
+        self.model_dir = Path(self.config.model)
         self.requests: list[GenerateRequest] = []
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
         self.requests.append(request)
-        yield GenerateOutput(token_ids=self.tokenizer.encode(self.answer), finish_reason="stop")
+        if request.pooling:
+            vector = [float(id) for id in request.prompt_token_ids]
+            yield GenerateOutput(token_ids=[], finish_reason="length", pooled=vector)
+        else:
+            yield GenerateOutput(token_ids=self.tokenizer.encode(self.answer), finish_reason="stop")
 
     async def chat(
         self,

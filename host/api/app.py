@@ -24,6 +24,7 @@ from host.api.routes.admin import admin_routes
 from host.api.routes.chat import chat_routes
 from host.api.routes.completions import completion_routes
 from host.api.routes.info import info_routes
+from host.api.routes.no_pooler import no_pooler_routes
 from host.api.routes.sessions import session_routes
 from host.api.routes.tokens import token_routes
 from host.frontend.context import Listener, start_plugins
@@ -97,6 +98,7 @@ def _add_routes(app: App, frontend: Frontend, contexts: Mapping[str, ServerConte
                 if (first := owners.setdefault((method, pattern), owner)) != owner:
                     raise ConfigError(f"{first} and {owner} both claim {method} {route.path}")
         app.include_router(router)
+    app.include_router(no_pooler_routes())
 
 
 def _blamed(name: str, router: APIRouter) -> APIRouter:

@@ -22,4 +22,5 @@ def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / n).is_file() for n in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    names = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
+    return any((folder / name).is_file() for name in names)

@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hookspecs import ConfigError
-from hookspecs.model_files import read_index, read_json, weight_files
+from hookspecs.model_files import read_index, read_json, read_modules, weight_files
 from hookspecs.validation import suggest
 from host.common.model_files import has_tokenizer
 
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt"]
 SINGLE_FILE = "model.safetensors"
 
 Preflight = Callable[[Path, Collection[str]], object]
@@ -23,8 +23,12 @@ def find_model(
     tokenizer: bool = True,
     revision: str | None = None,
     preflight: Preflight = lambda *_: None,
+    pools: Callable[[Path], bool] = lambda _: False,
 ) -> Path:
-    """One that is in the hub's cache needs no network."""
+    """One that is in the hub's cache needs no network.
+
+    `pools` tells from its config.json whether a pooler will read its subfolders too.
+    """
 
     def check_small(folder: Path) -> None:
         if not (folder / "config.json").is_file():
@@ -38,8 +42,13 @@ def find_model(
             weight_files(folder)
 
     if folder := _at_hand("model", name, revision, check):
+        if not Path(name).expanduser().is_dir() and pools(folder):
+            _download(name, folder.name)  # transformers caches a model without its modules.json.
+            _download_modules(name, folder)
         return folder
     check_small(folder := _download(name, revision))
+    if pools(folder):
+        _download_modules(name, folder)
     if weights:
         files, tensors = _weights_to_fetch(name, folder)
         preflight(folder, tensors)
@@ -108,6 +117,12 @@ def _download(
             local_files_only=offline,
         )
     return Path(folder)
+
+
+def _download_modules(name: str, folder: Path) -> None:
+    paths = [module.path for module in read_modules(folder) if module.path]
+    if files := [f"{path}/{file}" for path in paths for file in ("config.json", SINGLE_FILE)]:
+        _download(name, folder.name, files)
 
 
 def _weights_to_fetch(name: str, folder: Path) -> tuple[list[str], list[str]]:

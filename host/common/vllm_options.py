@@ -62,7 +62,10 @@ ADVICE = {
     "model_impl": f"{NEEDLESS}: a model without a native family runs through transformers",
     "override_generation_config": "is not supported; edit generation_config.json in a local copy",
     "code_revision tokenizer_revision": f"{NEEDLESS}: --revision pins all of a model's files",
-    "runner task convert": "is not supported: the host only generates text",
+    "runner task convert": (
+        f"{NEEDLESS}: an encoder gives embeddings or scores by itself, and a decoder does with a "
+        "pooler from `host plugins` in --plugins"
+    ),
     "scheduling_policy": f"{NEEDLESS}: a request's priority always counts",
     "seed": f"{NEEDLESS}: give a request its own seed",
     "speculative_config": "is not supported; name a drafter from `host plugins` in --plugins",

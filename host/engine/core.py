@@ -31,6 +31,7 @@ from host.engine.sessions import Sessions
 from host.engine.step import Executor, Step
 from host.engine.transfers import Transfers
 from host.worker.logits import Processors
+from host.worker.pooling import BoundPooler, Pooling
 from host.worker.step import ChunkResult
 
 MASK_PATIENCE, LEAST_MASK_PATIENCE_SECONDS = 0.25, 0.001
@@ -65,6 +66,7 @@ class Core:
         self.drafts = Drafts(self.cache, self.masks, metrics)
         self.parking = Parking(self._dequeue, self.scheduler.add)
         self.logits_processors: abc.Mapping[str, LogitsProcessor] = {}
+        self.poolers: abc.Mapping[str, BoundPooler] = {}
         self.step_listeners: list[abc.Callable[[StepReport], object]] = [self.planner.observe]
         self._executor = executor
         self._sequences: dict[int, Sequence] = {}
@@ -110,7 +112,8 @@ class Core:
         except RequestError as error:
             self._outputs[ticket] = error
             return
-        sequence = Sequence(ticket, request, self.clock(), constraint, processors)
+        pooling = Pooling(request, self.poolers[request.pooling]) if request.pooling else None
+        sequence = Sequence(ticket, request, self.clock(), constraint, processors, pooling)
         self.sessions.renew(sequence)
         self.transfers.offer(sequence)
         if self._held is None:

@@ -177,6 +177,12 @@ class Scheduler:
                 break
             if not sequence.ready:
                 continue
+            if (
+                sequence.whole
+                and spent
+                and spent + sequence.remaining > min(allowed, self.token_budget)
+            ):
+                break
             if not sequence.block_ids:
                 if not admitting:
                     continue
@@ -186,7 +192,11 @@ class Scheduler:
                 if not (admitting := self._admit(sequence, batch)):
                     continue
             room = min(allowed, self.token_budget - len(batch.decodes)) - spent
-            if not (count := self._cache.grow(sequence, min(sequence.remaining, room, largest))):
+            # A whole prompt fits the budget, and as a step's first, it may exceed a plan's limits.
+            wanted = (
+                sequence.remaining if sequence.whole else min(sequence.remaining, room, largest)
+            )
+            if not (count := self._cache.grow(sequence, wanted)):
                 admitting = False  # It waits for blocks, so no later request may take them.
                 continue
             batch.prefills[sequence] = count

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
 from host.worker.logits import Processors
+from host.worker.pooling import Pooling
 from host.worker.rules import Rules
 from host.worker.step import Chunk, ChunkResult, Mask
 
@@ -70,6 +71,7 @@ class Sequence:
         arrival_time: float,
         constraint: Constraint | None = None,
         processors: Processors | None = None,
+        pooling: Pooling | None = None,
     ) -> None:
         self.ticket = ticket
         self.request = request
@@ -91,6 +93,9 @@ class Sequence:
         self.constraint = constraint
         self._rules = Rules.of(request.sampling)
         self._processors = processors
+        self._pooling = pooling
+        self.whole = bool(pooling and pooling.bound.whole)
+        """Whether its prompt cannot be cut into chunks."""
         self._hashes: list[bytes] = []
         self._prompt_digest = b""
         self.stop_ids = frozenset(request.sampling.stop_token_ids)
@@ -114,6 +119,8 @@ class Sequence:
     @property
     def reusable_tokens(self) -> int:
         """The longest usable cache hit: up to the first position whose logits are needed."""
+        if self._pooling and self._pooling.bound.every_row:
+            return 0
         return self._unscored.start if self._unscored else len(self.tokens) - 1
 
     def block_hashes(self, size: int) -> list[bytes]:
@@ -159,6 +166,7 @@ class Sequence:
             follows=follows,
             saves=saves,
             drafts=draft.masks,
+            pooling=self._pooling,
         )
 
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
@@ -187,6 +195,7 @@ class Sequence:
             logprobs=[result.logprobs] if result.logprobs else None,
             prompt_logprobs=self._prompt_logprobs if scored else None,
             cached_tokens=(self.cached_tokens or 0) if first else 0,
+            pooled=result.pooled,
         )
 
     def match(self, token: int) -> bool:

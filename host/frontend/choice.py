@@ -38,6 +38,7 @@ class Delta:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The stop string or the caller's stop token, if one ended the choice."""
+    pooled: Sequence[float] | None = None
 
     @property
     def text(self) -> str:
@@ -96,7 +97,9 @@ class Choice:
         self._stop_ids = {*sampling.stop_token_ids, *eos_ids}
 
     def read(self, output: GenerateOutput) -> Delta:
-        delta = Delta(self.index, self._first, finish_reason=output.finish_reason)
+        delta = Delta(
+            self.index, self._first, finish_reason=output.finish_reason, pooled=output.pooled
+        )
         delta.prompt_logprobs, delta.cached_tokens = output.prompt_logprobs, output.cached_tokens
         delta.extensions |= output.extensions
         self._first = False

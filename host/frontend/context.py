@@ -45,6 +45,7 @@ class ApiContext(PluginContext):
         super().__init__(name, frontend.services)
         self.refusal_listeners: list[Listener] = []
         self.tokenizer = frontend.tokenizer
+        self.model_dir = frontend.tokenizer.model_dir
         self._frontend = frontend
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
@@ -59,6 +60,7 @@ class ApiContext(PluginContext):
                     logprobs=delta.logprobs or None,
                     prompt_logprobs=delta.prompt_logprobs,
                     cached_tokens=delta.cached_tokens,
+                    pooled=delta.pooled,
                     extensions=delta.extensions,
                 )
 

@@ -36,7 +36,7 @@ from host.plugins.strays import naming_plugins
 from host.runtime.handle import EngineHandle
 from host.runtime.launcher import Launcher
 from host.runtime.messages import Pause, Ready
-from host.runtime.validate import Validator
+from host.runtime.validate import CANNOT_GENERATE, Validator
 
 T = TypeVar("T")
 
@@ -68,9 +68,9 @@ class Frontend:
         self.queue_limit = QueueLimit(config)
         assert config.max_model_len
         unknown_ids = tokenizer.unknown_ids(ready.vocab_size)
-        self.validator = Validator(
-            ready.vocab_size, config.max_model_len, tokenizer.eos_ids, unknown_ids
-        )
+        self.validator = Validator.of(ready, tokenizer.eos_ids, unknown_ids)
+        if not ready.generates:
+            renderer.refusal = CANNOT_GENERATE, "model"
         wrappers = self.plugins.having("host_wrap_generate")
         self.prompts = Prompts(tokenizer, self.validator, bool(wrappers))
         # Under API 1.0, a wrapper could implement a sampler and still pass its field on.

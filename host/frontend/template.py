@@ -20,6 +20,7 @@ Tools = Sequence[Mapping[str, Any]]
 RENDERER_NAMES = {"messages", "conversations", "self", "raise_exception", "strftime_now"}
 REASONING_KEYS = "reasoning_content", "thinking"
 """Templates' other names for a message's `reasoning`."""
+NO_TEMPLATE = "this model has no chat template; use /v1/completions, or --chat-template"
 QUESTION = [{"role": "user", "content": "a"}]
 
 
@@ -54,6 +55,8 @@ class Template:
 class ChatRenderer:
     def __init__(self, template: Template, format: ChatFormat) -> None:
         self.format = format
+        self.refusal = None if template.source else (NO_TEMPLATE, "messages")
+        """Why no conversation can be rendered, and the field at fault."""
         self._template = template
         self._traits = Traits(template)
 
@@ -65,9 +68,8 @@ class ChatRenderer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        if not self._template.source:
-            problem = "this model has no chat template; use /v1/completions, or --chat-template"
-            raise RequestError(problem, "messages")
+        if self.refusal:
+            raise RequestError(*self.refusal)
         for name in sorted(variables.keys() & self._template.reserved):
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         turns, tools = self._fit(turns, tools)

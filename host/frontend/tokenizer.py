@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hookspecs import RequestError
+from hookspecs.context import Encoding
 from hookspecs.model_files import read_json
 from host.common.model_files import has_tokenizer
 from host.common.tokenizer_files import load_tokenizer
@@ -30,10 +31,16 @@ def _declared_eos(folder: Path) -> set[int]:
     return set(found) if isinstance(found, list) else {found}
 
 
+def _require_encodable(text: str) -> None:
+    if re.search("[\ud800-\udfff]", text):
+        raise RequestError("the prompt holds half of a surrogate pair", "prompt")
+
+
 class Tokenizer:
     def __init__(self, model_dir: Path, folder: Path | None = None) -> None:
         """`folder` holds the tokenizer's files, if the model's does not."""
         folder = folder or model_dir
+        self.model_dir = model_dir
         self.pretrained = (load_tokenizer if has_tokenizer(folder) else dummy_tokenizer)(folder)
         self._backend = self.pretrained.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
@@ -62,12 +69,16 @@ class Tokenizer:
         )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if re.search("[\ud800-\udfff]", text):
-            raise RequestError("the prompt holds half of a surrogate pair", "prompt")
+        _require_encodable(text)
         # Unlike `encode`, this releases the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids[: len(ids) - self._appended] if add_special_tokens else ids
+
+    def encode_batch(self, texts: Sequence[str | tuple[str, str]]) -> Sequence[Encoding]:
+        for one in texts:
+            _require_encodable(one if isinstance(one, str) else "".join(one))
+        return list(self._backend.encode_batch_fast(list(texts)))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         [text] = self._backend.decode_batch([token_ids], skip_special_tokens=False)

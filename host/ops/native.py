@@ -22,6 +22,7 @@ from hookspecs.ops import (
     Gate,
     Gating,
     IndexerLayer,
+    LayerNorm,
     Norm,
     PagedBatch,
     Routes,
@@ -216,6 +217,11 @@ class NativeOps(HostOps):
     ) -> None:
         self.kernels.normalize(residual, x, norm.weight, norm.width, norm.eps, True, scale)
 
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        out = torch.empty_like(x)
+        self.kernels.layer_norm(out, x, norm.weight, norm.bias, norm.eps)
+        return out
+
     def activate(
         self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
     ) -> Tensor:
@@ -249,6 +255,14 @@ class NativeOps(HostOps):
             q_norm.eps if q_norm else 0.0,
             layer.sinks,
         )
+        return out
+
+    def encoder_attention(
+        self, qkv: Tensor, heads: int, batch: PagedBatch, bias: Tensor | None = None
+    ) -> Tensor:
+        out = torch.empty(qkv.shape[0], qkv.shape[1] // 3)
+        scale = (out.shape[1] // heads) ** -0.5
+        self.kernels.encoder_attention(out, qkv, batch.chunks, heads, scale, bias)
         return out
 
     def pick_positions(self, qk: Tensor, layer: IndexerLayer, batch: PagedBatch) -> Tensor:

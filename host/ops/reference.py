@@ -20,6 +20,7 @@ from hookspecs.ops import (
     Gate,
     Gating,
     IndexerLayer,
+    LayerNorm,
     Norm,
     PagedBatch,
     Routes,
@@ -31,6 +32,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "gelu_erf": functional.gelu,
 }
 BITS = torch.arange(BLOCK_TOKENS)
 
@@ -180,6 +182,9 @@ class ReferenceOps(HostOps):
         residual += _normalize(x, norm)
         residual *= 1 if scale is None else scale
 
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
+
     def activate(
         self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
     ) -> Tensor:
@@ -221,6 +226,18 @@ class ReferenceOps(HostOps):
             mixed = functional.scaled_dot_product_attention(
                 q.transpose(0, 1), keys, values, seen, scale=layer.scale, enable_gqa=True
             )
+            outputs.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def encoder_attention(
+        self, qkv: Tensor, heads: int, batch: PagedBatch, bias: Tensor | None = None
+    ) -> Tensor:
+        outputs = []
+        for own in qkv.split(batch.chunks[:, 1].tolist()):
+            q, k, v = own.unflatten(1, (3, heads, -1)).permute(1, 2, 0, 3)
+            at = torch.arange(len(own), device=qkv.device)
+            added = None if bias is None else bias[:, bias.shape[1] // 2 + at - at[:, None]]
+            mixed = functional.scaled_dot_product_attention(q, k, v, added)
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 

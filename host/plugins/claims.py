@@ -51,6 +51,15 @@ def installed_claims(matching: Callable[[str], bool] = bool) -> list[Claim]:
     return sorted(claims)
 
 
+def advise_pooler() -> str:
+    """What to run for embeddings. A plugin that claims BERT has a pooler."""
+    names = [claim.plugin for claim in installed_claims("model_type.bert".__eq__)]
+    serve = "run `host serve sentence-transformers/all-MiniLM-L6-v2`, or another encoder"
+    if not names:
+        return f"install a plugin with a pooler, as `make install` does, and {serve}"
+    return f"{serve}, or start this model with --plugins {names[0]}"
+
+
 def claims_of(raw_config: Mapping[str, Any]) -> set[str]:
     """The claims that a model's config.json matches."""
     keys = {"model_type": raw_config.get("model_type"), "quant_method": quant_method(raw_config)}

@@ -124,6 +124,8 @@ class BlamedNetwork:
         self._network = network
         self.forward = blame_network(name)(network.forward)
         self.logits = blame_network(name)(network.logits)
+        if final_hidden := getattr(network, "final_hidden", None):
+            self.final_hidden = blame_network(name)(final_hidden)
 
     @property
     def state_groups(self) -> Sequence[StateGroup]:

@@ -26,7 +26,7 @@ class FrameReader:
 
     def __init__(self, tickets: Container[int], ready: messages.Ready) -> None:
         self._tickets = tickets  # Those in use.
-        self._validator = Validator(ready.vocab_size, ready.config.max_model_len or 0)
+        self._validator = Validator.of(ready)
         self._decode = msgspec.msgpack.Decoder(messages.ToEngine).decode
         self._dropped = 0
 

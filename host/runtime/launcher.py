@@ -86,9 +86,15 @@ class Launcher:
     def _find_model(self, settings: Settings) -> Path:
         config = self.config
 
+        def claimed(folder: Path) -> Settings:
+            return self._add_claimants(settings, claims_of(read_json(folder / "config.json")))
+
         def preflight(folder: Path, tensors: Collection[str]) -> None:
-            claims = claims_of(read_json(folder / "config.json"))
-            run_preflight(self._add_claimants(settings, claims), folder, tensors, self.runtime_dir)
+            run_preflight(claimed(folder), folder, tensors, self.runtime_dir)
+
+        def pools(folder: Path) -> bool:
+            claimed(folder)
+            return bool(self.plugins.having("host_pooler"))
 
         dummy = config.load_format == "dummy"
         needs_tokenizer = not (dummy or config.tokenizer)
@@ -96,7 +102,7 @@ class Launcher:
             try:
                 weights = not (self._backend or dummy)
                 return find_model(
-                    config.model, weights, needs_tokenizer, config.revision, preflight
+                    config.model, weights, needs_tokenizer, config.revision, preflight, pools
                 )
             except ConfigError:
                 self._blame_unloaded_claimant()

@@ -92,6 +92,9 @@ class Ready(Message, frozen=True):
     backend: str
     summary: str
     """For the start-up line."""
+    poolers: frozenset[str] = frozenset()
+    """The plugins that have one."""
+    generates: bool = True
 
 
 class Outputs(Message, frozen=True):

@@ -58,6 +58,7 @@ def serve(launch: Launch, shutdown: Shutdown, plugins: Plugins) -> NoReturn:
     executor = Executor(worker, links, shutdown.shield, plugins.deciding_options)
     core = Core(config, worker.layout, executor, time.monotonic, metrics)
     core.logits_processors = worker.logits_processors
+    core.poolers = worker.poolers
     if worker.overlaps:
         core.enable_overlap()
     heartbeat = Heartbeat(folder, place.world_size)
@@ -70,11 +71,14 @@ def serve(launch: Launch, shutdown: Shutdown, plugins: Plugins) -> NoReturn:
     dtype = f"{config.dtype} as {config.quantization}" if config.quantization else config.dtype
     summary = (
         f"ops {worker.backend}, {dtype}, {ranks}{config.threads} threads, "
-        f"a context of {config.max_model_len}, KV for {config.kv_cache_tokens} tokens"
+        f"a context of {config.max_model_len}"
     )
+    if config.kv_cache_tokens:
+        summary += f", KV for {config.kv_cache_tokens} tokens"
     if worker.family.plugin:
         summary += f", the family from plugin {worker.family.plugin}"
-    service.run(Ready(config, worker.vocab_size, worker.backend, summary))
+    tasks = frozenset(worker.poolers), worker.generates
+    service.run(Ready(config, worker.vocab_size, worker.backend, summary, *tasks))
 
 
 def follow(worker: "Worker", leader: Link, shutdown: Shutdown) -> NoReturn:

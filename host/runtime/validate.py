@@ -6,6 +6,12 @@ from dataclasses import dataclass
 import msgspec
 
 from hookspecs import GenerateRequest, RequestError
+from host.runtime.messages import Ready
+
+CANNOT_GENERATE = (
+    "this model gives embeddings or scores, and cannot generate text; use /v1/embeddings or "
+    "/v1/rerank, or run another server with a language model, as `host serve` does by default"
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,15 @@ class Validator:
     eos_ids: Set[int] = frozenset()
     unknown_ids: Set[int] = frozenset()
     """Those that the tokenizer lacks, which are never sampled."""
+    poolers: Set[str] = frozenset()
+    generates: bool = True
+
+    @classmethod
+    def of(
+        cls, ready: Ready, eos_ids: Set[int] = frozenset(), unknown_ids: Set[int] = frozenset()
+    ) -> "Validator":
+        length = ready.config.max_model_len or 0
+        return cls(ready.vocab_size, length, eos_ids, unknown_ids, ready.poolers, ready.generates)
 
     def validate(self, request: GenerateRequest) -> GenerateRequest:
         """The request as the engine needs it: with `max_tokens`, and all of its stop tokens.
@@ -23,6 +38,7 @@ class Validator:
         where a failure is a bug. Both have checked the fields' types by then.
         """
         sampling = request.sampling
+        self._require_task(request)
         if not request.prompt_token_ids:
             raise RequestError("the prompt is empty", "prompt")
         self.require_tokens("prompt", request.prompt_token_ids)
@@ -31,7 +47,8 @@ class Validator:
         self.require_tokens("allowed_token_ids", sampling.allowed_token_ids or ())
         self.require_tokens("bad_words_ids", map(max, sampling.bad_words_ids or ()))
 
-        max_tokens = self._max_tokens(len(request.prompt_token_ids), sampling.max_tokens)
+        asked = 0 if request.pooling else sampling.max_tokens
+        max_tokens = self._max_tokens(len(request.prompt_token_ids), asked)
         if sampling.min_tokens > max_tokens:
             problem = f"min_tokens {sampling.min_tokens} exceeds max_tokens {max_tokens}"
             raise RequestError(problem, "min_tokens")
@@ -59,6 +76,15 @@ class Validator:
         error = RequestError(f"{limit}, but {problem}", field)
         error.code = "context_length_exceeded"
         return error
+
+    def _require_task(self, request: GenerateRequest) -> None:
+        if request.pooling and request.pooling not in self.poolers:
+            raise RequestError(f"no plugin {request.pooling!r} has a pooler here", "pooling")
+        needs_logits = not request.pooling or request.sampling.prompt_logprobs is not None
+        if needs_logits and not self.generates:
+            raise RequestError(CANNOT_GENERATE, "model")
+        if len(request.token_type_ids) not in (0, len(request.prompt_token_ids)):
+            raise RequestError("token_type_ids needs one for each token", "token_type_ids")
 
     def _max_tokens(self, prompt_length: int, asked: int | None) -> int:
         room = self.max_model_len - prompt_length

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from torch import Tensor
 
-from hookspecs import CacheGroup, CacheLayout, Config
+from hookspecs import CacheGroup, CacheLayout, Config, ConfigError
 from hookspecs.models import StateGroup
 from hookspecs.ops import BLOCK_TOKENS
 from host.ops.memory import lazy_zeros
@@ -23,7 +23,7 @@ class Caches(NamedTuple):
     @property
     def by_name(self) -> dict[str, Tensor]:
         """Without the spare blocks."""
-        pairs = zip(self.layout.groups, self.pools, strict=True)
+        pairs = zip(self.layout.groups, self.pools, strict=False)  # An encoder has no pools.
         return {group.name: pool[: group.num_blocks] for group, pool in pairs}
 
 
@@ -50,4 +50,25 @@ def allocate(
             lazy_zeros((blocks[g.name] + spare, *g.block.shape), g.block.dtype, memory.device)
             for g in groups
         ],
+    )
+
+
+def without_cache(config: Config, max_length: int, default_budget: bool) -> Caches:
+    """For an encoder. The scheduler still counts its prompts in blocks, which take no memory."""
+    budget = config.max_num_batched_tokens
+    if budget < max_length and not default_budget:
+        raise ConfigError(
+            f"an encoder computes a prompt in one step, and --max-num-batched-tokens {budget} is "
+            f"below its {max_length} tokens; raise it, or lower --max-model-len"
+        )
+    config = replace(
+        config,
+        max_model_len=max_length,
+        max_num_batched_tokens=max(budget, max_length),
+        kv_cache_tokens=None,
+        enable_prefix_caching=False,
+    )
+    blocks = config.max_num_batched_tokens // BLOCK_TOKENS + config.max_num_seqs
+    return Caches(
+        config, CacheLayout(BLOCK_TOKENS, [CacheGroup("prompts", "attention", blocks)]), []
     )

@@ -1,7 +1,7 @@
 """Builds a model, and fills it from its checkpoint."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +9,9 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from hookspecs import Config, ConfigError
+from hookspecs import Config, ConfigError, Pooler
 from hookspecs.checkpoints import Checkpoint
-from hookspecs.models import ModelConfig, Network
+from hookspecs.models import Builder, ModelConfig, Network
 from hookspecs.tensor_files import TensorFiles
 from host.models.builder import ModelBuilder
 from host.models.parallel import Ranks
@@ -23,6 +23,7 @@ from host.worker.checkpoint import Reader
 from host.worker.family import Family
 from host.worker.offload import Ask, provide
 from host.worker.orders import Place
+from host.worker.poolers import without_missing_head
 from host.worker.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ class Loaded(NamedTuple):
     model: Network
     weights: Weights
     tables: Sequence[EmbeddingTable]
+    poolers: Mapping[str, Pooler]
+    generates: bool
 
 
 def refuse_quantizing_twice(config: Config, quantized: bool) -> None:
@@ -52,6 +55,7 @@ def load_model(
     ask: Ask = lambda _: None,
     exact_digest: bool = True,
     given: Checkpoint | None = None,
+    find_poolers: Callable[[Builder], Mapping[str, Pooler]] | None = None,
 ) -> Loaded:
     """`ask` finds a table's provider. Without `exact_digest`, such a table is never read.
 
@@ -63,12 +67,14 @@ def load_model(
         )
     model_config = family.config
     embedding, head = model_config.embedding_names
-    checkpoint = None
+    checkpoint = headless = None
     if config.load_format != "dummy":
         checkpoint = Reader(given or TensorFiles(folder), model_config.weight_name)
         # Some tied checkpoints store the head too, and some that claim to be tied are not.
         tied = model_config.tie_word_embeddings and not checkpoint.differs(head, embedding)
         model_config = msgspec.structs.replace(model_config, tie_word_embeddings=tied)
+        headless = without_missing_head(model_config, checkpoint.stored) if find_poolers else None
+        model_config = headless or model_config
     twins = {head: embedding} if model_config.tie_word_embeddings else {}
     quantized = checkpoint is not None and checkpoint.is_quantized
     refuse_quantizing_twice(config, quantized)
@@ -93,6 +99,11 @@ def load_model(
             model: Network = BlamedNetwork(family.plugin, model_config.build(builder))
     else:
         model = model_config.build(builder)
+    poolers = find_poolers(builder) if find_poolers else {}
+    if not (poolers or model_config.causal):
+        raise ConfigError("this model is an encoder, and no plugin gives a pooler for it")
+    if headless and not poolers:
+        raise ConfigError(f"the checkpoint lacks the tensor {head}")
     if "long_factor" in builder.choices and not place.rank:
         logger.info("LongRoPE takes its long factors for every request; see --max-model-len")
     size = sum(weight.nbytes for weight in builder.weights.values() if not weight.provided)
@@ -118,9 +129,13 @@ def load_model(
     for finish in builder.callbacks:
         finish()
     kinds = [group.kind for group in model.state_groups]
-    if "attention" not in kinds or kinds.count("recurrent") > 1:
+    if not model_config.causal:
+        if kinds:
+            raise ConfigError(f"plugin {family.plugin}: an encoder cannot have state groups")
+    elif "attention" not in kinds or kinds.count("recurrent") > 1:
         raise ConfigError(
             f"plugin {family.plugin}: a network needs a state group of attention, "
             "and may have only one that is recurrent"
         )
-    return Loaded(model_config, dtype, model, weights, builder.tables)
+    generates = model_config.causal and not headless
+    return Loaded(model_config, dtype, model, weights, builder.tables, poolers, generates)

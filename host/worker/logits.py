@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+PROCESSOR = "its logits processor"
+
 
 @dataclass(frozen=True)
 class Processors:
@@ -32,14 +34,14 @@ class Processors:
     ) -> Processors | None:
         wanting = {}
         for name, processor in offered.items():
-            with _blame(name):
+            with failing_request(name, PROCESSOR):
                 if processor.wants(request):
                     wanting[name] = processor
         return cls(request, wanting) if wanting else None
 
     def apply(self, tokens: Sequence[int], row: Tensor) -> None:
         for name, processor in self.wanting.items():
-            with _blame(name):
+            with failing_request(name, PROCESSOR):
                 result = processor.apply(self.request, tokens, row)  # type: ignore[func-returns-value]
                 if result is not None and result is not row:
                     raise TypeError("apply must change the row in place, and return None")
@@ -52,12 +54,13 @@ class Processors:
 
 
 @contextmanager
-def _blame(name: str) -> Iterator[None]:
+def failing_request(name: str, activity: str) -> Iterator[None]:
+    """Whatever a plugin raises becomes a `RequestError` that can be sent."""
     try:
         yield
     except RequestError as error:
         raise RequestError(sendable(str(error)), error.field, error.status) from None
     except FAULTS as error:
-        logger.exception("Plugin %s failed in its logits processor", name)
-        problem = f"plugin {name} failed in its logits processor: {describe(error)}"
+        logger.exception("Plugin %s failed in %s", name, activity)
+        problem = f"plugin {name} failed in {activity}: {describe(error)}"
         raise RequestError(sendable(problem), status=500) from None

@@ -60,6 +60,10 @@ class Pass(Tagged, frozen=True):
     """For each sequence, as many of the tokens before its span as the model's tables look at."""
     saves: Sequence[tuple[int, int]] = ()
     """The rows after which the recurrent state is also written to another block, and that block."""
+    every_row: bool = False
+    """Whether a pooler reads more than a sequence's last row."""
+    token_types: Sequence[int] = ()
+    """For an encoder, each token's."""
 
 
 class Copy(Tagged, frozen=True):

@@ -25,6 +25,7 @@ from host.worker.checkpoint import no_place, require_present
 from host.worker.family import find_family
 from host.worker.loading import refuse_quantizing_twice
 from host.worker.orders import Place
+from host.worker.poolers import find_poolers, without_missing_head
 from host.worker.sizing import Memory
 from host.worker.worker import WorkerContext, require_fit
 
@@ -76,7 +77,11 @@ def check_model(services: Services, folder: Path, tensors: Collection[str]) -> N
     keys = {name: key for key in tensors if (name := model.weight_name(key))}
     builder = ModelBuilder(Outline(), torch.float16, 1, 1, Ranks())
     builder.stored = dict.fromkeys(keys, StoredTensor((), None))
+    if keys and plugins.having("host_pooler"):
+        model = without_missing_head(model, keys) or model
     model.build(builder)
+    offer = {"builder": builder, "folder": folder}
+    find_poolers(plugins, lambda n: plugins.call(n, "host_pooler", worker=context(n), **offer))
     tables = tuple(f"{table.name}." for table in builder.tables)  # Only files tell their form.
     if keys and not foreign:  # A plugin may give the tensors other names.
         _require_names(builder, model, keys, tables)

@@ -6,6 +6,7 @@ from itertools import accumulate, chain, islice
 import torch
 from torch import Tensor
 
+from hookspecs import RequestError
 from hookspecs.models import Network
 from hookspecs.ops import PagedBatch
 from host.models.table import EmbeddingTable
@@ -54,7 +55,8 @@ class Runner:
             token_ids = self._upload(work.token_ids)
         else:
             token_ids = take_rows(self._picked, [chunk.follows or 0 for chunk in chunks])
-        ops, logits, back = self._ops, self._forward(token_ids, work), Readback(self._ops.device)
+        ops, hidden, back = self._ops, self._forward(token_ids, work), Readback(self._ops.device)
+        logits, pooled = self._logits(hidden, work), _pool(chunks, hidden, back)
 
         picks: Pending = list
         if sampling := [row for chunk in chunks for row in chunk.sampled()]:
@@ -81,13 +83,18 @@ class Runner:
                     result.following = list(islice(picked, len(chunk.drafts)))
                 if chunk.score:
                     result.prompt_logprobs = list(islice(found, len(chunk.score)))
+            for index, vector in pooled.items():
+                if isinstance(vector, RequestError):
+                    results[index].error = vector
+                else:
+                    results[index].pooled = vector()
             return results
 
         return collect
 
     @torch.inference_mode()
     def follow(self, work: Pass) -> None:
-        for _ in self._forward(self._upload(work.token_ids), work):
+        for _ in self._logits(self._forward(self._upload(work.token_ids), work), work):
             pass
 
     @torch.inference_mode()
@@ -115,16 +122,27 @@ class Runner:
             [sampled, *portions] if sampled else portions,
             [c.tokens[max(c.start - self._context, 0) : c.start] for c in chunks if self._tables],
             [(at - 1 + shift, block) for chunk, shift in placed for at, block in chunk.saves],
+            every_row=any(chunk.pooling and chunk.pooling.bound.every_row for chunk in chunks),
+            token_types=[] if self._caches else [*chain(*map(_token_types, chunks))],
         )
 
-    def _forward(self, token_ids: Tensor, work: Pass) -> Iterator[Tensor]:
-        """Run the model now. The logits of each portion of `work.wanted` come when asked for."""
+    def _forward(self, token_ids: Tensor, work: Pass) -> Tensor:
+        if not self._caches:
+            return self._encode(token_ids, work)
         if work.spans[0][1]:
-            hidden = self._run(token_ids, work)
-        else:
-            assert self._last_rows is not None
-            hidden = take_rows(self._last_rows, self._states(work))
+            return self._run(token_ids, work)
+        assert self._last_rows is not None
+        return take_rows(self._last_rows, self._states(work))
+
+    def _logits(self, hidden: Tensor, work: Pass) -> Iterator[Tensor]:
+        """Those of each portion of `work.wanted`, computed when they are asked for."""
         return (self._model.logits(take_rows(hidden, rows)) for rows in work.wanted)
+
+    def _encode(self, token_ids: Tensor, work: Pass) -> Tensor:
+        chunks, _ = inputs.pages(work.spans, [[]] * len(work.spans))
+        nothing, types = token_ids[:0], self._upload(work.token_types)
+        batch = PagedBatch(nothing, upload(chunks, self._ops.device), nothing, token_types=types)
+        return self._model.forward(token_ids, [batch])
 
     def _run(self, token_ids: Tensor, work: Pass) -> Tensor:
         if self._tables:
@@ -139,7 +157,7 @@ class Runner:
         else:
             batches = [self._paged(group, work) for group in range(len(self._caches))]
             every_row = bool(work.saves) or not set(last).issuperset(chain(*work.wanted))
-            hidden = self._model.forward(token_ids, batches, every_row)
+            hidden = self._model.forward(token_ids, batches, every_row or work.every_row)
         if self._recurrent is not None:
             if self._last_rows is None:
                 size = len(self._caches[self._recurrent]), hidden.shape[1]
@@ -163,3 +181,27 @@ class Runner:
 
     def _upload(self, values: Sequence[object]) -> Tensor:
         return upload(inputs.int32(values), self._ops.device)
+
+
+def _token_types(chunk: Chunk) -> Sequence[int]:
+    assert chunk.pooling
+    return chunk.pooling.request.token_type_ids or [0] * chunk.end
+
+
+def _pool(
+    chunks: Sequence[Chunk], hidden: Tensor, back: Readback
+) -> dict[int, Callable[[], list[float]] | RequestError]:
+    """For each chunk that ends a pooled prompt, by its index: its vector, or why it has none."""
+    vectors: dict[int, Callable[[], list[float]] | RequestError] = {}
+    row = 0
+    for index, chunk in enumerate(chunks):
+        first, row = row, row + max(chunk.end - chunk.start, 1)
+        if chunk.pooling:
+            try:
+                vector = chunk.pooling.read(hidden[first:row], chunk.start, chunk.end)
+            except RequestError as error:
+                vectors[index] = error
+            else:
+                if vector is not None:  # A copy, since it may be a view of a captured step's rows.
+                    vectors[index] = back.add(vector.clone())
+    return vectors

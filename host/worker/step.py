@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from hookspecs import RequestError, SamplingParams, TokenLogprobs
 from host.worker.logits import Processors
+from host.worker.pooling import Pooling
 from host.worker.rules import Rules
 
 
@@ -49,6 +50,7 @@ class Chunk(Struct, frozen=True):
     """
     drafts: Sequence[Mask | None] = ()
     """For each of its last tokens that is only a guess: the mask of the token that follows it."""
+    pooling: Pooling | None = None
 
     def sampled(self) -> Sequence["Chunk"]:
         """For each row to sample, the chunk that would end with that row."""
@@ -67,6 +69,7 @@ class ChunkResult(Struct):
     """It ends the request, whose token then means nothing."""
     following: Sequence["ChunkResult"] = ()
     """Those of the rows of its drafts, whether or not the guesses were right."""
+    pooled: Sequence[float] | None = None
 
 
 Pending = Callable[[], Sequence[ChunkResult]]

@@ -17,19 +17,20 @@ from hookspecs import (
     DraftModel,
     EmbeddingProvider,
     LogitsProcessor,
+    Pooler,
     TableSpec,
 )
 from hookspecs.model_files import read_json
-from hookspecs.models import ModelConfig
+from hookspecs.models import Builder, ModelConfig
 from host.common import machine
 from host.common.model_files import without_quantization
 from host.ops import select_device, select_ops
 from host.ops.device import CPU, synchronize
 from host.plugins.errors import BlamedProvider, blame, require_methods
 from host.plugins.manager import PluginContext, Services
-from host.worker import orders, sizing
+from host.worker import orders, poolers, sizing
 from host.worker.assembly import Assembly
-from host.worker.caches import allocate
+from host.worker.caches import allocate, without_cache
 from host.worker.calls import Calls
 from host.worker.captured import CapturedSteps
 from host.worker.draft_model import DraftRunner
@@ -76,6 +77,8 @@ class WorkerContext(PluginContext):
             services, folder = find_draft(self._services, self._name, name, quantization, served)
             draft = Worker(services, folder, orders.Place())
             require_same_size(draft.vocab_size, served.vocab_size)
+            if not draft.generates:
+                raise ConfigError("it cannot generate text")
         except ConfigError as error:
             raise ConfigError(f"the draft model {name}: {error}") from None
         draft.runner.never_sample(range(served.vocab_size, draft.vocab_size))
@@ -127,10 +130,14 @@ class Worker:
         if default_budget and device != CPU:
             budget = max(self._least(gpu_token_budget(device)), config.max_num_batched_tokens)
             config = replace(config, max_num_batched_tokens=budget)
-        loaded = load_model(
-            folder, family, config, ops, ranks, place, self._find_provider, compared, checkpoint
-        )
-        model_config, dtype, model, self._weights, _ = loaded
+        if compared and not family.config.causal:
+            raise ConfigError("an encoder has no KV cache; leave out the KV connector")
+        pools = partial(self._find_poolers, folder) if self._plugins.having("host_pooler") else None
+        sources = self._find_provider, compared, checkpoint, pools
+        loaded = load_model(folder, family, config, ops, ranks, place, *sources)
+        model_config, dtype, model, self._weights, *_ = loaded
+        self.poolers = poolers.bind(loaded.poolers, model, model_config.causal)
+        self.generates = loaded.generates
         self._kind = f"{model_config} {dtype} {config.quantization}"
         self._kind += f" {family.package}" if family.package else ""
         self._kind += f" {checkpoint.package}" if checkpoint else ""
@@ -138,21 +145,23 @@ class Worker:
         self._announce_model(Served(folder, model_config.vocab_size, threads))
         self.logits_processors = {} if place.rank else self._find_processors()
 
-        length = config.max_model_len or model_config.max_position_embeddings
-        if device != CPU:
-            profile_step(ops, loaded, config, length)
-        elif config.gpu_memory_utilization and not place.rank:
-            logger.warning("--gpu-memory-utilization has no effect on a CPU; use --kv-cache-tokens")
+        lengths = [one.max_length for one in loaded.poolers.values() if one.max_length]
+        length = config.max_model_len or min([model_config.max_position_embeddings, *lengths])
         groups = model.state_groups
+        if device != CPU and groups:
+            profile_step(ops, loaded, config, length)
+        elif device == CPU and config.gpu_memory_utilization and not place.rank:
+            logger.warning("--gpu-memory-utilization has no effect on a CPU; use --kv-cache-tokens")
         # Other ranks and tables need the host within a step, and its tokens before it.
         alone = ranks.size == 1 and not any(table.needs_host for table in loaded.tables)
         self.overlaps = ops.overlaps and model_config.capturable and alone
         simple = alone and all(group.kind == "attention" for group in groups)
         captures = ops.captures and model_config.capturable and (ops.graphs or simple)
         memory = sizing.Memory(device, place.local_ranks, config.gpu_memory_utilization)
-        caches = allocate(
-            config, groups, memory, self._least, length, captures, connectors=compared
-        )
+        if groups:
+            caches = allocate(config, groups, memory, self._least, length, captures, compared)
+        else:
+            caches, captures = without_cache(config, length, default_budget), False
         config, self.layout = caches.config, caches.layout
         captured = CapturedSteps(ops, model, caches.pools, config) if captures else None
         self.runner = Runner(ops, model, caches.pools, loaded.tables, captured)
@@ -201,6 +210,10 @@ class Worker:
         ask = partial(self._call, hook="host_embedding_provider", table=table)
         found = self._plugins.ask_one(f"the table {table.name}", ask)
         return BlamedProvider(*found) if found else None
+
+    def _find_poolers(self, folder: Path, builder: Builder) -> dict[str, Pooler]:
+        ask = partial(self._call, hook="host_pooler", builder=builder, folder=folder)
+        return poolers.find_poolers(self._plugins, ask)
 
     def _find_processors(self) -> dict[str, LogitsProcessor]:
         answers = {name: self._call(name, "host_logits_processor") for name in self._contexts}

@@ -15,6 +15,17 @@ static PyObject *py_normalize(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_layer_norm(PyObject *self, PyObject *args) {
+    Tensor out = {2, F32}, x = out, weight = {1, F32}, bias = weight;
+    float eps;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&f", ARG(out), ARG(x), ARG(weight), ARG(bias), &eps)) return NULL;
+    const int rows = x.shape[0], width = x.shape[1];
+    REQUIRE(is_shaped(out, rows, width) && weight.shape[0] == width && bias.shape[0] == width);
+    const LayerNorm work = {out.data, x.data, weight.data, bias.data, eps, width, rows};
+    WITHOUT_GIL(layer_norm_rows(&work));
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_activate(PyObject *self, PyObject *args) {
     Tensor out = {2, F32}, x = {2, F32 | SLICE}, times = {2, F32 | SLICE | NONE};
     int activation;
@@ -112,6 +123,7 @@ static PyObject *py_match_streams(PyObject *self, PyObject *args) {
 
 PyMethodDef row_methods[] = {
     {"normalize", py_normalize, METH_VARARGS, "normalize(out, x, weight, width, eps, add, scale)"},
+    {"layer_norm", py_layer_norm, METH_VARARGS, "layer_norm(out, x, weight, bias, eps)"},
     {"activate", py_activate, METH_VARARGS, "activate(out, x, activation, scale, times)"},
     {"route", py_route, METH_VARARGS, "route(ids, weights, logits, renormalize)"},
     {"experts", py_experts, METH_VARARGS, "experts(out, x, ids, weights, gate_up, down, inner, gate[, up])"},

@@ -79,6 +79,30 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     RETURN_LAUNCH(run_attention, work);
 }
 
+// Whether the chunks cover the rows in order, and each is a whole sequence of at most `longest`.
+static bool sequences_fit(Tensor chunks, int rows, int longest) {
+    if (chunks.shape[1] * sizeof(int32_t) != sizeof(Chunk)) return false;
+    int64_t row = 0;
+    for (const Chunk *c = chunks.data, *end = c + chunks.shape[0]; c < end; row += c++->rows)
+        if (c->first_row != row || c->rows < 1 || c->rows > longest || c->start) return false;
+    return row == rows;
+}
+
+static PyObject *py_encoder_attention(PyObject *self, PyObject *args) {
+    Tensor out = {2, F32}, qkv = {2, F32 | SLICE}, chunks = {2, I32}, bias = {2, F32 | NONE};
+    int heads;
+    float scale;
+    if (!PyArg_ParseTuple(args, "O&O&O&ifO&", ARG(out), ARG(qkv), ARG(chunks), &heads, &scale, ARG(bias))) return NULL;
+    const int rows = out.shape[0], width = out.shape[1];
+    REQUIRE(heads >= 1 && width % heads == 0 && is_shaped(qkv, rows, 3L * width) && rows <= INT32_MAX / PANEL / heads);
+    REQUIRE(!bias.data || (bias.shape[0] == heads && bias.shape[1] % 2));
+    REQUIRE(sequences_fit(chunks, rows, bias.data ? bias.shape[1] / 2 + 1 : rows));
+    const EncoderAttention work = {as_slice(qkv), out.data, chunks.data, as_slice(bias), scale, chunks.shape[0], heads, width / heads};
+    bool done;
+    WITHOUT_GIL(done = attend_both_ways(&work));
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
 static PyObject *py_head_bytes(PyObject *self, PyObject *args) {
     int dim, exact;
     if (!PyArg_ParseTuple(args, "ip", &dim, &exact)) return NULL;
@@ -185,6 +209,7 @@ PyMethodDef state_methods[] = {
     {"attention", py_attention, METH_VARARGS,
      "attention(out, qkv, cache, chunks, block_ids, layer, head_dim, rope, window, scale, shared, visible, "
      "q_norm, k_norm, v_norm, eps[, sinks])"},
+    {"encoder_attention", py_encoder_attention, METH_VARARGS, "encoder_attention(out, qkv, chunks, heads, scale, bias)"},
     {"head_bytes", py_head_bytes, METH_VARARGS, "head_bytes(head_dim, float32): a head's part of a block"},
     {"pick_positions", py_pick_positions, METH_VARARGS,
      "pick_positions(visible, qk, cache, chunks, block_ids, layer, rope, group, budget, q_norm, k_norm, eps)"},

@@ -125,9 +125,16 @@ typedef struct {
 } Norm;
 void rms_norm(float *out, const float *x, const float *weight, float eps, int width);
 void rms_norm_rows(const Norm *work);
+typedef struct {
+    float *out;
+    const float *x, *weight, *bias;
+    float eps;
+    int width, rows;
+} LayerNorm;
+void layer_norm_rows(const LayerNorm *work);
 
 // activate.c: out = activation(x * scale) * times.
-typedef enum { SILU, GELU, SIGMOID, TANH, ACTIVATIONS } Activation;
+typedef enum { SILU, GELU, SIGMOID, TANH, GELU_ERF, ACTIVATIONS } Activation;
 typedef struct {
     float *out;
     Slice x, times;  // `times.data` may be NULL.
@@ -257,6 +264,17 @@ static inline Block block_at(const Attention *a, const Chunk *chunk, int head, i
 
 void rotate_and_cache(const Attention *work);
 bool attend(const Attention *work);  // False if out of memory.
+
+// encoder_attention.c: each chunk is a whole sequence.
+typedef struct {
+    Slice qkv;   // [rows][3][heads][head_dim]
+    float *out;  // [rows][heads][head_dim]
+    const Chunk *chunks;
+    Slice bias;  // [heads][an odd number], by a key's position less its query's. `data` may be NULL.
+    float scale;
+    int num_chunks, heads, head_dim;
+} EncoderAttention;
+bool attend_both_ways(const EncoderAttention *work);  // False if out of memory.
 
 // indexer.c: picks the groups of positions that sparse attention reads. A layer's part of a block
 // is [BLOCK_TOKENS][dim]: each position's raw key, but in a group's last position the group's key.

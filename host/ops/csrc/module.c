@@ -161,7 +161,7 @@ PyMODINIT_FUNC INIT_FUNCTION(MODULE)(void) {
                    EXPORT(SILU_TIMES) || EXPORT(GELU_TIMES) || EXPORT(MAX_INT8_INPUTS) ||
                    EXPORT(PANEL) || EXPORT(PANEL_GROUP) || EXPORT(MAX_HEAD_DIM) || EXPORT(MAX_EXPERTS) ||
                    EXPORT(STORE) || EXPORT(ADD) || EXPORT(SILU_GATE) || EXPORT(GELU_GATE) ||
-                   EXPORT(SILU) || EXPORT(GELU) || EXPORT(SIGMOID) || EXPORT(TANH)))
+                   EXPORT(SILU) || EXPORT(GELU) || EXPORT(SIGMOID) || EXPORT(TANH) || EXPORT(GELU_ERF)))
         Py_CLEAR(module);
     return module;
 }

@@ -1,4 +1,4 @@
-// RMS normalisation.
+// RMSNorm and LayerNorm.
 #include <math.h>
 
 #include "kernels.h"
@@ -28,3 +28,21 @@ static void norm_task(const void *argument, int index) {
 }
 
 void rms_norm_rows(const Norm *n) { for_each_task(ceil_div(n->rows, TASK_ROWS), norm_task, n); }
+
+static void layer_norm(const LayerNorm *n, float *out, const float *x) {
+    const int width = n->width;
+    vec sums = {0};
+    for (int i = 0; i < width; i += LANES) sums += load_some(x + i, width - i, 0);
+    const float mean = lane_sum(sums) / width;
+    for (int i = 0; i < width; i++) out[i] = x[i] - mean;
+    const float inverse = inverse_rms(out, n->eps, width);
+    for (int i = 0; i < width; i++) out[i] = out[i] * inverse * n->weight[i] + n->bias[i];
+}
+
+static void layer_norm_task(const void *argument, int index) {
+    const LayerNorm *n = argument;
+    for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, n->rows); row++)
+        layer_norm(n, n->out + (size_t)row * n->width, n->x + (size_t)row * n->width);
+}
+
+void layer_norm_rows(const LayerNorm *n) { for_each_task(ceil_div(n->rows, TASK_ROWS), layer_norm_task, n); }

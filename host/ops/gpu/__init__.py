@@ -16,12 +16,23 @@ from hookspecs.ops import (
     Gate,
     Gating,
     IndexerLayer,
+    LayerNorm,
     Norm,
     PagedBatch,
     Routes,
 )
 from host.ops.device import CPU
-from host.ops.gpu import attention, convolution, delta, experts, indexer, rope, rows, sampling
+from host.ops.gpu import (
+    attention,
+    convolution,
+    delta,
+    encoder_attention,
+    experts,
+    indexer,
+    rope,
+    rows,
+    sampling,
+)
 from host.ops.gpu import streams as several
 from host.ops.gpu.graphs import Graphs
 from host.ops.gpu.linear import DeviceLinear, Policy
@@ -90,6 +101,9 @@ class TritonOps(HostOps):
     ) -> None:
         rows.normalize(residual, x, norm, add=True, scale=scale)
 
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        return rows.layer_norm(x, norm)
+
     def activate(
         self, x: Tensor, activation: Activation, scale: float = 1, times: Tensor | None = None
     ) -> Tensor:
@@ -106,6 +120,11 @@ class TritonOps(HostOps):
         return attention.attend(
             queries, layer, batch, kv, visible, policy.programs, policy.invariant
         )
+
+    def encoder_attention(
+        self, qkv: Tensor, heads: int, batch: PagedBatch, bias: Tensor | None = None
+    ) -> Tensor:
+        return encoder_attention.attend(qkv, heads, batch.chunks, bias, self.dtype)
 
     def pick_positions(self, qk: Tensor, layer: IndexerLayer, batch: PagedBatch) -> Tensor:
         return indexer.pick_positions(qk, layer, batch, self.policy.programs)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hookspecs.ops import Activation, Gate, Norm
+from hookspecs.ops import Activation, Gate, LayerNorm, Norm
 
 NORM_TILE, ACTIVATION_TILE = 4096, 1024
 """Elements that one program takes. Narrow rows share a program."""
@@ -34,11 +34,24 @@ def norm_kernel(
 
 
 @triton.jit
+def layer_norm_kernel(out, x, weight, bias, eps, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    column = tl.arange(0, COLUMNS)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    values = tl.load(x + at, inside, 0).to(tl.float32)
+    values = tl.where(inside, values - tl.sum(values, 0) / WIDTH, 0)
+    values *= tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps)
+    values = values * tl.load(weight + column, inside, 0) + tl.load(bias + column, inside, 0)
+    tl.store(out + at, values, inside)
+
+
+@triton.jit
 def activated(values, KIND: tl.constexpr):
     if KIND == "silu":
         values *= tl.sigmoid(values)
     elif KIND == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2y).
         values *= tl.sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
+    elif KIND == "gelu_erf":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     elif KIND == "tanh":
         values = 2 * tl.sigmoid(2 * values) - 1
     else:
@@ -99,6 +112,15 @@ def normalize(
     norm_kernel[(triton.cdiv(parts, together),)](
         out, x.contiguous(), norm.weight, scale, parts, float(norm.eps),
         WIDTH=width, STREAMS=norm.streams, ADD=add, PARTS=together, COLUMNS=columns, num_warps=8,
+    )  # fmt: skip
+    return out
+
+
+def layer_norm(x: Tensor, norm: LayerNorm) -> Tensor:
+    out, (rows, width) = torch.empty(x.shape, device=x.device), x.shape
+    layer_norm_kernel[(rows,)](
+        out, x.contiguous(), norm.weight, norm.bias, float(norm.eps),
+        WIDTH=width, COLUMNS=triton.next_power_of_2(width),
     )  # fmt: skip
     return out
 

@@ -193,3 +193,6 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = self.head(hidden, self.norm), self.config.final_logit_softcapping
         return self.ops.activate(logits, "tanh", 1 / cap).mul_(cap) if cap else logits
+
+    def final_hidden(self, hidden: Tensor) -> Tensor:
+        return self.ops.normalize(hidden, self.norm)

@@ -57,6 +57,7 @@ class Layer:
 class Decoder:
     def __init__(self, config: Qwen35Config, build: Builder) -> None:
         layout = Layout(config, build, split=True)
+        self.ops = build.ops
         self.embedding, self.head = build.embedding_and_head(config, config.hidden_size)
         self.layers = [Layer(config, build, layout, i) for i in range(config.num_hidden_layers)]
         self.norm = build.norm("model.norm", config.hidden_size, config.rms_norm_eps, plus=1)
@@ -72,3 +73,6 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, self.norm)
+
+    def final_hidden(self, hidden: Tensor) -> Tensor:
+        return self.ops.normalize(hidden, self.norm)

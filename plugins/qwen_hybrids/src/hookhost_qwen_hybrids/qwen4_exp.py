@@ -222,3 +222,6 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
+
+    def final_hidden(self, hidden: Tensor) -> Tensor:
+        return hidden

@@ -57,6 +57,9 @@ class Decoder:
         logits: Tensor = self._network(input_ids=ids, use_cache=False).logits[0]
         return logits.contiguous()
 
+    def final_hidden(self, hidden: Tensor) -> Tensor:
+        return hidden
+
     def _run(self, ids: Tensor, positions: Tensor, each: Callable[[Call, Tensor], Tensor]) -> Any:
         ids, positions = ids.to(self._ops.device), positions.to(self._ops.device)
         self._dispatch.attend = each

@@ -82,7 +82,7 @@ class Decoder:
         rope = build.rope(scaling, config.rope_theta, config.head_size)
         block = build.ops.kv_block(depth, kv_heads, config.head_size, build.dtype)
 
-        self.config = config
+        self.config, self.ops = config, build.ops
         self.state_groups = [StateGroup("attention", "attention", block)]
         self.embedding, self.head = build.embedding_and_head(config, config.hidden_size)
         self.layers = [Layer(config, build, index, rope) for index in range(depth)]
@@ -98,3 +98,6 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, self.norm) * (1 / self.config.logits_scaling)
+
+    def final_hidden(self, hidden: Tensor) -> Tensor:
+        return self.ops.normalize(hidden, self.norm)
