@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from hookspecs.chat import ChatOutput
+from hookspecs.chat import ChatOutput, ChatTemplate
 from hookspecs.config import Config
 from hookspecs.decoding import DraftModel
 from hookspecs.generate import GenerateOutput, GenerateRequest, SamplingParams
@@ -95,6 +95,10 @@ class ApiContext(Context, Protocol):
     @property
     def model_dir(self) -> Path:
         """The folder with the model's config.json. Since API 1.1."""
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        """Since API 1.1."""
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
         """Stream a request's tokens, as `/v1/completions` would. Its `n` must be 1.

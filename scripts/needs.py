@@ -34,7 +34,7 @@ def needs(argv: Sequence[str], has_gpu: bool) -> list[str]:
     names = {name.strip().replace("-", "_") for name in listed.split(",")}
     patterns = "plugins/*/pyproject.toml", "examples/plugins/*/pyproject.toml"
     folders = [file.parent for pattern in patterns for file in sorted(ROOT.glob(pattern))]
-    # Only the host can tell which format a model has, so the plugins that claim one always come.
+    # Only the host can tell what kind a model is, so the plugins that claim one always come.
     wanted = [one for one in folders if one.name in names or _has_claims(one)]
     targets = [str(folder.relative_to(ROOT)) for folder in wanted]
     ops, device = settings.get("ops", "auto"), settings.get("device", "auto")

@@ -9,7 +9,7 @@ from functools import partial
 
 import transformers
 
-from gpu_check import kernels, matmuls, models, recurrent, servers, speed
+from gpu_check import encoders, kernels, matmuls, models, recurrent, servers, speed
 from host.ops import select_device, select_ops
 from host.ops.device import CPU
 
@@ -36,7 +36,7 @@ def plan(device):
     suites = [{name: check} for name, check in [*alone.items(), *reversed(whole.items())]]
     small = [
         (f"kernel {name}", partial(on_kernels, check, device, False))
-        for module in (kernels, matmuls, recurrent)
+        for module in (kernels, matmuls, recurrent, encoders)
         for name, check in of(module, device).items()
     ]
     small += [

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from msgspec import msgpack
 
-from hookspecs.chat import ChatOutput, Part, Usage
+from hookspecs.chat import ChatOutput, ChatTemplate, Part, Usage
 from hookspecs.config import Config
 from hookspecs.context import Encoding, Tokenizer
 from hookspecs.decoding import DraftModel
@@ -19,6 +19,7 @@ from hookspecs.errors import ConfigError, RequestError
 from hookspecs.generate import GenerateOutput, GenerateRequest, SamplingParams
 from hookspecs.metrics import Registry
 from hookspecs.scheduling import StepReport
+from hookspecs.testing.chat import FakeTemplate
 from hookspecs.testing.clock import FakeClock
 
 if TYPE_CHECKING:
@@ -150,6 +151,7 @@ class FakeApi(FakeContext):
         self.tokenizer: Tokenizer = _ByteTokenizer()
         self.answer = "Hello"
         self.model_dir = Path(self.config.model)
+        self.chat_template: ChatTemplate = FakeTemplate("")
         self.requests: list[GenerateRequest] = []
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:

@@ -43,7 +43,6 @@ def find_model(
 
     if folder := _at_hand("model", name, revision, check):
         if not Path(name).expanduser().is_dir() and pools(folder):
-            _download(name, folder.name)  # transformers caches a model without its modules.json.
             _download_modules(name, folder)
         return folder
     check_small(folder := _download(name, revision))
@@ -120,9 +119,14 @@ def _download(
 
 
 def _download_modules(name: str, folder: Path) -> None:
-    paths = [module.path for module in read_modules(folder) if module.path]
-    if files := [f"{path}/{file}" for path in paths for file in ("config.json", SINGLE_FILE)]:
-        _download(name, folder.name, files)
+    """What the cache is known to have needs no network."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with disable_progress_bars():
+        _download(name, folder.name)  # transformers caches a model without its modules.json.
+        paths = [module.path for module in read_modules(folder) if module.path]
+        if files := [f"{path}/{file}" for path in paths for file in ("config.json", SINGLE_FILE)]:
+            _download(name, folder.name, files)
 
 
 def _weights_to_fetch(name: str, folder: Path) -> tuple[list[str], list[str]]:

@@ -46,6 +46,7 @@ class ApiContext(PluginContext):
         self.refusal_listeners: list[Listener] = []
         self.tokenizer = frontend.tokenizer
         self.model_dir = frontend.tokenizer.model_dir
+        self.chat_template = frontend.renderer.template
         self._frontend = frontend
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:

@@ -57,7 +57,7 @@ class ChatRenderer:
         self.format = format
         self.refusal = None if template.source else (NO_TEMPLATE, "messages")
         """Why no conversation can be rendered, and the field at fault."""
-        self._template = template
+        self.template = template
         self._traits = Traits(template)
 
     def render(
@@ -70,11 +70,11 @@ class ChatRenderer:
     ) -> str:
         if self.refusal:
             raise RequestError(*self.refusal)
-        for name in sorted(variables.keys() & self._template.reserved):
+        for name in sorted(variables.keys() & self.template.reserved):
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         turns, tools = self._fit(turns, tools)
         try:
-            return self._template.render(
+            return self.template.render(
                 turns,
                 tools,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
@@ -100,20 +100,20 @@ class ChatRenderer:
     @cached_property
     def _switches(self) -> list[str]:
         """The variable that turns reasoning on and off, if there is one."""
-        if "enable_thinking" in self._template.source:
+        if "enable_thinking" in self.template.source:
             return ["enable_thinking"]
         on, off = (
-            self._template.probe(QUESTION, add_generation_prompt=True, thinking=value)
+            self.template.probe(QUESTION, add_generation_prompt=True, thinking=value)
             for value in (True, False)
         )
         return ["thinking"] if on != off else []
 
     @cached_property
     def _efforts(self) -> list[str]:
-        if "reasoning_effort" not in self._template.source:
+        if "reasoning_effort" not in self.template.source:
             return []
         known = [one for one in EFFORTS if one in (self.format.efforts or EFFORTS)]
-        return [one for one in known if self._template.probe(QUESTION, reasoning_effort=one)]
+        return [one for one in known if self.template.probe(QUESTION, reasoning_effort=one)]
 
     def _fit(self, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
         traits, native = self._traits, self.format.native

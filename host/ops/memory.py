@@ -1,5 +1,6 @@
 """Large zeroed tensors on huge pages. They take up memory only where they are written."""
 
+import ctypes
 import math
 import mmap
 from contextlib import suppress
@@ -11,6 +12,15 @@ from host.ops.device import CPU
 
 ARENA_BYTES = 1 << 30
 ALIGNMENT = 64
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+KEPT_BYTES, LARGEST_KEPT_BYTES = 256 << 20, 32 << 20
+
+
+def keep_freed_memory() -> None:
+    """Or malloc returns a layer's activations to the kernel, and the next layer faults them in."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
+    mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:

@@ -12,6 +12,9 @@ from hookspecs.ops import BLOCK_TOKENS
 from host.ops.memory import lazy_zeros
 from host.worker import sizing
 
+ENCODER_BUDGET = 1024
+"""An encoder has no streams for a long step to delay, so its default is larger."""
+
 
 class Caches(NamedTuple):
     config: Config
@@ -56,7 +59,9 @@ def allocate(
 def without_cache(config: Config, max_length: int, default_budget: bool) -> Caches:
     """For an encoder. The scheduler still counts its prompts in blocks, which take no memory."""
     budget = config.max_num_batched_tokens
-    if budget < max_length and not default_budget:
+    if default_budget:
+        budget = max(budget, max_length, ENCODER_BUDGET)
+    elif budget < max_length:
         raise ConfigError(
             f"an encoder computes a prompt in one step, and --max-num-batched-tokens {budget} is "
             f"below its {max_length} tokens; raise it, or lower --max-model-len"
@@ -64,7 +69,7 @@ def without_cache(config: Config, max_length: int, default_budget: bool) -> Cach
     config = replace(
         config,
         max_model_len=max_length,
-        max_num_batched_tokens=max(budget, max_length),
+        max_num_batched_tokens=budget,
         kv_cache_tokens=None,
         enable_prefix_caching=False,
     )

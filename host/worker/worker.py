@@ -26,6 +26,7 @@ from host.common import machine
 from host.common.model_files import without_quantization
 from host.ops import select_device, select_ops
 from host.ops.device import CPU, synchronize
+from host.ops.memory import keep_freed_memory
 from host.plugins.errors import BlamedProvider, blame, require_methods
 from host.plugins.manager import PluginContext, Services
 from host.worker import orders, poolers, sizing
@@ -162,6 +163,7 @@ class Worker:
             caches = allocate(config, groups, memory, self._least, length, captures, compared)
         else:
             caches, captures = without_cache(config, length, default_budget), False
+            keep_freed_memory()
         config, self.layout = caches.config, caches.layout
         captured = CapturedSteps(ops, model, caches.pools, config) if captures else None
         self.runner = Runner(ops, model, caches.pools, loaded.tables, captured)

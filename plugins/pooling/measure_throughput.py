@@ -69,7 +69,9 @@ def lowest_cosine(ours, theirs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--onnx", metavar="REPO", help="Its export, such as Xenova/all-MiniLM-L6-v2.")
+    parser.add_argument(
+        "--onnx", metavar="REPO", help="Its export, such as Xenova/all-MiniLM-L6-v2."
+    )
     parser.add_argument("--texts", type=int, default=1000)
     parser.add_argument("--per-request", type=int, nargs="+", default=[1000], metavar="TEXTS")
     parser.add_argument("--rounds", type=int, default=3)

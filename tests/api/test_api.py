@@ -198,6 +198,12 @@ def test_unknown_routes_have_openai_s_shape(server):
     assert server.http.get("/v1/completions").json()["error"]["code"] == 405
 
 
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/rerank", "/score"])
+def test_a_server_without_a_pooler_says_what_to_run(server, path):
+    error = server.http.post(path, json={"input": "a"}).json()["error"]
+    assert error["code"] == 404 and "start this model with --plugins pooling" in error["message"]
+
+
 def test_choices_come_in_prompt_order_with_a_seed_each(server):
     settings = {"max_tokens": 8, "ignore_eos": True}
     together = tokens(server, ["abc", [7, 8]], n=3, seed=5, **settings)

@@ -8,7 +8,7 @@ from threading import Thread
 from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import HfApi, constants
+from huggingface_hub import HfApi, constants, hf_hub_download
 from safetensors import safe_open
 
 from hookspecs import Config, ConfigError
@@ -109,6 +109,22 @@ def test_only_the_weights_that_will_be_read_are_fetched(hub, index, wanted, othe
     assert {*weight_files(folder)} == {folder / name for name in wanted}
     hub.requests.clear()
     assert find_model(REPO) == folder and not hub.requests
+
+
+@pytest.mark.parametrize("cached", ["not", "by the host", "by transformers"])
+def test_a_pooler_gets_the_subfolders_of_the_modules(hub, cached):
+    listed = [{"type": "Any", "path": path} for path in ("", "1_Pooling", "2_Dense", "3_Normalize")]
+    wanted = {"1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"}
+    files = dict.fromkeys([*wanted, "model.safetensors", "onnx/config.json", "2_Dense/model.bin"])
+    hub.branches["main"] = SMALL | files | {"modules.json": listed}
+    if cached == "by the host":
+        assert not [*find_model(REPO).glob("*/*")]
+    for name in [*SMALL, "model.safetensors"] if cached == "by transformers" else ():
+        hf_hub_download(REPO, name)
+    folder = find_model(REPO, pools=lambda _: True)
+    assert {str(file.relative_to(folder)) for file in folder.glob("*/*")} == wanted
+    hub.requests.clear()
+    assert find_model(REPO, pools=lambda _: True) == folder and not hub.requests
 
 
 def test_an_index_whose_shards_are_gone_says_nothing_of_the_single_file(hub):

@@ -12,7 +12,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gpu_check.quantized import random_matrix
-from hookspecs.ops import AttentionLayer, Convolution, DeltaLayer, IndexerLayer, Norm, PagedBatch
+from hookspecs.ops import (
+    AttentionLayer,
+    Convolution,
+    DeltaLayer,
+    IndexerLayer,
+    LayerNorm,
+    Norm,
+    PagedBatch,
+)
 from host.ops.device import CPU
 from host.ops.gpu import TritonOps
 from host.ops.interface import Sampling
@@ -43,7 +51,7 @@ def row_kernels(ops):
         x = torch.empty(rows, 4096)
         gated(x, norm)
         ops.add_normalized(x, x, norm, torch.empty(1))
-        for kind in "gelu", "tanh", "sigmoid":
+        for kind in "gelu", "tanh", "sigmoid", "gelu_erf":
             ops.activate(x, kind)
         ops.add_to_streams(x, ops.blend_streams(x, x, 4), x[:, :4])
         ops.match_streams(x, x, 4)
@@ -83,6 +91,17 @@ def hybrid(ops):
         ops.pick_positions(x[:, :640], indexer, PagedBatch(torch.empty(1, 1, 32, 128), *tables))
 
 
+def encoder(ops):
+    for rows, chunks in BATCHES:
+        qkv, batch = (
+            torch.empty(rows, 3 * 768),
+            PagedBatch(None, torch.empty(chunks, 4).int(), None),
+        )
+        ops.layer_norm(qkv, LayerNorm(qkv[0], qkv[0], 1e-12))
+        for ops.dtype, bias in (torch.float32, torch.empty(12, 1023)), (torch.bfloat16, None):
+            ops.encoder_attention(qkv, 12, batch, bias)
+
+
 def main():
     ops, compiled, run = TritonOps(CPU), {}, triton.JITFunction.run
     ops.policy.programs = 264
@@ -102,6 +121,7 @@ def main():
         triton.runtime.driver.set_active(driver)
         row_kernels(ops)
         hybrid(ops)
+        encoder(ops)
         matmuls(ops, ["zeros", "float8", "table" if capability == 80 else "two levels"])
         layer(ops, torch.bfloat16, 32, 8, 128)
         if capability == 80:  # It has less shared memory, so it takes the widest heads.

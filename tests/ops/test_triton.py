@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpu_check import compare, kernels, matmuls, models, recurrent
+from gpu_check import compare, encoders, kernels, matmuls, models, recurrent
 from gpu_check.engine import Engine
 from hookspecs.testing import Server
 from host.ops import select_ops
@@ -20,7 +20,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
 TESTS = Path(__file__).parent
-CHECKS = kernels.CHECKS | matmuls.CHECKS | recurrent.CHECKS
+CHECKS = kernels.CHECKS | matmuls.CHECKS | recurrent.CHECKS | encoders.CHECKS
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 
 
@@ -74,8 +74,8 @@ def test_kernels_compile_once_for_all_batches_and_fit_shared_memory():
     expected = dict.fromkeys(["blend", "add", "match", "log_softmax", "sample", "route"], 1)
     expected |= dict.fromkeys(["convolution", "tail", "step", "prepare", "scan", "group"], 1)
     expected |= dict.fromkeys(["store", "score", "pick", "combine"], 1)
-    expected |= {"norm": 3, "activation": 4, "finish": 3, "rope": 2, "attention": 4, "merge": 2}
-    expected |= {"matmul": 16, "unpack": 3}
+    expected |= {"norm": 3, "activation": 5, "finish": 3, "rope": 2, "attention": 4, "merge": 2}
+    expected |= {"matmul": 16, "unpack": 3, "layer_norm": 1, "encoder_attention": 2}
     for target in SHARED_BYTES:
         names = (name.removesuffix("_kernel") for own, name, _ in compiled if own == target)
         assert Counter(names) == expected

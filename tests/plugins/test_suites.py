@@ -19,6 +19,7 @@ from hookspecs.testing.suites import (
     MiddlewareSuite,
     ModelSuite,
     PolicySuite,
+    PoolerSuite,
     RouteSuite,
     WorkerSuite,
 )
@@ -209,6 +210,34 @@ class TestLogits(LogitsSuite):
     def test_a_processor_that_does_nothing_is_caught(self, server, expected):
         with pytest.raises(AssertionError, match="changed no reply"):
             self.test_it_changes_a_reply(server, {"bend": "not at all"}, expected)
+
+
+@pytest.mark.slow
+class TestPooler(Faults, PoolerSuite):
+    plugin = "probe"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def options(cls):
+        return {}
+
+    @pytest.fixture(autouse=True)
+    def use_fault(self, fault):
+        self.query = {"fault": fault}
+
+    def pool(self, server, prompt):
+        return server.http.post("/probe", json=prompt, params=self.query).raise_for_status().json()
+
+    @pytest.mark.parametrize(
+        ("fault", "test", "reason"),
+        [
+            ("ignore", "the_result_depends_on_the_prompt", "the same result"),
+            ("remember", "a_batch_changes_no_bit", "depends on the batch"),
+            ("remember", "a_repeat_changes_no_bit", "depends on earlier requests"),
+        ],
+    )
+    def test_a_fault_is_caught(self, catches, test, reason):
+        catches(test, reason)
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ PLUGINS = {
     "engine_compat": ["llama", "--engine=fake_engines:Vllm032", '--engine-args={"journal": "j"}'],
     "kv_nixl": ["llama"],
     "gguf": ["llama"],
+    "pooling": ["llama"],
     "quantized": ["llama"],
     "speculate": ["llama"],
     "fair_share": ["llama"],

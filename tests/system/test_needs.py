@@ -8,15 +8,15 @@ import pytest
 from surface.source import ROOT, projects
 
 everything = runpy.run_path(ROOT / "scripts/needs.py")["needs"]
-FORMATS = ["plugins/gguf", "plugins/quantized"]
+CLAIMANTS = ["plugins/gguf", "plugins/pooling", "plugins/quantized"]
 
 
 def needs(*arguments):
-    return [part for part in everything(*arguments) if part not in FORMATS]
+    return [part for part in everything(*arguments) if part not in CLAIMANTS]
 
 
-def test_the_plugins_for_weight_formats_always_come():
-    assert everything([], False) == FORMATS
+def test_the_plugins_that_claim_models_always_come():
+    assert everything([], False) == CLAIMANTS
 
 
 @pytest.mark.parametrize(

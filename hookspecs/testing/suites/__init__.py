@@ -14,6 +14,7 @@ from hookspecs.testing.suites.http import MiddlewareSuite, RouteSuite
 from hookspecs.testing.suites.logits import LogitsSuite
 from hookspecs.testing.suites.model import ModelSuite
 from hookspecs.testing.suites.policy import PolicySuite
+from hookspecs.testing.suites.pooler import PoolerSuite
 from hookspecs.testing.suites.worker import WorkerSuite
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "MiddlewareSuite",
     "ModelSuite",
     "PolicySuite",
+    "PoolerSuite",
     "RouteSuite",
     "WorkerSuite",
 ]

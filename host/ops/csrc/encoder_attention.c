@@ -8,6 +8,7 @@
 #include "tile.h"
 
 enum { STEP_VECS = 2, STEP = STEP_VECS * LANES };  // Scores that the softmax takes at once.
+enum { AHEAD_ROWS = 6 };
 _Static_assert(PANEL % STEP == 0, "a row of scores is padded to whole panels");
 
 typedef struct {
@@ -69,8 +70,8 @@ INLINE void run_tile(const Head *h, int first, int rows) {
 static void run_task(const void *argument, int index) {
     const Work *work = argument;
     const EncoderAttention *a = work->attention;
-    const Chunk *chunk = &a->chunks[index % a->num_chunks];
-    const int head = index / a->num_chunks, dim = a->head_dim, width = a->heads * dim;
+    const Chunk *chunk = &a->chunks[index / a->heads];
+    const int head = index % a->heads, dim = a->head_dim, width = a->heads * dim;
     const int length = chunk->rows, padded = ceil_div(length, PANEL) * PANEL;
     float *keys = scratch((size_t)padded * (dim + value_width(dim) + TILE_ROWS) * sizeof(float));
     if (!keys) return atomic_store(work->failed, true);
@@ -80,6 +81,11 @@ static void run_task(const void *argument, int index) {
     memset(values - PANEL * dim, 0, PANEL * dim * sizeof(float));  // The last panel may not be full.
     for (int i = 0; i < length; i++) {
         const float *key = queries + i * a->qkv.step + width, *value = key + width;
+        for (int d = 0; d < dim; d += CACHE_LINE / sizeof(float)) {  // Rows are too far apart for the hardware.
+            __builtin_prefetch(key + AHEAD_ROWS * a->qkv.step + d);
+            __builtin_prefetch(value + AHEAD_ROWS * a->qkv.step + d);
+            __builtin_prefetch(key - width + d, 0, 2);
+        }
         float *column = keys + (size_t)(i / PANEL) * dim * PANEL + i % PANEL;
         for (int d = 0; d < dim; d++) column[d * PANEL] = key[d];
         for (int d = 0; d < value_width(dim); d += LANES)

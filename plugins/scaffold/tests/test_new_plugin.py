@@ -28,6 +28,7 @@ def create(name, kind="generate"):
         pytest.param({"My-Store": "kv-connector"}, marks=pytest.mark.slow),
         pytest.param({"a": "model", "b": "logits", "g": "drafter"}, marks=pytest.mark.slow),
         pytest.param({"my-calls": "chat-format"}, marks=pytest.mark.slow),
+        pytest.param({"h": "pooler"}, marks=pytest.mark.slow),
         pytest.param({"c": "route", "d": "middleware", "e-f": "command"}, marks=pytest.mark.slow),
     ],
     ids=lambda kinds: "+".join(kinds.values()),

@@ -6,11 +6,11 @@ import math
 import sys
 from contextlib import aclosing
 from contextvars import ContextVar
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import msgspec
 
-from hookspecs import ConfigError, Options, Plugin, RequestError, SamplingParams, hookimpl
+from hookspecs import ConfigError, Options, Plugin, RequestError, SamplingParams, hookimpl, option
 from hookspecs.command import Parser
 from hookspecs.testing import make_request
 
@@ -94,6 +94,51 @@ class Bender(Plugin):
             case "ban all":
                 row[:] = -math.inf
         return None
+
+
+class Probe(Plugin):
+    """Pools by giving back its rows, unless a request's `fault` field says otherwise."""
+
+    requires_api = (1, 1)
+    max_length = None
+    calls = itertools.count()
+
+    class Options(Options):
+        probe_rows: Annotated[str, option("The rows to read.")] = "all"
+
+    @hookimpl
+    def host_pooler(self):
+        self.rows = self.options.probe_rows
+        return self
+
+    def pool(self, request, hidden):
+        match request.extensions.get("fault"):
+            case "refuse":
+                raise RequestError("not this one", "fault", 403)
+            case "raise":
+                raise KeyError("a bug")
+            case "matrix":
+                return hidden
+            case "list":
+                return [1.0]
+            case "remember":
+                return hidden[-1] + next(self.calls)
+            case "ignore":
+                return hidden[-1] * 0
+        return hidden.flatten()
+
+    @hookimpl
+    def host_routes(self, api):
+        from fastapi import APIRouter
+
+        router = APIRouter()
+
+        @router.post("/probe")
+        async def probe(prompt: list[int], fault: str):
+            asked = make_request(prompt, pooling="probe", extensions={"fault": fault})
+            return [output.pooled async for output in api.generate(asked)]
+
+        return router
 
 
 class Doubler(Bender):

@@ -6,21 +6,18 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hookspecs import ApiContext, ChatTemplate, Plugin, Pooler, hookimpl
+from hookspecs import ApiContext, Plugin, Pooler, hookimpl
 from hookspecs.checkpoints import Checkpoint
 from hookspecs.models import Builder, ModelConfig
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
 
-    from hookhost_pooling.service import Service
-
 
 class Pooling(Plugin):
     """Serve embeddings and reranking, from encoders and from decoders."""
 
     requires_api = (1, 1)
-    _template: ChatTemplate | None = None
 
     @hookimpl
     def host_checkpoint(self, folder: Path, raw_config: Mapping[str, Any]) -> Checkpoint | None:
@@ -43,24 +40,14 @@ class Pooling(Plugin):
         return RecipePooler(read_recipe(folder), builder)
 
     @hookimpl
-    def host_chat_format(self, template: ChatTemplate) -> None:
-        """It gives no format. Some models take their input through the template."""
-        self._template = template
-
-    @hookimpl
     def host_routes(self, api: ApiContext) -> APIRouter:
         from hookhost_pooling.routes import pooling_routes
 
-        return pooling_routes(api, self._service(api))
+        return pooling_routes(api)
 
     @hookimpl
     def host_llm_methods(self, api: ApiContext) -> Mapping[str, Callable[..., Awaitable[object]]]:
         from hookhost_pooling.methods import Methods
 
-        methods = Methods(self._service(api))
+        methods = Methods(api)
         return {"embed": methods.embed, "rerank": methods.rerank, "score": methods.score}
-
-    def _service(self, api: ApiContext) -> Service:
-        from hookhost_pooling.service import Service
-
-        return Service(api, self._template)

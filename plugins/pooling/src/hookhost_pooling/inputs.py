@@ -1,5 +1,6 @@
 """Tokenizes texts and pairs of texts as sentence-transformers does."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
@@ -8,7 +9,7 @@ from tokenizers.normalizers import Lowercase
 
 from hookhost_pooling.recipe import Recipe
 from hookhost_pooling.settings import Settings
-from hookspecs import ChatTemplate, ConfigError, RequestError, Tokenizer
+from hookspecs import ApiContext, RequestError
 from hookspecs.context import Encoding
 
 Input = str | tuple[str, str] | list[int]
@@ -55,22 +56,10 @@ def shares(first: int, second: int, room: int) -> tuple[int, int]:
 class InputReader:
     """For one call's inputs."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: ChatTemplate | None,
-        recipe: Recipe,
-        context: int,
-        settings: Settings,
-        prompt: str,
-    ) -> None:
-        asked = settings.truncate_prompt_tokens
-        self._tokenizer, self._template, self._recipe, self._prompt = (
-            tokenizer,
-            template,
-            recipe,
-            prompt,
-        )
+    def __init__(self, api: ApiContext, recipe: Recipe, settings: Settings, prompt: str) -> None:
+        asked, context = settings.truncate_prompt_tokens, api.config.max_model_len or 0
+        self._tokenizer, self._template = api.tokenizer, api.chat_template
+        self._recipe, self._prompt = recipe, prompt
         self._truncates = asked is not None
         self._limit = context if asked in (None, -1) else min(asked or 0, context)
         self._left = (settings.truncation_side or recipe.tokenizer.truncation_side) == "left"
@@ -99,10 +88,16 @@ class InputReader:
         return self._lower(self._render(text) if self._recipe.message else self._prompt + text)
 
     def _lower(self, text: str) -> str:
-        return Lowercase().normalize_str(text) if self._recipe.transformer.do_lower_case else text
+        """The tokenizer finds its added tokens before it normalizes."""
+        if not self._recipe.transformer.do_lower_case:
+            return text
+        added = "|".join(map(re.escape, self._template.added_tokens))
+        pieces = re.split(f"({added})", text) if added else [text]
+        pieces[::2] = map(Lowercase().normalize_str, pieces[::2])
+        return "".join(pieces)
 
     def _render(self, text: str) -> str:
-        assert self._template and self._recipe.message
+        assert self._recipe.message
         turns = [("system", self._prompt)] * bool(self._prompt) + [("user", text)]
         flat = self._recipe.message.format == "flat"
         messages = [
@@ -116,8 +111,9 @@ class InputReader:
     def _fit(self, encoding: Encoding) -> Tokens:
         """The tokens that were added to the texts are never cut."""
         owners, ids, types = encoding.sequence_ids, encoding.ids, encoding.type_ids
+        typed = self._recipe.tokenizer.gives_token_types and any(types)
         if len(ids) <= self._limit and self._special:
-            return Tokens(ids, types if any(types) else ())
+            return Tokens(ids, types if typed else ())
         added, first, second = ([at for at, o in enumerate(owners) if o == n] for n in (None, 0, 1))
         added = added if self._special else []
         if self._recipe.message:
@@ -129,7 +125,7 @@ class InputReader:
             raise RequestError(f"truncate_prompt_tokens {problem}", "truncate_prompt_tokens")
         ours, theirs = shares(len(first), len(second), room)
         kept = sorted([*added, *self._cut(first, ours), *self._cut(second, theirs)])
-        return Tokens([ids[at] for at in kept], [types[at] for at in kept] if any(types) else ())
+        return Tokens([ids[at] for at in kept], [types[at] for at in kept] if typed else ())
 
     def _template_end(self) -> int:
         """How many tokens the chat template writes after a text."""
@@ -149,12 +145,3 @@ class InputReader:
 
     def _cut(self, items: Items, count: int) -> Items:
         return items[max(len(items) - count, 0) :] if self._left else items[:count]
-
-
-def require_template(recipe: Recipe, template: ChatTemplate | None) -> None:
-    if recipe.message and recipe.scores:
-        raise ConfigError(
-            "a cross-encoder that reads its pairs through a chat template is not supported"
-        )
-    if recipe.message and not (template and template.source):
-        raise ConfigError("the model reads its texts through a chat template, and has none")

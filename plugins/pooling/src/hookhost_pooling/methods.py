@@ -9,7 +9,7 @@ import msgspec
 from hookhost_pooling.schemas import Inputs, Text, each_input, each_text
 from hookhost_pooling.service import Call, Service, best_first
 from hookhost_pooling.settings import EmbedSettings, Settings
-from hookspecs import RequestError
+from hookspecs import ApiContext, RequestError
 from hookspecs.generate import Length
 from hookspecs.validation import convert, suggest
 
@@ -47,8 +47,8 @@ class RerankResult:
 class Methods:
     """Keywords are the routes' fields, and `extensions`, which holds those that plugins read."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, api: ApiContext) -> None:
+        self._service = Service(api)
 
     async def embed(
         self, prompts: str | Sequence[int] | Sequence[str | Sequence[int]], **fields: Any

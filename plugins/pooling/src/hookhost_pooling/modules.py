@@ -75,6 +75,14 @@ class TokenizerFile(Struct):
 
     model_max_length: float = float("inf")
     truncation_side: Literal["left", "right"] = "right"
+    tokenizer_class: str | None = None
+    model_input_names: list[str] | None = None
+
+    @property
+    def gives_token_types(self) -> bool:
+        if self.model_input_names is None:
+            return self.tokenizer_class not in ("PreTrainedTokenizerFast", "TokenizersBackend")
+        return "token_type_ids" in self.model_input_names
 
 
 class ConfigFile(Struct):

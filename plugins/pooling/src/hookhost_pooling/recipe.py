@@ -84,6 +84,8 @@ def read_recipe(folder: Path) -> Recipe:
     elif encoder and classifies(config.architectures):
         _add_classifier(recipe, folder, config)
     if recipe.scores:
+        if recipe.message:
+            raise ConfigError("a cross-encoder that reads a chat template is not supported")
         named = recipe.model.activation_fn or config.sentence_transformers.get("activation_fn")
         named = named or config.sbert_ce_default_activation_function or "torch.nn.Sigmoid"
         recipe.steps.append(Activate(activation_name(str(named))))

@@ -36,8 +36,8 @@ MOST_EXTENSION_BYTES = 2**14
 
 
 class Handlers:
-    def __init__(self, api: ApiContext, service: Service) -> None:
-        self._config, self._service = api.config, service
+    def __init__(self, api: ApiContext) -> None:
+        self._config, self._service = api.config, Service(api)
 
     async def embeddings(self, body: EmbeddingsBody, rest: Fields) -> schemas.Reply:
         self._require_count(inputs := each_input(body.input, "input"), "input")
@@ -104,8 +104,8 @@ def _parse(given: Fields, kind: type[Body]) -> tuple[Body, Fields]:
     return body, rest
 
 
-def pooling_routes(api: ApiContext, service: Service) -> APIRouter:
-    router, handlers = APIRouter(), Handlers(api, service)
+def pooling_routes(api: ApiContext) -> APIRouter:
+    router, handlers = APIRouter(), Handlers(api)
 
     def add(
         paths: Sequence[str],

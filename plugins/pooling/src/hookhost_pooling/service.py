@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hookhost_pooling.inputs import Input, InputReader, Tokens, TooLong, groups, require_template
+from hookhost_pooling.inputs import Input, InputReader, Tokens, TooLong, groups
 from hookhost_pooling.recipe import read_recipe
 from hookhost_pooling.settings import PROMPT_TOKENS, RAW, EmbedSettings, Settings
-from hookspecs import ApiContext, ChatTemplate, GenerateRequest, RequestError, SamplingParams
+from hookspecs import ApiContext, ConfigError, GenerateRequest, RequestError, SamplingParams
 
 Vector = NDArray[np.float32]
 
@@ -53,9 +53,10 @@ class Call(NamedTuple):
 
 
 class Service:
-    def __init__(self, api: ApiContext, template: ChatTemplate | None) -> None:
-        self._api, self._template, self._recipe = api, template, read_recipe(api.model_dir)
-        require_template(self._recipe, template)
+    def __init__(self, api: ApiContext) -> None:
+        self._api, self._recipe = api, read_recipe(api.model_dir)
+        if self._recipe.message and not api.chat_template.source:
+            raise ConfigError("the model reads its texts through a chat template, and has none")
         seqs = api.config.max_num_seqs
         # Enough to fill the next step, and few enough that a later call soon has its turn.
         self._at_once = seqs + min(seqs, api.config.max_queued_requests)
@@ -114,9 +115,7 @@ class Service:
             problem = "truncate_prompt_tokens 0 would keep nothing; -1 keeps as many as fit"
             raise RequestError(problem, "truncate_prompt_tokens")
         prompt = self._prompt(settings.prompt_name, prompts)
-        reader = InputReader(
-            self._api.tokenizer, self._template, self._recipe, context, settings, prompt
-        )
+        reader = InputReader(self._api, self._recipe, settings, prompt)
         tokens: list[Tokens] = []
         try:
             for group in groups(inputs):
@@ -145,7 +144,8 @@ class Service:
                     results[index] = await self._pool_one(one, call)
                 except RequestError as error:
                     if error.field == "prompt":
-                        error.field, error.args = call.field, (f"{call.field}[{index}]: {error}",)
+                        problem = f"{call.field}[{index}]: {str(error).removeprefix('prompt: ')}"
+                        error.field, error.args = call.field, (problem,)
                     raise
 
         workers = [asyncio.create_task(work()) for _ in tokens[: self._at_once]]

@@ -30,6 +30,7 @@ KINDS = {
     "logits": Kind("NoRepeat"),
     "chat-format": Kind("InvokeFormat", usage="host serve FOLDER --plugins my_plugin"),
     "drafter": Kind("PromptLookup"),
+    "pooler": Kind("MeanPooling"),
     "route": Kind("Summarize"),
     "middleware": Kind("RateLimit"),
     "command": Kind("ListModels", "command.my_plugin", "host my_plugin"),
