@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.metadata import Distribution, EntryPoint, distributions
 from itertools import chain
 
@@ -108,10 +109,11 @@ def scan() -> tuple[list[EntryPoint], dict[str, str]]:
     return [*chain(*entries.values())], unreadable
 
 
+@lru_cache  # Each read of `metadata` parses a whole README.
 def _label(one: Distribution) -> str:
     with suppress(OSError, KeyError, TypeError, ValueError):
-        if "Name" in one.metadata:
-            return f"{one.name} {one.version}"
+        if "Name" in (metadata := one.metadata):
+            return f"{metadata['Name']} {metadata['Version']}"
     return f"a distribution without metadata in {one.locate_file('')}"
 
 
