@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import string
 from contextlib import ExitStack
 from functools import cache
@@ -15,6 +16,8 @@ from hookspecs.testing import FakeApi, tiny
 from host.frontend import tokenizer as frontend
 from host.frontend.template import Template
 from support import Engine
+
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 
 SPECIAL = {"cls_token": "[CLS]", "pad_token": "[PAD]", "sep_token": "[SEP]", "unk_token": "[UNK]"}
 LETTERS = string.ascii_letters + string.digits + ".,:?"
