@@ -166,7 +166,7 @@ class Scheduler:
         if self._cache.slides:  # A prompt may lack blocks. Preempt before a victim has a chunk.
             for sequence in self.begun:
                 self._grow(sequence, batch)
-        spent = 0
+        spent, most = 0, min(allowed, self.token_budget)
         admitting = True
         under_way: set[bytes | None] = set()
         for sequence in order:
@@ -177,11 +177,7 @@ class Scheduler:
                 break
             if not sequence.ready:
                 continue
-            if (
-                sequence.whole
-                and spent
-                and spent + sequence.remaining > min(allowed, self.token_budget)
-            ):
+            if spent and sequence.whole and spent + sequence.remaining > most:
                 break
             if not sequence.block_ids:
                 if not admitting:
@@ -193,10 +189,8 @@ class Scheduler:
                     continue
             room = min(allowed, self.token_budget - len(batch.decodes)) - spent
             # A whole prompt fits the budget, and as a step's first, it may exceed a plan's limits.
-            wanted = (
-                sequence.remaining if sequence.whole else min(sequence.remaining, room, largest)
-            )
-            if not (count := self._cache.grow(sequence, wanted)):
+            room = sequence.remaining if sequence.whole else min(room, largest)
+            if not (count := self._cache.grow(sequence, min(sequence.remaining, room))):
                 admitting = False  # It waits for blocks, so no later request may take them.
                 continue
             batch.prefills[sequence] = count

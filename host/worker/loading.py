@@ -59,7 +59,8 @@ def load_model(
 ) -> Loaded:
     """`ask` finds a table's provider. Without `exact_digest`, such a table is never read.
 
-    `given` is a plugin's checkpoint, in place of the folder's safetensors files.
+    `given` is a plugin's checkpoint, in place of the folder's safetensors files. `find_poolers`
+    is given if a plugin has that hook.
     """
     if config.quantization and not ops.quantizes:
         raise ConfigError(

@@ -41,8 +41,10 @@ class Pooling:
             if self._earlier is None:
                 self._earlier = rows.new_empty(length, rows.shape[1])
             self._earlier[start:end] = rows
-            rows = self._earlier
-        return self._pool(rows) if end == length else None
+            if end < length:
+                return None
+            rows, self._earlier = self._earlier, None
+        return self._pool(rows)
 
     def _pool(self, rows: Tensor) -> Tensor:
         with failing_request(self.request.pooling or "", "its pooler"):

@@ -133,8 +133,9 @@ class Worker:
             config = replace(config, max_num_batched_tokens=budget)
         if compared and not family.config.causal:
             raise ConfigError("an encoder has no KV cache; leave out the KV connector")
-        pools = partial(self._find_poolers, folder) if self._plugins.having("host_pooler") else None
-        sources = self._find_provider, compared, checkpoint, pools
+        pooled = self._plugins.having("host_pooler")
+        find_poolers = partial(self._find_poolers, folder) if pooled else None
+        sources = self._find_provider, compared, checkpoint, find_poolers
         loaded = load_model(folder, family, config, ops, ranks, place, *sources)
         model_config, dtype, model, self._weights, *_ = loaded
         self.poolers = poolers.bind(loaded.poolers, model, model_config.causal)

@@ -10,13 +10,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import safe_open
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import Tokenizer, processors
 
 from hookhost_pooling.inputs import shares
-from hookspecs import ConfigError, RequestError, StepPlan
-from support import random_prompt, request
+from hookspecs import Config, ConfigError, RequestError, StepPlan
+from host.plugins.settings import Settings
+from host.runtime.preflight import Order, check
+from support import Engine, random_prompt, request
 from support.released import change_tensors
 
 WORDS = "The quick brown Fox jumps over 13 lazy dogs, and then naps. Why? "
@@ -219,6 +222,16 @@ def test_a_decoder_pools_its_last_token_and_uses_the_prefix_cache(qwen, local, t
     [cold] = model.call("embed", "new", prompt_name="query", cache_salt="another")
     assert (warm.num_cached_tokens, cold.num_cached_tokens) == (96 if templated else 64, 0)
     assert warm.outputs == cold.outputs
+
+
+def test_only_a_pooler_takes_a_decoder_without_its_head(qwen, tmp_path):
+    """Both when it loads, and in the check before a download."""
+    tensors = [*safe_open(qwen / "model.safetensors", "pt").keys()]
+    check(Order(Settings(Config(), {"pooling": {}}), str(qwen), tensors, str(tmp_path)))
+    with pytest.raises(ConfigError, match=r"lacks the tensor lm_head\.weight"):
+        check(Order(Settings(Config(), {}), str(qwen), tensors, str(tmp_path)))
+    with pytest.raises(ConfigError, match=r"lacks the tensor lm_head\.weight"):
+        Engine(qwen)
 
 
 @pytest.mark.slow_after(1)
