@@ -40,6 +40,10 @@ SPARSE_HYBRID = HYBRID | {
     "linear_num_value_heads": 8, "num_experts": 56, "num_experts_per_tok": 4,
     "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
 }
+DENSE: dict[str, Any] = {
+    "hidden_size": 768, "num_hidden_layers": 16, "intermediate_size": 2048,
+    "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 128,
+}
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3_moe": {
         "hidden_size": 512, "num_hidden_layers": 10, "norm_topk_prob": True,
@@ -70,11 +74,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "hidden_size": 640, "num_hidden_layers": 18, "intermediate_size": 2048, "layer_types": None,
         "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 128,
     },
-    "phi3": {
-        "hidden_size": 768, "num_hidden_layers": 16, "intermediate_size": 2048,
-        "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 128,
-        "partial_rotary_factor": 0.75,
-    },
+    "phi3": DENSE | {"partial_rotary_factor": 0.75},
     "glm4_moe": {
         "hidden_size": 512, "num_hidden_layers": 10, "intermediate_size": 1376,
         "num_attention_heads": 12, "num_key_value_heads": 1, "head_dim": 128,
@@ -84,6 +84,12 @@ MODELS: dict[str, dict[str, Any]] = {
         "hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 512, "layer_types": None,
         "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 64, "sliding_window": 128,
         "num_local_experts": 16, "num_experts_per_tok": 2, "swiglu_limit": 7.0,
+    },
+    "qwen3": DENSE,  # Qwen3-VL's text model has the same layers.
+    "ministral3": DENSE,
+    "gemma4_unified_text": DENSE | {
+        "layer_types": None, "global_head_dim": 256, "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1, "sliding_window": 128,
     },
     "lfm2": {
         "hidden_size": 640, "num_hidden_layers": 14, "intermediate_size": 4224,

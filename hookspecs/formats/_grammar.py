@@ -57,10 +57,10 @@ class ReplyGrammar:
 
     def _calls(self, head: str) -> str:
         """From the first call's name on."""
-        format, rules = self._plan.calls, self._rules
+        format = self._plan.calls
         last = self._spell(format.tail + format.end)
         if format.separator.isspace() and not format.end:  # Some write it after the last call too.
-            last = either([last, f"{last} {rules.spell(format.separator)}"])
+            last = either([last, self._spell(format.tail + format.separator)])
         between = self._spell(self._plan.follows.next_call)
         more = f"({between} {self._named(format.head)})*" if self._plan.parallel else ""
         return f"{self._named(head)} {more} {last}"

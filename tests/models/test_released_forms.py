@@ -7,7 +7,7 @@ import torch
 
 from hookspecs import ConfigError
 from hookspecs.testing import tiny
-from support import Engine, random_prompt
+from support import Engine, random_prompt, request
 from support.oracle import edit_config, worst_error
 from support.released import build_released, change_tensors
 
@@ -95,6 +95,20 @@ def test_it_matches_transformers(tmp_path, name):
     engine, error = error_of(tmp_path, model)
     assert error < 0.002
     assert (engine.worker.family.plugin == "transformers_fallback") == (name == "deepseek_v3")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4_unified", "mistral3", "qwen3_vl"])
+def test_a_text_side_keeps_its_bits_batched_chunked_and_cached(tmp_path, name):
+    build_released(CONFIGS[name], tmp_path)
+    asked = [request(random_prompt(n), max_tokens=8, seed=n, logprobs=3) for n in (70, 1, 45)]
+    alone = Engine(tmp_path, enable_prefix_caching=False)
+    expected = [[output.logprobs for output in alone.run(one)[0]] for one in asked]
+    engine = Engine(tmp_path, max_num_batched_tokens=19)
+    for cached in 0, 64:
+        found = engine.run(*asked)
+        assert [[output.logprobs for output in outputs] for outputs in found] == expected
+        assert found[0][0].cached_tokens == cached
 
 
 def test_another_text_model_in_mistral3_is_refused_by_name(tmp_path):

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hookspecs import ConfigError, ReplySpec, Tool, ToolCall
-from hookspecs.testing import Reply, read_reply
+from hookspecs import Config, ConfigError, ReplySpec, Tool, ToolCall
+from hookspecs.testing import FakeTemplate, Reply, call_hook, load_plugin, read_reply
 from support.templates import TEMPLATES, bundled
 
 STRING = {"type": "string"}
@@ -44,6 +44,16 @@ def test_a_template_s_own_calls_are_read_and_enforced(name):
     forced = format.reply(ReplySpec(tools=TOOLS, forced=True)).grammar
     assert template.accepts(forced, text)
     assert not template.accepts(forced, format.write([ToolCall("f", {"n": 1})]))
+
+
+@pytest.mark.parametrize("tokens", [None, []], ids=["markers are tokens", "spelt out"])
+def test_a_line_break_may_follow_the_last_enforced_call(tokens):
+    template = FakeTemplate(TEMPLATES["qwen3_xml"], tokens)
+    format = call_hook(
+        load_plugin("chat_formats"), "host_chat_format", config=Config(), template=template
+    )
+    grammar = format.reply(ReplySpec(tools=TOOLS, forced=True)).grammar
+    assert template.accepts(grammar, format.write([F]) + "\n")
 
 
 JSON = '{"name": "f", "arguments": {"x": "y"}}'

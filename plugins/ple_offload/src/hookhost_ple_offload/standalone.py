@@ -21,13 +21,13 @@ from hookspecs import ConfigError
 logger = logging.getLogger(__name__)
 
 
-def _folder(model: str) -> Path:
+def _folder(model: str, revision: str | None) -> Path:
     if (path := Path(model).expanduser()).is_dir():
         return path.absolute()
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, local_files_only=True))
+        return Path(snapshot_download(model, revision=revision, local_files_only=True))
     except (OSError, ValueError):
         raise ConfigError(f"{model} is not a folder, nor a model in the hub's cache") from None
 
@@ -56,8 +56,8 @@ def _remove_after_death(path: Path) -> None:
     os._exit(0)
 
 
-def serve(model: str, path: Path, options: PleOptions) -> None:
-    sources = find_tables(_folder(model))
+def serve(model: str, path: Path, options: PleOptions, revision: str | None = None) -> None:
+    sources = find_tables(_folder(model, revision))
     _require_free(path)
     _remove_after_death(path)
     os.umask(0o077)
@@ -80,16 +80,18 @@ def serve(model: str, path: Path, options: PleOptions) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("hookhost-ple-table", description=__doc__)
     parser.add_argument("model", help="A folder, or a model in the hub's cache.")
+    parser.add_argument("--revision", help="The same as the servers'.")
     parser.add_argument("--ple-socket", type=Path, required=True, metavar="PATH")
     parser.add_argument("--ple-storage", choices=["ram", "disk"], help="Default: ram.")
     parser.add_argument("--ple-cache-mb", type=int, metavar="MB", help="On disk, rows to keep.")
     parser.add_argument("--ple-fault", help="For tests.")
     given = vars(parser.parse_args())
     model, path = given.pop("model"), given.pop("ple_socket").expanduser().absolute()
+    revision = given.pop("revision")
     start_logging()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt):
-            serve(model, path, msgspec.convert(given, PleOptions))
+            serve(model, path, msgspec.convert(given, PleOptions), revision)
     except (ConfigError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
