@@ -8,8 +8,8 @@ HOST_SOURCES := setup.py constraints.txt pyproject.toml $(wildcard host/ops/csrc
 # Idle compute threads sleep, or two test processes' would spin on each other's cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install serve test test-slow soak lint surface install-check gpu-check sanitize check-arm \
-	check-avx512
+.PHONY: install serve test test-slow soak lint surface install-check client-check gpu-check \
+	sanitize check-arm check-avx512
 
 install: $(DONE)/all
 
@@ -31,6 +31,10 @@ soak: install
 # It needs a package index, and compiles the kernels twice.
 install-check: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -v tests/system/install_check.py $(ARGS)
+
+# It needs root, npm and a package index.
+client-check: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -v -rP tests/clients/client_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

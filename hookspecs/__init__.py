@@ -25,7 +25,7 @@ from hookspecs.context import (
 )
 from hookspecs.decoding import Drafter, DraftModel, LogitsProcessor
 from hookspecs.embeddings import EmbeddingProvider, TableSpec
-from hookspecs.errors import ConfigError, EngineError, RequestError
+from hookspecs.errors import ConfigError, ContextLengthError, EngineError, RequestError
 from hookspecs.generate import (
     FinishReason,
     Generate,
@@ -62,6 +62,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "Context",
+    "ContextLengthError",
     "Count",
     "DraftModel",
     "Drafter",

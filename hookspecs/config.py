@@ -137,6 +137,10 @@ class Config(EngineConfig, frozen=True):
     response_store_mb: Annotated[
         Count, option("MiB of responses kept for previous_response_id; the oldest go first.")
     ] = 64
+    sse_keep_alive_interval: Annotated[
+        Annotated[float, Meta(ge=0, le=86_400)],
+        option("Seconds of silence after which a stream sends a keep-alive. 0 sends none."),
+    ] = 10.0
     metrics_prefix: Annotated[
         Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")],
         option("The prefix of metric names, before the colon."),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from hookspecs.chat import ChatOutput
 from hookspecs.config import Config
 from hookspecs.decoding import DraftModel
+from hookspecs.errors import RequestError
 from hookspecs.generate import GenerateOutput, GenerateRequest, SamplingParams
 from hookspecs.scheduling import StepReport
 
@@ -91,15 +92,26 @@ class ApiContext(Context, Protocol):
         *,
         fields: Mapping[str, Any] | None = None,
         id_prefix: str = "chat-",
+        clamp: bool = False,
     ) -> AsyncGenerator[ChatOutput]:
         """Stream one reply as `/v1/chat/completions` would, with reasoning and calls parsed.
 
         `messages` and `tools` have that route's JSON shapes, and `fields` are any others of its
         body, such as `tool_choice` or `session_id`. They override `sampling`, without which the
-        model's defaults apply. `n` above 1 and logprobs are refused.
+        model's defaults apply. `n` above 1 and logprobs are refused. With `clamp`, a `max_tokens`
+        that the context has no room for becomes None, and the reply ends where the context does.
 
         It is checked and aborted as `generate` is, and a `RequestError` names that route's field.
         """
+
+    async def tokenize_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        *,
+        fields: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt that `chat` would make of these, even if it is too long. Since API 1.1."""
 
     async def read_body(self, request: Request) -> dict[str, Any]:
         """In a route: the JSON object, read with the limits and errors of the host's own routes.
@@ -108,7 +120,12 @@ class ApiContext(Context, Protocol):
         """
 
     def reply(
-        self, chunks: AsyncGenerator[bytes], *, stream: bool, summary: Callable[[], str] = str
+        self,
+        chunks: AsyncGenerator[bytes],
+        *,
+        stream: bool,
+        summary: Callable[[], str] = str,
+        keep_alive: Callable[[], bytes] | None = None,
     ) -> Response:
         """In a route: a response that closes `chunks` as soon as the client disconnects.
 
@@ -116,6 +133,13 @@ class ApiContext(Context, Protocol):
         error response, unless a stream has yielded: then yield an error event first, and raise.
         `summary` is added to the request's log line at the end, so keep the client's text out.
         In events, U+0085, U+2028 and U+2029 become JSON escapes, as some clients end lines at them.
+        After its first chunk, a silent stream sends comments, or the events of `keep_alive`.
+        """
+
+    def shape_errors(self, path: str, shape: Callable[[RequestError], object]) -> None:
+        """Let `shape` give the JSON body of each error response at `path` or below. Since API 1.1.
+
+        That includes the host's own, such as a 401 or a 413. Call this in a hook.
         """
 
     async def call_engine(

@@ -21,5 +21,20 @@ class RequestError(ValueError):
         self.status = status
 
 
+class ContextLengthError(RequestError):
+    """The prompt, or the prompt with `max_tokens`, does not fit the context. Since API 1.1."""
+
+    code = "context_length_exceeded"
+
+    def __init__(self, problem: str, field: str, needed: int, limit: int) -> None:
+        """Clients know it by its first words or its code, and then shorten their history."""
+        super().__init__(
+            f"this model's maximum context length is {limit} tokens, but {problem}", field
+        )
+        self.needed = needed
+        """The request needs a context of at least so many tokens."""
+        self.limit = limit
+
+
 class EngineError(RuntimeError):
     """The engine has stopped."""

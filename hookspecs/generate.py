@@ -12,7 +12,8 @@ Length = Annotated[int, Meta(ge=0, lt=2**31)]
 Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
-SessionId = Annotated[str, Meta(max_length=256)]
+MAX_SESSION_ID = 256
+SessionId = Annotated[str, Meta(max_length=MAX_SESSION_ID)]
 StopString = Annotated[str, Meta(max_length=1024)]
 MAX_BAD_TOKENS = 64
 BadWord = Annotated[str, Meta(min_length=1, max_length=128)]

@@ -1,6 +1,7 @@
 """Checks outside data against msgspec types, and words errors as the host does."""
 
 import difflib
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -10,7 +11,12 @@ from msgspec import inspect
 
 from hookspecs.errors import RequestError
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+_MAX_HINTS = 256
+_hints: set[str] = set()
 
 
 def convert(data: object, kind: type[T], strict: bool = True) -> T:
@@ -49,6 +55,13 @@ def _choices(kind: inspect.Type, path: list[str]) -> Iterator[object]:
             yield from kind.values
 
 
+def log_hint(kind: str) -> None:
+    """Log, the first time, that requests hold this and that it is ignored. Since API 1.1."""
+    if (kind := kind[:80]) not in _hints and len(_hints) < _MAX_HINTS:
+        _hints.add(kind)
+        logger.info("Requests hold %a, a hint that does not change the reply here", kind)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of an error message that offers the nearest known word, if one is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
@@ -84,17 +97,19 @@ class _Error(msgspec.Struct):
 
 
 def openapi_reply(
-    whole: type[msgspec.Struct], event: type[msgspec.Struct] | None = None
+    whole: type[msgspec.Struct],
+    event: type[msgspec.Struct] | None = None,
+    error: type[msgspec.Struct] | None = None,
 ) -> dict[str, Any]:
-    """More `openapi_extra`: a route's reply, each `event` of its stream, and the host's errors."""
+    """More `openapi_extra`: a route's reply, each `event` of its stream, and its errors."""
     content = {"application/json": {"schema": _schema(whole)}}
     if event:
         content["text/event-stream"] = {"schema": _schema(event)}
-    error = {
+    failure = {
         "description": "An error",
-        "content": {"application/json": {"schema": _schema(_Error)}},
+        "content": {"application/json": {"schema": _schema(error or _Error)}},
     }
-    return {"responses": {"200": {"content": content}, "default": error}}
+    return {"responses": {"200": {"content": content}, "default": failure}}
 
 
 def _schema(kind: type[msgspec.Struct]) -> Any:

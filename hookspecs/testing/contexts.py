@@ -133,6 +133,7 @@ class FakeApi(FakeContext):
         self.engine = engine or FakeEngine(**config)
         self.workers = workers
         self.refusal_listeners: list[Callable[..., object]] = []
+        self.error_shapes: dict[str, Callable[[RequestError], object]] = {}
         self.tokenizer: Tokenizer = _ByteTokenizer()
         self.answer = "Hello"
         self.requests: list[GenerateRequest] = []
@@ -149,9 +150,10 @@ class FakeApi(FakeContext):
         *,
         fields: Mapping[str, Any] | None = None,
         id_prefix: str = "chat-",
+        clamp: bool = False,
     ) -> AsyncGenerator[ChatOutput]:
-        """The prompt is the messages' contents, a line each, and `fields` become extensions."""
-        prompt = self.tokenizer.encode("\n".join(str(one.get("content", "")) for one in messages))
+        """`fields` become extensions."""
+        prompt = await self.tokenize_chat(messages)
         name = f"{id_prefix}{len(self.requests)}"
         request = GenerateRequest(
             request_id=name,
@@ -170,11 +172,29 @@ class FakeApi(FakeContext):
             finish_reason="stop",
         )
 
+    async def tokenize_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        *,
+        fields: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The messages' contents, a line each."""
+        return self.tokenizer.encode("\n".join(str(one.get("content", "")) for one in messages))
+
+    def shape_errors(self, path: str, shape: Callable[[RequestError], object]) -> None:
+        self.error_shapes[path] = shape
+
     async def read_body(self, request: Request) -> dict[str, Any]:
         return {name: value for name, value in (await request.json()).items() if value is not None}
 
     def reply(
-        self, chunks: AsyncGenerator[bytes], *, stream: bool, summary: Callable[[], str] = str
+        self,
+        chunks: AsyncGenerator[bytes],
+        *,
+        stream: bool,
+        summary: Callable[[], str] = str,
+        keep_alive: Callable[[], bytes] | None = None,
     ) -> Response:
         from fastapi.responses import StreamingResponse
 

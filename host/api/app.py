@@ -10,11 +10,11 @@ from typing import Any
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import iter_route_contexts
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hookspecs import Config, ConfigError, Metrics
 from host.api.context import ServerContext
-from host.api.errors import MEANT, handle_errors
+from host.api.errors import ERROR_SHAPES, MEANT, handle_errors
 from host.api.middleware.auth import RequireKey
 from host.api.middleware.body_limit import LimitBody
 from host.api.middleware.plugins import PluginMiddleware
@@ -26,7 +26,7 @@ from host.api.routes.completions import completion_routes
 from host.api.routes.info import info_routes
 from host.api.routes.sessions import session_routes
 from host.api.routes.tokens import token_routes
-from host.frontend.context import Listener, start_plugins
+from host.frontend.context import ErrorShape, Listener, start_plugins
 from host.frontend.frontend import Frontend
 from host.plugins.errors import blame, blame_request
 
@@ -36,8 +36,13 @@ class App(FastAPI):
         super().__init__(
             title="hookhost", version=version("hookhost"), docs_url=None, redoc_url=None
         )
+        self.error_shapes: list[tuple[str, str, ErrorShape]] = []
         self._metrics = metrics
         self._origins = [origin.rstrip("/") for origin in config.allowed_origins]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[ERROR_SHAPES] = self.error_shapes
+        await super().__call__(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
         """Adds middleware outside the 500 handler, so that a 500 gets its headers too."""
@@ -54,6 +59,9 @@ def build_app(frontend: Frontend) -> FastAPI:
     handle_errors(app)
     _add_routes(app, frontend, contexts)
     _add_middleware(app, frontend, contexts)
+    app.error_shapes = [
+        (name, *one) for name, api in contexts.items() for one in api.error_shapes.items()
+    ]
     return app
 
 

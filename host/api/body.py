@@ -59,7 +59,7 @@ def _parse(frontend: Frontend, request: Request, data: bytes) -> dict[str, Any]:
             require_shallow(name, value)
     if isinstance(body.get("model"), str):
         require_model(body["model"] or frontend.model_name, frontend.model_name)
-    return body | session_fields(request.headers, body.get("session_id"))
+    return body | session_fields(request.headers, body)
 
 
 def require_model(asked: str, served: str) -> None:

@@ -47,6 +47,7 @@ class Choices:
             problem = f"the reply could hold {held} logprobs, and the limit is {MAX_HELD_LOGPROBS}"
             raise RequestError(f"{problem}; stream it, or ask for fewer tokens", "logprobs")
         self.logprobs = LogprobWriter(frontend.tokenizer, body.return_tokens_as_token_ids)
+        self._interval = frontend.config.sse_keep_alive_interval
         self._head = {
             "id": self.id,
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -56,7 +57,7 @@ class Choices:
 
     def reply(self) -> Reply:
         chunks = self._events() if self.asked.stream else self._whole()
-        return Reply(chunks, self.asked.stream, self._summary)
+        return Reply(chunks, self.asked.stream, self._summary, self._interval)
 
     def choice_fields(self, delta: Delta) -> dict[str, Any]:
         raise NotImplementedError

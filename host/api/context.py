@@ -20,7 +20,12 @@ class ServerContext(ApiContext):
         return await read_body(self._frontend, request, lambda fields: fields.given)
 
     def reply(
-        self, chunks: AsyncGenerator[bytes], *, stream: bool, summary: Callable[[], str] = str
+        self,
+        chunks: AsyncGenerator[bytes],
+        *,
+        stream: bool,
+        summary: Callable[[], str] = str,
+        keep_alive: Callable[[], bytes] | None = None,
     ) -> Response:
         async def blamed() -> AsyncGenerator[bytes]:
             with blame_request(self._name, "its route", *MEANT):
@@ -30,4 +35,5 @@ class ServerContext(ApiContext):
                             raise TypeError(f"it yielded a {type(chunk).__name__}, and not bytes")
                         yield chunk
 
-        return Reply(blamed(), stream, summary)
+        interval = self.config.sse_keep_alive_interval
+        return Reply(blamed(), stream, summary, interval, keep_alive)

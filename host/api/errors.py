@@ -14,10 +14,12 @@ from hookspecs import EngineError, RequestError
 from hookspecs.validation import describe
 from host.api.middleware.trace import trace_of
 from host.common.validation import QuotingError
-from host.plugins.errors import PluginError
+from host.plugins.errors import FAULTS, PluginError
 
 logger = logging.getLogger(__name__)
 
+ERROR_SHAPES = "hookhost.error_shapes"
+"""The scope's key for each plugin's name, path and shape."""
 TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 MEANT = RequestError, RequestValidationError, HTTPException, ClientDisconnect, EngineError
 """What a route raises on purpose."""
@@ -65,12 +67,24 @@ def report(error: Exception, scope: Scope) -> None:
 def error_response(error: Exception, scope: Scope) -> Response:
     report(error, scope)
     status, body = explain(error)
-    response = json_response(body, status)
+    response = json_response(_reshaped(error, status, body, scope), status)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     if status == 429:
         response.headers.setdefault("Retry-After", "1")
     return response
+
+
+def _reshaped(error: Exception, status: int, body: dict[str, Any], scope: Scope) -> object:
+    """Under a path for which a plugin has called `shape_errors`, its body."""
+    for plugin, path, shape in scope[ERROR_SHAPES]:
+        if status >= 400 and f"{scope['path']}/".startswith(f"{path}/"):
+            try:
+                given = error if isinstance(error, RequestError) else trace_of(scope).error
+                return msgspec.Raw(msgspec.json.encode(shape(given)))
+            except FAULTS:
+                logger.exception("Plugin %s failed in shape_errors", plugin)
+    return body
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -11,6 +11,7 @@ from host.api.errors import error_response, report
 from host.api.middleware.trace import trace_of
 
 STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+KEEP_ALIVE = b": keep-alive\n\n"
 LINE_BREAKS = {letter.encode(): rb"\u%04x" % ord(letter) for letter in "\x85\u2028\u2029"}
 """JSON may hold these as they are, but some clients, such as httpx, end a line at them."""
 
@@ -19,13 +20,23 @@ class Reply(Response):
     """The 200 is sent only after the first chunk, so that an earlier error gets its own status."""
 
     def __init__(
-        self, chunks: AsyncGenerator[bytes], stream: bool, summary: Callable[[], str] = str
+        self,
+        chunks: AsyncGenerator[bytes],
+        stream: bool,
+        summary: Callable[[], str] = str,
+        interval: float = 0,
+        keep_alive: Callable[[], bytes] | None = None,
     ) -> None:
+        """A stream that has been silent for `interval` seconds sends a keep-alive."""
         self.status_code, self.background = 200, None
         self.init_headers(STREAM_HEADERS if stream else {"content-type": "application/json"})
         self._chunks = chunks
         self._stream = stream
         self._summary = summary
+        self._interval = interval
+        self._keep_alive = keep_alive or (lambda: KEEP_ALIVE)
+        self._turn = asyncio.Lock()
+        self._last_sent = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tasks = [
@@ -60,14 +71,33 @@ class Reply(Response):
     async def _send_events(self, data: bytes | None, scope: Scope, send: Send) -> None:
         head = {"status": self.status_code, "headers": self.raw_headers}
         await send({"type": "http.response.start", **head})
+        keeping = asyncio.create_task(self._keep_sending(send))
         try:
             while data is not None:
-                body = _on_its_lines(data)
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                await self._write(data, send)
                 data = await anext(self._chunks, None)
         except Exception as error:
             report(error, scope)
+        finally:
+            keeping.cancel()
         await send({"type": "http.response.body"})
+
+    async def _keep_sending(self, send: Send) -> None:
+        clock = asyncio.get_running_loop().time
+        while self._interval:
+            seen = self._last_sent
+            await asyncio.sleep(seen + self._interval - clock())
+            async with self._turn:
+                silent = self._last_sent == seen
+            if silent:
+                await self._write(self._keep_alive(), send)
+
+    async def _write(self, events: bytes, send: Send) -> None:
+        async with self._turn:
+            await send(
+                {"type": "http.response.body", "body": _on_its_lines(events), "more_body": True}
+            )
+            self._last_sent = asyncio.get_running_loop().time()
 
 
 def _on_its_lines(events: bytes) -> bytes:

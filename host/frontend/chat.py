@@ -33,7 +33,7 @@ class ChatBody(GenerationBody, frozen=True, kw_only=True):
 
 
 def prepare_chat(
-    frontend: Frontend, id_prefix: str, fields: Fields
+    frontend: Frontend, id_prefix: str, fields: Fields, clamp: bool = False
 ) -> tuple[ChatBody, GenerateRequest, Markup]:
     chat, body = fields.take(Chat), fields.take(ChatBody, frontend.defaults.sampling)
     extensions = fields.rest()
@@ -49,6 +49,8 @@ def prepare_chat(
         logprobs=body.top_logprobs if body.logprobs else None,
         structured_outputs=prompt.constraint,
     )
+    if clamp and len(prompt.token_ids) + (body.limit or 0) > frontend.validator.max_model_len:
+        request = replace(request, sampling=replace(request.sampling, max_tokens=None))
     if body.prediction:
         predicted = frontend.prompts.encode_prediction(body.prediction.text)
         request = replace(request, prediction_token_ids=predicted)

@@ -18,6 +18,7 @@ from hookspecs import (
 from host.common.validation import check, simplify, to_plain
 from host.frontend.bodies import new_id
 from host.frontend.chat import ChatBody, prepare_chat
+from host.frontend.conversation import Chat
 from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
 from host.frontend.generation import Generation
@@ -25,7 +26,9 @@ from host.plugins.manager import PluginContext
 from host.runtime.messages import CallWorkers
 from host.worker.orders import Invoke
 
+T = TypeVar("T")
 Listener = Callable[[Mapping[str, Any], RequestError], object]
+ErrorShape = Callable[[RequestError], object]
 Context = TypeVar("Context", bound="ApiContext")
 
 ONE_PLAIN_REPLY: Mapping[str, Sequence[object]] = {
@@ -44,6 +47,7 @@ class ApiContext(PluginContext):
     def __init__(self, name: str, frontend: Frontend) -> None:
         super().__init__(name, frontend.services)
         self.refusal_listeners: list[Listener] = []
+        self.error_shapes: dict[str, ErrorShape] = {}
         self.tokenizer = frontend.tokenizer
         self._frontend = frontend
 
@@ -70,6 +74,7 @@ class ApiContext(PluginContext):
         *,
         fields: Mapping[str, Any] | None = None,
         id_prefix: str = "chat-",
+        clamp: bool = False,
     ) -> AsyncGenerator[ChatOutput]:
         frontend = self._frontend
         given = asdict(sampling) if sampling else {}
@@ -77,11 +82,10 @@ class ApiContext(PluginContext):
 
         def prepare(fields: Fields) -> tuple[ChatBody, Generation]:
             fields.refuse(ONE_PLAIN_REPLY)
-            body, request, markup = prepare_chat(frontend, id_prefix, fields)
+            body, request, markup = prepare_chat(frontend, id_prefix, fields, clamp)
             return body, Generation(frontend, [request], [markup], streamed=True)
 
-        size = len(msgspec.json.encode(given, enc_hook=simplify))
-        body, generation = await frontend.prepare(size, lambda: to_plain(given), prepare)
+        body, generation = await self._prepare(given, prepare)
         with body.naming_fields("messages"):
             async with generation:
                 [choice] = generation.choices
@@ -95,6 +99,23 @@ class ApiContext(PluginContext):
                         stop_reason=delta.stop_reason,
                         extensions=delta.extensions,
                     )
+
+    async def tokenize_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        *,
+        fields: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        given = {**(fields or {}), "messages": messages, "tools": tools}
+        return await self._prepare(given, lambda one: one.take(Chat).tokenize(self._frontend))
+
+    async def _prepare(self, given: dict[str, Any], use: Callable[[Fields], T]) -> T:
+        size = len(msgspec.json.encode(given, enc_hook=simplify))
+        return await self._frontend.prepare(size, lambda: to_plain(given), use)
+
+    def shape_errors(self, path: str, shape: ErrorShape) -> None:
+        self.error_shapes[path.rstrip("/")] = shape
 
     def on_refusal(self, listener: Callable[..., object]) -> None:
         try:

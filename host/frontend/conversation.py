@@ -102,11 +102,15 @@ class Chat(Struct, frozen=True, kw_only=True):
                 raise RequestError(problem, "chat_template_kwargs")
         return renderer.render(
             [message.for_template() for message in self.messages],
-            [] if self.tool_choice == "none" else msgspec.to_builtins(self.tools),
+            [] if self.tool_choice == "none" else [tool.for_template() for tool in self.tools],
             variables,
             self.add_generation_prompt,
             self.continue_final_message,
         )
+
+    def tokenize(self, frontend: Frontend) -> list[int]:
+        text = self.render(frontend.renderer)
+        return frontend.prompts.tokenize(text, self.add_special_tokens, "messages")
 
     def prompt(
         self, frontend: Frontend, content: StructuredOutputs | None, keep: int | None = None
@@ -120,7 +124,7 @@ class Chat(Struct, frozen=True, kw_only=True):
         spec = ReplySpec(
             prompt=text,
             begun=begun,
-            tools=[Tool(one.name, one.schema, bool(one.strict)) for one in functions],
+            tools=[Tool(one.name, one.schema, one.is_strict) for one in functions],
             forced=forced,
             # A model that has not learnt to call would go on calling for ever.
             parallel=parallel and (format.native or not forced),

@@ -1,4 +1,4 @@
-"""A request's fields. Each is honoured, refused, or logged as unknown."""
+"""A request's fields. Each is honoured, refused, or logged as a hint or as unknown."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from hookspecs import RequestError
-from hookspecs.validation import convert
+from hookspecs.validation import convert, log_hint
 
 logger = logging.getLogger(__name__)
 
@@ -15,8 +15,12 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 MAX_LOGGED_NAMES = 256
 
-LABELS = {"metadata", "prompt_cache_key", "safety_identifier", "user"}
-"""These only identify the caller, so they are accepted and not logged."""
+HINTS = {
+    *("client_metadata", "metadata", "safety_identifier", "user"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("max_tool_calls", "service_tier", "store", "verbosity"),
+}
+"""A reply is right whether or not these are followed, so they are accepted."""
 
 UNSUPPORTED: Mapping[str, Sequence[object]] = {
     # Known fields, each with the values that have no effect. Others are refused, unless the route
@@ -50,20 +54,15 @@ UNSUPPORTED: Mapping[str, Sequence[object]] = {
     "logits_processors": [[]],
     "logprob_token_ids": [[]],
     "max_output_tokens": [],
-    "max_tool_calls": [],
     "mm_processor_kwargs": [{}],
     "modalities": [["text"]],
     "moderation": [],
     "prediction": [],
     "previous_response_id": [],
-    "prompt_cache_options": [{}],
-    "prompt_cache_retention": ["in_memory", "in-memory"],
     "prompt_embeds": [],
     "reasoning": [{}],
     "reasoning_effort": [],
     "regex": [],
-    "service_tier": ["auto", "default"],
-    "store": [False],
     "structural_tag": [],
     "suffix": [""],
     "text": [],
@@ -74,7 +73,6 @@ UNSUPPORTED: Mapping[str, Sequence[object]] = {
     "truncation": ["disabled"],
     "truncation_side": ["left"],
     "use_beam_search": [False],
-    "verbosity": ["medium"],
     "web_search_options": [],
 }
 
@@ -130,7 +128,7 @@ class Fields:
         self.unlimited = False
         """Whether llama.cpp's -1 has asked for a reply of any length."""
         self._logged = logged
-        self._understood = set(LABELS)
+        self._understood: set[str] = set()
 
     def take(self, kind: type[S], defaults: Mapping[str, Any] | None = None) -> S:
         given, names = self.given, kind.__struct_fields__
@@ -167,7 +165,9 @@ class Fields:
         """What the route has not taken, for plugins."""
         self.refuse(UNSUPPORTED)
         for name in self.given:
-            if name not in UNSUPPORTED and name not in self._understood:
+            if name in HINTS:
+                log_hint(name)
+            elif name not in UNSUPPORTED and name not in self._understood:
                 self._log_once(name[:80])
         return self.given
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Self
 
@@ -49,6 +49,7 @@ class Generation:
         self._limited = limited
         self._room = ExitStack()
         park = partial(frontend.engine.park_call, requests[0].request_id) if streamed else None
+        self._patience = (streamed and frontend.config.sse_keep_alive_interval) or None
         self._deltas = Backlog(park, frontend.config.max_num_seqs)
         self._room.callback(self._deltas.close)
         self._error: Exception | None = None
@@ -112,10 +113,15 @@ class Generation:
             await asyncio.sleep(0)
             if self._error:
                 raise self._error
-        for choice in self.choices:
-            await choice.accepted.wait()
-            if self._error:
-                raise self._error
+        # A stream must begin before it can send keep-alives. A later refusal then ends it.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                for choice in self.choices:
+                    await choice.accepted.wait()
+                    if self._error:
+                        break
+        if self._error:
+            raise self._error
 
     async def _run(self, choice: Choice) -> None:
         request_id = choice.request.request_id

@@ -13,6 +13,8 @@ TOKENS_A_CUT = 32
 """The most that counting a text in pieces adds for each cut."""
 CHARACTERS_A_TOKEN = 16
 """The most that a long prompt may average. Only padding, such as a run of spaces, has more."""
+MAX_CHARACTERS = 2**22
+"""Of a text that is tokenized for its own sake."""
 OF_THE_PROMPT = "prompt", "messages", "max_tokens", "min_tokens"
 
 
@@ -75,6 +77,13 @@ class Prompts:
                     raise self._validator.too_long(len(tokens))
         return [encoded[index] for index in range(len(prompts))]
 
+    def tokenize(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
+        """It need not fit the context."""
+        if len(text) > MAX_CHARACTERS:
+            problem = f"the text has {len(text)} characters, and the limit is {MAX_CHARACTERS}"
+            raise RequestError(problem, field)
+        return self._tokenizer.encode(text, add_special_tokens)
+
     def encode_prediction(self, text: str) -> list[int]:
         """It is only a hint, so what no reply has room for is dropped."""
         try:
@@ -94,7 +103,7 @@ class Prompts:
         for start in range(0, 2 * PIECE if oversized else len(text), PIECE):
             least += len(self._tokenizer.encode(text[start : start + PIECE], False)) - TOKENS_A_CUT
             if least > self._context:
-                raise self._validator.too_long(f"over {least}")
+                raise self._validator.too_long(least, exact=False)
         if oversized:
             problem = f"the prompt has {len(text)} characters, of at most {self._most_characters}"
             raise self._validator.exceeded(problem, "prompt")

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from hookspecs import ChatFormat, Config, ConfigError, RequestError
-from hookspecs.validation import describe
+from hookspecs.validation import describe, log_hint
 from host.common.validation import QuotingError
 from host.frontend.markup import BlamedFormat
 from host.frontend.tokenizer import Tokenizer
@@ -93,6 +93,8 @@ class ChatRenderer:
             levels = [one for one in reversed(self._efforts) if one != "none" or effort == "none"]
             nearest = min(levels, key=lambda one: abs(EFFORTS.index(one) - wanted), default=effort)
             variables["reasoning_effort"] = nearest  # Of two that are as near, the higher.
+        if not variables:
+            log_hint("a reasoning effort")
         return variables
 
     @cached_property

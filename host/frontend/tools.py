@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
+from msgspec.structs import replace
 
 from hookspecs import RequestError
 
@@ -18,17 +19,24 @@ class Function(Struct, frozen=True, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    strict_parameters: dict[str, Any] | None = None
+    """It is enforced in place of `parameters`, and the model does not see it."""
     input_schema: None = None
     """Another API's name for `parameters`."""
 
     def __post_init__(self) -> None:
-        if (self.parameters or {}).get("type", "object") != "object":
-            raise ValueError('parameters must be a schema of "type": "object"')
+        for name in "parameters", "strict_parameters":
+            if (getattr(self, name) or {}).get("type", "object") != "object":
+                raise ValueError(f'{name} must be a schema of "type": "object"')
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.strict or self.strict_parameters)
 
     @property
     def schema(self) -> dict[str, Any]:
         """The schema of its arguments. Undeclared ones are banned unless the schema allows them."""
-        schema = self.parameters or {"properties": {}}
+        schema = self.strict_parameters or self.parameters or {"properties": {}}
         known, required = schema.get("properties"), schema.get("required", [])
         listed = isinstance(known, dict) and isinstance(required, list)
         if (
@@ -43,6 +51,10 @@ class Function(Struct, frozen=True, omit_defaults=True):
 class Tool(Struct, frozen=True):
     type: Literal["function"]
     function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        shown = replace(self.function, strict_parameters=None)
+        return {"type": self.type, "function": to_builtins(shown)}
 
 
 class Named(Struct, frozen=True):

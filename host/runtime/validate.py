@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from hookspecs import GenerateRequest, RequestError
+from hookspecs import ContextLengthError, GenerateRequest, RequestError
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,14 @@ class Validator:
             problem = f"{field}: token {largest} is outside the vocabulary of {self.vocab_size}"
             raise RequestError(problem, field)
 
-    def too_long(self, prompt_length: int | str) -> RequestError:
-        problem = f"the prompt has {prompt_length} and leaves no room for a reply"
-        return self.exceeded(problem, "prompt")
+    def too_long(self, prompt_length: int, exact: bool = True) -> RequestError:
+        length = prompt_length if exact else f"over {prompt_length}"
+        problem = f"the prompt has {length} and leaves no room for a reply"
+        return self.exceeded(problem, "prompt", prompt_length)
 
-    def exceeded(self, problem: str, field: str) -> RequestError:
-        """Clients know it by its first words or its code, and then shorten their history."""
-        limit = f"this model's maximum context length is {self.max_model_len} tokens"
-        error = RequestError(f"{limit}, but {problem}", field)
-        error.code = "context_length_exceeded"
-        return error
+    def exceeded(self, problem: str, field: str, needed: int = 0) -> RequestError:
+        limit = self.max_model_len
+        return ContextLengthError(problem, field, max(needed, limit + 1), limit)
 
     def _max_tokens(self, prompt_length: int, asked: int | None) -> int:
         room = self.max_model_len - prompt_length
@@ -66,5 +64,5 @@ class Validator:
             raise self.too_long(prompt_length)
         if asked is not None and asked > room:
             problem = f"the prompt has {prompt_length} and max_tokens is {asked}"
-            raise self.exceeded(problem, "max_tokens")
+            raise self.exceeded(problem, "max_tokens", prompt_length + asked)
         return room if asked is None else asked

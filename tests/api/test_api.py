@@ -100,7 +100,6 @@ BAD_CHATS = [
     ("text", {"format": {"type": "json_object"}}),
     ("tools", [{"type": "function", "function": {"name": "f", "input_schema": {}}}]),
     ("reasoning_effort", "extreme"),
-    ("store", True),
     ("echo", True),
     ("prediction", {"type": "file", "content": "a"}),
     ("max_output_tokens", 5),

@@ -157,11 +157,11 @@ def test_a_request_s_id_is_in_its_reply_and_the_log_and_its_prompt_is_not(server
     assert "secret" not in server.log
 
 
-def test_an_unknown_field_is_logged_once(server):
+def test_an_unknown_field_and_a_hint_are_logged_once(server):
     for _ in range(2):
         server.complete("a", user="u", **{"route\nhint": "a secret"})
     assert server.log.count(r"The field 'route\nhint'") == 1
-    assert "'user'" not in server.log
+    assert server.log.count("'user'") == server.log.count("hold 'user', a hint") == 1
     assert "secret" not in server.log
 
 

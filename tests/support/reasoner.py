@@ -1,5 +1,6 @@
 """A tiny model whose template knows tools and reasoning, and some tools for it."""
 
+import json
 import shutil
 
 from tokenizers import Tokenizer
@@ -35,8 +36,8 @@ TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 VOCAB_SIZE = 263
 
 
-def build_reasoner(tiny_checkpoint, folder, template=TEMPLATE):
-    shutil.copytree(tiny_checkpoint(vocab_size=VOCAB_SIZE), folder, dirs_exist_ok=True)
+def build_reasoner(tiny_checkpoint, folder, template=TEMPLATE, **config):
+    shutil.copytree(tiny_checkpoint(vocab_size=VOCAB_SIZE, **config), folder, dirs_exist_ok=True)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(["<think>", "</think>"])
     tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
@@ -51,3 +52,8 @@ def renderer_of(tokenizer):
 
 def call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def play(*turns):
+    """Text for a user's message, with which the sample plugin `puppet` says these turns."""
+    return f"PLAY({json.dumps(turns).encode().hex()})"

@@ -5,7 +5,6 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
-from hookspecs import RequestError
 from hookspecs.generate import TokenId
 from hookspecs.validation import openapi_body, openapi_reply
 from host.api.body import read_body
@@ -15,7 +14,7 @@ from host.frontend.conversation import Chat
 from host.frontend.fields import Fields
 from host.frontend.frontend import Frontend
 
-MAX_CHARACTERS, MAX_TOKENS = 2**22, 2**20
+MAX_TOKENS = 2**20
 
 
 class TokenizeBody(Struct, frozen=True):
@@ -42,11 +41,10 @@ def token_routes(frontend: Frontend) -> APIRouter:
         body = fields.take(Chat) if "messages" in fields.given else fields.take(TokenizeBody)
         options = fields.take(Options)
         fields.rest()
-        text = body.render(frontend.renderer) if isinstance(body, Chat) else body.prompt
-        if len(text) > MAX_CHARACTERS:
-            problem = f"the text has {len(text)} characters, and the limit is {MAX_CHARACTERS}"
-            raise RequestError(problem, "messages" if isinstance(body, Chat) else "prompt")
-        tokens = tokenizer.encode(text, body.add_special_tokens)
+        if isinstance(body, Chat):
+            tokens = body.tokenize(frontend)
+        else:
+            tokens = frontend.prompts.tokenize(body.prompt, body.add_special_tokens, "prompt")
         reply: dict[str, object] = {
             "count": len(tokens),
             "max_model_len": frontend.config.max_model_len,

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from hookhost_openai_responses.items import Item, ItemReference, Message, MessageItem, to_messages
+from hookhost_openai_responses.tools import Tool, Toolbox
 from hookspecs import RequestError, SamplingParams
 from hookspecs.generate import Integer, Length, SessionId
-from hookspecs.validation import convert
+from hookspecs.validation import convert, log_hint
 
 PLAIN = {"type": "text"}
 CHAT_ONLY: Mapping[str, Sequence[object]] = {
@@ -24,19 +26,13 @@ CHAT_ONLY: Mapping[str, Sequence[object]] = {
 }
 
 
-class FunctionTool(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class FunctionChoice(Struct, frozen=True, omit_defaults=True, tag="function"):
     name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    input_schema: None = None
-    """Another API's name for `parameters`."""
-    type: Literal["function"]
+    namespace: str | None = None
 
 
-class FunctionChoice(Struct, frozen=True):
-    type: Literal["function"]
-    name: str
+class CustomChoice(FunctionChoice, frozen=True, tag="custom"):
+    pass
 
 
 class AnyText(Struct, frozen=True, tag="text", forbid_unknown_fields=True):
@@ -58,7 +54,7 @@ class BySchema(Struct, frozen=True, tag="json_schema", omit_defaults=True):
 
 class TextOptions(Struct, frozen=True, forbid_unknown_fields=True):
     format: AnyText | AnyObject | BySchema | None = AnyText()
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
     def response_format(self) -> dict[str, Any] | None:
         match self.format:
@@ -71,7 +67,10 @@ class TextOptions(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Reasoning(Struct, frozen=True, forbid_unknown_fields=True):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    summary: Literal["auto"] | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = None
+    generate_summary: Literal["auto", "concise", "detailed"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: str | None = None
 
 
 class Input(Struct):
@@ -101,6 +100,18 @@ class PassedOn(SamplingParams, frozen=True, kw_only=True):
     truncate_prompt_tokens: int | None = None
 
 
+Includable = Literal[
+    # Reasoning is returned as it is, and hosted tools never run.
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+    "file_search_call.results",
+    "message.input_image.image_url",
+    "reasoning.encrypted_content",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+]
+
+
 class ResponseBody(Struct, frozen=True, kw_only=True):
     """The fields that the chat route lacks or spells differently. The others pass unchanged."""
 
@@ -113,10 +124,19 @@ class ResponseBody(Struct, frozen=True, kw_only=True):
     max_output_tokens: Length | None = None
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
-    tools: list[FunctionTool] = []
-    tool_choice: Literal["auto", "required", "none"] | FunctionChoice = "auto"
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "required", "none"] | FunctionChoice | CustomChoice = "auto"
     parallel_tool_calls: bool = True
+    include: list[Includable] = []
     prompt: None = None
+
+    def log_hints(self) -> None:
+        reasoning = asdict(self.reasoning) | {"effort": None}
+        given = {f"reasoning.{name}": value for name, value in reasoning.items()}
+        given |= {"text.verbosity": self.text.verbosity}
+        given |= {"include": self.include, "metadata": self.metadata}
+        for name in filter(given.get, given):
+            log_hint(name)
 
     def items(self, stored: Callable[[str], Item]) -> list[Item]:
         given = self.input
@@ -126,21 +146,19 @@ class ResponseBody(Struct, frozen=True, kw_only=True):
             return [MessageItem("user", items)]
         return [stored(one.id) if isinstance(one, ItemReference) else one for one in items]
 
-    def messages(self, items: list[Item]) -> list[Message]:
-        if not (messages := to_messages(items)):
+    def messages(self, items: list[Item], toolbox: Toolbox) -> list[Message]:
+        if not (messages := to_messages(items, toolbox)):
             raise RequestError("input is empty", "input")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return [*system, *messages]
 
-    def chat_tools(self) -> list[dict[str, Any]]:
-        return [{"type": tool.pop("type"), "function": tool} for tool in to_builtins(self.tools)]
-
-    def chat_fields(self, rest: Mapping[str, Any]) -> dict[str, Any]:
+    def chat_fields(self, rest: Mapping[str, Any], toolbox: Toolbox) -> dict[str, Any]:
         if self.text.response_format() and rest.get("response_format", PLAIN) != PLAIN:
             raise RequestError("text and response_format cannot be combined", "text")
         choice: object = self.tool_choice
         if isinstance(choice, FunctionChoice):
-            choice = {"type": "function", "function": {"name": choice.name}}
+            name = toolbox.function_name(choice.namespace, choice.name)
+            choice = {"type": "function", "function": {"name": name}}
         own = {"tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
         return {**rest, **own} | {name: value for name, (_, value) in self._renamed().items()}
 

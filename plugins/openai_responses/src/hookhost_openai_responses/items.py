@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from hookhost_openai_responses.tools import INPUT, SEARCH, Tool, Toolbox, offers_of
+
 Message = dict[str, Any]
 
 
@@ -22,6 +24,19 @@ class CallItem(Struct, frozen=True, tag="function_call"):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
+
+
+class CustomCallItem(Struct, frozen=True, tag="custom_tool_call"):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+class SearchCallItem(Struct, frozen=True, tag="tool_search_call"):
+    arguments: dict[str, Any]
+    call_id: str | None = None
 
 
 class ResultItem(Struct, frozen=True, tag="function_call_output"):
@@ -29,9 +44,21 @@ class ResultItem(Struct, frozen=True, tag="function_call_output"):
     output: str | list[Text]
 
 
+class CustomResultItem(ResultItem, frozen=True, tag="custom_tool_call_output"):
+    pass
+
+
+class ToolsItem(Struct, frozen=True, tag="additional_tools"):
+    tools: list[Tool]
+
+
+class SearchResultItem(ToolsItem, frozen=True, tag="tool_search_output"):
+    call_id: str | None = None
+
+
 class ReasoningItem(Struct, frozen=True, tag="reasoning"):
     content: list[Text] | None = None
-    summary: list[Text] = []
+    summary: list[Text] | None = None
 
 
 class ItemReference(Struct, frozen=True, tag="item_reference"):
@@ -40,10 +67,24 @@ class ItemReference(Struct, frozen=True, tag="item_reference"):
     id: str
 
 
-Item = MessageItem | CallItem | ResultItem | ReasoningItem
+Item = (
+    MessageItem
+    | ReasoningItem
+    | CallItem
+    | CustomCallItem
+    | SearchCallItem
+    | ResultItem
+    | CustomResultItem
+    | SearchResultItem
+    | ToolsItem
+)
 
 
-def to_messages(items: Iterable[Item]) -> list[Message]:
+def added_tools(items: Iterable[Item]) -> list[Tool]:
+    return [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
+
+
+def to_messages(items: Iterable[Item], toolbox: Toolbox) -> list[Message]:
     """An assistant's reasoning, text and calls are one message."""
     messages: list[Message] = []
 
@@ -51,6 +92,13 @@ def to_messages(items: Iterable[Item]) -> list[Message]:
         if not (join and messages and messages[-1]["role"] == "assistant"):
             messages.append({"role": "assistant"})
         return messages[-1]
+
+    def add_call(id: str | None, namespace: str | None, name: str, arguments: object) -> None:
+        function = {"name": toolbox.function_name(namespace, name), "arguments": arguments}
+        assistant().setdefault("tool_calls", []).append({"id": id or "", "function": function})
+
+    def add_result(id: str | None, text: str) -> None:
+        messages.append({"role": "tool", "content": text, "tool_call_id": id or ""})
 
     for item in items:
         match item:
@@ -60,12 +108,18 @@ def to_messages(items: Iterable[Item]) -> list[Message]:
             case MessageItem(role, content):
                 messages.append({"role": role, "content": _text(content)})
             case ReasoningItem(content, summary):
-                assistant(join=False)["reasoning"] = _text(content or summary)
-            case CallItem(call_id, name, arguments):
-                call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
-                assistant().setdefault("tool_calls", []).append(call)
+                assistant(join=False)["reasoning"] = _text(content or summary or [])
+            case CallItem(call_id, name, arguments, namespace):
+                add_call(call_id, namespace, name, arguments)
+            case CustomCallItem(call_id, name, text, namespace):
+                add_call(call_id, namespace, name, {INPUT: text})
+            case SearchCallItem(arguments, call_id):
+                add_call(call_id, None, SEARCH, arguments)
             case ResultItem(call_id, output):
-                messages.append({"role": "tool", "content": _text(output), "tool_call_id": call_id})
+                add_result(call_id, _text(output))
+            case SearchResultItem(tools, call_id):
+                names = [toolbox.function_name(*offer[:2]) for offer in offers_of(tools)]
+                add_result(call_id, f"Tools found: {', '.join(names) or 'none'}")
     return messages
 
 

@@ -12,6 +12,7 @@ from hookhost_openai_responses.body import ResponseBody
 from hookhost_openai_responses.items import Item
 from hookhost_openai_responses.output import Event, Output
 from hookhost_openai_responses.store import Store
+from hookhost_openai_responses.tools import HostedTool, Toolbox
 from hookspecs import ChatOutput, RequestError, Usage
 
 ECHOED = (
@@ -24,7 +25,6 @@ ECHOED = (
     "store",
     "text",
     "tool_choice",
-    "tools",
 )
 CUT_BY = {"length": {"reason": "max_output_tokens"}, "abort": {"reason": None}}
 
@@ -36,6 +36,7 @@ class ResponseWriter:
         rest: Mapping[str, Any],
         model: str,
         inputs: list[Item],
+        toolbox: Toolbox,
         store: Store,
     ) -> None:
         self._body = body
@@ -43,7 +44,7 @@ class ResponseWriter:
         self._model = model
         self._inputs = inputs
         self._store = store
-        self._output = Output()
+        self._output = Output(toolbox)
         self._numbers = count()
         self._response: dict[str, Any] = {}
         self._usage: Usage | None = None
@@ -61,12 +62,17 @@ class ResponseWriter:
                     yield self._encode(name, fields)
         except Exception as error:
             if self._response:  # The status has gone out, so the error must become an event.
-                refused = isinstance(error, RequestError) and error.status < 500
-                code = "invalid_prompt" if refused else "server_error"
+                code = "server_error"
+                if isinstance(error, RequestError) and error.status < 500:
+                    code = error.code or "invalid_prompt"
                 self._response["status"] = "failed"
                 self._response["error"] = {"code": code, "message": str(error)}
                 yield self._encode("failed", {"response": self._response})
             raise
+
+    def keep_alive(self) -> bytes:
+        """An event, since Codex does not count a comment as a sign of life."""
+        return self._encode("in_progress", {"response": self._response})
 
     def summary(self) -> str:
         if not (usage := self._usage):
@@ -94,6 +100,7 @@ class ResponseWriter:
             "incomplete_details": None,
             "usage": None,
             "truncation": "disabled",
+            "tools": [tool for tool in self._body.tools if not isinstance(tool, HostedTool)],
             "temperature": float(self._rest.get("temperature", sampling.temperature)),
             "top_p": float(self._rest.get("top_p", sampling.top_p)),
         } | {name: getattr(self._body, name) for name in ECHOED}

@@ -7,9 +7,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from hookhost_openai_responses.body import Input, PassedOn, ResponseBody, split_body
+from hookhost_openai_responses.items import added_tools
 from hookhost_openai_responses.reply import ResponseWriter
 from hookhost_openai_responses.schemas import ResponseObject, StreamEvent
 from hookhost_openai_responses.store import Store
+from hookhost_openai_responses.tools import Toolbox
 from hookspecs import ApiContext, RequestError
 from hookspecs.validation import openapi_body, openapi_reply
 
@@ -26,15 +28,20 @@ def response_routes(api: ApiContext) -> APIRouter:
         body, rest = split_body(given)
         earlier = body.previous_response_id
         items = [*(store.items(earlier) if earlier else ()), *body.items(store.item_reader())]
+        toolbox = Toolbox(body.tools, added_tools(items))
+        body.log_hints()
         outputs = api.chat(
-            body.messages(items),
-            body.chat_tools(),
-            fields=body.chat_fields(rest),
+            body.messages(items, toolbox),
+            toolbox.chat_tools(),
+            fields=body.chat_fields(rest, toolbox),
             id_prefix="resp_",
+            clamp=True,
         )
-        writer = ResponseWriter(body, rest, model, items, store)
+        writer = ResponseWriter(body, rest, rest.get("model") or model, items, toolbox, store)
         chunks = writer.events(outputs) if body.stream else writer.whole(outputs)
-        return api.reply(chunks, stream=body.stream, summary=writer.summary)
+        return api.reply(
+            chunks, stream=body.stream, summary=writer.summary, keep_alive=writer.keep_alive
+        )
 
     schema = openapi_body(PassedOn, ResponseBody, Input) | openapi_reply(
         ResponseObject, StreamEvent

@@ -14,14 +14,16 @@ class Usage(Struct):
 
 
 class OutputItem(Struct):
-    """A message or reasoning has `content`, and a function call the other fields."""
+    """A message or reasoning has `content`, and a call some of the other fields."""
 
     id: str
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"]
     content: list[dict[str, Any]] = []
     call_id: str = ""
     name: str = ""
-    arguments: str = ""
+    namespace: str = ""
+    arguments: str | dict[str, Any] = ""
+    input: str = ""
 
 
 class ResponseObject(Struct):

@@ -1,0 +1,153 @@
+"""Anthropic's messages and their blocks, and the chat messages that they amount to."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+from msgspec import Struct
+
+from hookspecs.validation import log_hint
+
+Turn = dict[str, Any]
+
+BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+"""A line of a system block that is not meant for the model, and whose changes spoil the cache."""
+
+
+class Cacheable(Struct, frozen=True, kw_only=True):
+    cache_control: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.cache_control:
+            log_hint("cache_control")
+
+
+class Text(Cacheable, frozen=True, tag="text"):
+    text: str
+
+
+class PlainSource(Struct, frozen=True, tag="text"):
+    data: str
+
+
+class BlockSource(Struct, frozen=True, tag="content"):
+    content: str | list[Text]
+
+
+class Document(Cacheable, frozen=True, tag="document"):
+    source: PlainSource | BlockSource
+    title: str | None = None
+    context: str | None = None
+
+    @property
+    def text(self) -> str:
+        source = self.source
+        body = source.data if isinstance(source, PlainSource) else _joined(source.content)
+        return "\n".join(filter(None, [self.title, self.context, body]))
+
+
+class SearchResult(Cacheable, frozen=True, tag="search_result"):
+    source: str
+    title: str
+    content: list[Text]
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.title, self.source, _joined(self.content)])
+
+
+class ToolReference(Cacheable, frozen=True, tag="tool_reference"):
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is available."
+
+
+Readable = Text | Document | SearchResult | ToolReference
+
+
+class ToolResult(Cacheable, frozen=True, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[Readable] | None = None
+    is_error: bool | None = None
+
+    def turn(self) -> Turn:
+        """Chat templates have no mark for a failure, so it is put in words."""
+        text = "Error: " * bool(self.is_error) + _joined(self.content or "")
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+
+
+class ToolUse(Cacheable, frozen=True, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+    def call(self) -> dict[str, Any]:
+        return {"id": self.id, "function": {"name": self.name, "arguments": self.input}}
+
+
+class Thinking(Struct, frozen=True, tag="thinking"):
+    thinking: str
+
+
+class RedactedThinking(Struct, frozen=True, tag="redacted_thinking"):
+    """Only the model that wrote it can read it."""
+
+    def __post_init__(self) -> None:
+        log_hint("redacted_thinking")
+
+
+class UserMessage(Struct, frozen=True, tag_field="role", tag="user"):
+    content: str | list[Readable | ToolResult]
+
+
+class AssistantMessage(Struct, frozen=True, tag_field="role", tag="assistant"):
+    content: str | list[Text | Thinking | RedactedThinking | ToolUse]
+
+
+class SystemMessage(Struct, frozen=True, tag_field="role", tag="system"):
+    content: str | list[Text]
+
+
+Message = UserMessage | AssistantMessage | SystemMessage
+
+
+def to_turns(messages: Iterable[Message]) -> Iterator[Turn]:
+    """An assistant's messages in a row are one reply, which some clients store block by block."""
+    for role, group in groupby(messages, type):
+        if role is AssistantMessage:
+            yield _reply([block for message in group for block in _blocks(message)])
+            continue
+        for message in group:
+            yield from (_system if role is SystemMessage else _user)(_blocks(message))
+
+
+def _blocks(message: Message) -> list[Any]:
+    return [Text(message.content)] if isinstance(message.content, str) else message.content
+
+
+def _system(blocks: list[Text]) -> Iterator[Turn]:
+    if text := "\n".join(filter(None, (BILLING.sub("", block.text) for block in blocks))):
+        yield {"role": "system", "content": text}
+
+
+def _user(blocks: list[Readable | ToolResult]) -> Iterator[Turn]:
+    results = [block for block in blocks if isinstance(block, ToolResult)]
+    others = [block for block in blocks if not isinstance(block, ToolResult)]
+    yield from (result.turn() for result in results)
+    if others or not results:
+        yield {"role": "user", "content": _joined(others)}
+
+
+def _reply(blocks: list[object]) -> Turn:
+    text = _joined([block for block in blocks if isinstance(block, Text)])
+    reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, Thinking))
+    calls = [block.call() for block in blocks if isinstance(block, ToolUse)]
+    others = {"reasoning": reasoning, "tool_calls": calls}
+    return {"role": "assistant", "content": text} | {k: one for k, one in others.items() if one}
+
+
+def _joined(content: str | Iterable[Readable]) -> str:
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)
