@@ -161,7 +161,9 @@ class Worker:
         captures = ops.captures and model_config.capturable and (ops.graphs or simple)
         memory = sizing.Memory(device, place.local_ranks, config.gpu_memory_utilization)
         if groups:
-            caches = allocate(config, groups, memory, self._least, length, captures, compared)
+            caches = allocate(
+                config, groups, memory, self._least, length, captures, connectors=compared
+            )
         else:
             caches, captures = without_cache(config, length, default_budget), False
             keep_freed_memory()

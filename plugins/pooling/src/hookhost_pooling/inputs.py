@@ -29,7 +29,7 @@ class Tokens(NamedTuple):
 
 
 class TooLong(Exception):
-    """Its text is the input's length, with the unit."""
+    """Its arguments are the input's size, with the unit, and the tokens that it needs at least."""
 
 
 def groups(inputs: Sequence[Input]) -> Iterator[list[Input]]:
@@ -77,7 +77,7 @@ class InputReader:
                 continue
             longest = max(map(len, one)) if isinstance(one, tuple) else len(one)
             if longest > self._most_characters and not self._truncates:
-                raise TooLong(f"{longest} characters")
+                raise TooLong(f"{longest} characters", self._limit + 1)
             yield self._fit(next(encodings))._replace(prompt_tokens=skipped)
 
     def _prepare(self, given: str | tuple[str, str]) -> str | tuple[str, str]:
@@ -141,7 +141,7 @@ class InputReader:
 
     def _require_room(self, length: int) -> None:
         if length > self._limit and not self._truncates:
-            raise TooLong(f"{length} tokens")
+            raise TooLong(f"{length} tokens", length)
 
     def _cut(self, items: Items, count: int) -> Items:
         return items[max(len(items) - count, 0) :] if self._left else items[:count]

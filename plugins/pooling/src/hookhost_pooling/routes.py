@@ -20,6 +20,10 @@ from hookspecs.validation import convert, openapi_body, openapi_reply
 Body = TypeVar("Body", bound=Settings)
 Fields = dict[str, Any]
 
+EMBEDDINGS = openapi_body(EmbeddingsBody) | openapi_reply(schemas.EmbeddingsReply)
+RERANK = openapi_body(RerankBody) | openapi_reply(schemas.RerankReply)
+SCORE = openapi_body(ScoreBody) | openapi_reply(schemas.ScoreReply)
+
 UNSUPPORTED = {
     # Other servers' fields that would change the result, and what to do instead.
     "messages": "send input",
@@ -107,23 +111,27 @@ def _parse(given: Fields, kind: type[Body]) -> tuple[Body, Fields]:
 def pooling_routes(api: ApiContext) -> APIRouter:
     router, handlers = APIRouter(), Handlers(api)
 
-    def add(
-        paths: Sequence[str],
-        kind: type[Body],
-        reply: type[schemas.Reply],
-        handle: Callable[[Body, Fields], Awaitable[schemas.Reply]],
-    ) -> None:
+    async def reply(
+        request: Request, kind: type[Body], handle: Callable[[Body, Fields], Awaitable[object]]
+    ) -> Response:
         async def answer(given: Fields) -> AsyncGenerator[bytes]:
             yield msgspec.json.encode(await handle(*await asyncio.to_thread(_parse, given, kind)))
 
-        async def route(request: Request) -> Response:
-            return api.reply(answer(await api.read_body(request)), stream=False)
+        return api.reply(answer(await api.read_body(request)), stream=False)
 
-        described = openapi_body(kind) | openapi_reply(reply)
-        for path in paths:
-            router.post(path, name=handle.__name__, openapi_extra=described)(route)
+    @router.post("/v1/embeddings", openapi_extra=EMBEDDINGS)
+    async def embeddings(request: Request) -> Response:
+        return await reply(request, EmbeddingsBody, handlers.embeddings)
 
-    add(["/v1/embeddings"], EmbeddingsBody, schemas.EmbeddingsReply, handlers.embeddings)
-    add(["/v1/rerank", "/v2/rerank", "/rerank"], RerankBody, schemas.RerankReply, handlers.rerank)
-    add(["/score", "/v1/score"], ScoreBody, schemas.ScoreReply, handlers.score)
+    @router.post("/v1/rerank", openapi_extra=RERANK)
+    @router.post("/v2/rerank", openapi_extra=RERANK)
+    @router.post("/rerank", openapi_extra=RERANK)
+    async def rerank(request: Request) -> Response:
+        return await reply(request, RerankBody, handlers.rerank)
+
+    @router.post("/score", openapi_extra=SCORE)
+    @router.post("/v1/score", openapi_extra=SCORE)
+    async def score(request: Request) -> Response:
+        return await reply(request, ScoreBody, handlers.score)
+
     return router

@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from hookhost_pooling.inputs import Input, InputReader, Tokens, TooLong, groups
 from hookhost_pooling.recipe import read_recipe
 from hookhost_pooling.settings import PROMPT_TOKENS, RAW, EmbedSettings, Settings
-from hookspecs import ApiContext, ConfigError, GenerateRequest, RequestError, SamplingParams
+from hookspecs import (
+    ApiContext,
+    ConfigError,
+    ContextLengthError,
+    GenerateRequest,
+    RequestError,
+    SamplingParams,
+)
 
 Vector = NDArray[np.float32]
 
@@ -120,15 +127,11 @@ class Service:
         try:
             for group in groups(inputs):
                 await asyncio.to_thread(tokens.extend, reader.encode(group))
-        except TooLong as length:
-            error = RequestError(
-                f"this model's maximum context length is {context} tokens, but "
-                f"{call.field}[{len(tokens)}] has {length}; shorten it, or set "
-                "truncate_prompt_tokens to -1",
-                call.field,
-            )
-            error.code = "context_length_exceeded"
-            raise error from None
+        except TooLong as error:
+            size, needed = error.args
+            advice = "shorten it, or set truncate_prompt_tokens to -1"
+            problem = f"{call.field}[{len(tokens)}] has {size}; {advice}"
+            raise ContextLengthError(problem, call.field, needed, context) from None
         for index, one in enumerate(tokens):
             if not one.ids:
                 raise RequestError(f"{call.field}[{index}] is empty", call.field)
