@@ -100,9 +100,10 @@ class Chat(Struct, frozen=True, kw_only=True):
             if variables.setdefault(name, value) != value:
                 problem = f"chat_template_kwargs sets {name} against the reasoning effort"
                 raise RequestError(problem, "chat_template_kwargs")
+        listed = [tool.for_template() for tool in self.tools if tool.function.listed]
         return renderer.render(
             [message.for_template() for message in self.messages],
-            [] if self.tool_choice == "none" else [tool.for_template() for tool in self.tools],
+            [] if self.tool_choice == "none" else listed,
             variables,
             self.add_generation_prompt,
             self.continue_final_message,

@@ -21,6 +21,8 @@ class Function(Struct, frozen=True, omit_defaults=True):
     strict: bool | None = None
     strict_parameters: dict[str, Any] | None = None
     """It is enforced in place of `parameters`, and the model does not see it."""
+    listed: bool = True
+    """If not, it can be called but is left out of the prompt's tools: a message describes it."""
     input_schema: None = None
     """Another API's name for `parameters`."""
 

@@ -82,6 +82,15 @@ def test_the_anthropic_client_finishes_a_streamed_round_trip_on_the_first_turn_s
     assert counted.input_tokens == prompt_tokens(second.usage)
 
 
+def test_the_anthropic_client_s_tool_runner_resends_what_it_left_to_a_thread(claude):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        return "sun"
+
+    asked = {"model": "m", "max_tokens": 200, "messages": [user(ROUND_TRIP)], "tools": [weather]}
+    assert claude.beta.messages.tool_runner(**asked).until_done().content[0].text == "Sunny."
+
+
 def test_the_openai_client_finishes_a_streamed_round_trip_with_a_namespace(client):
     weather = {"type": "function", "name": "weather", "parameters": CITY}
     tools = [{"type": "namespace", "name": "sky", "description": "", "tools": [weather]}]
@@ -243,6 +252,7 @@ REFUSED = [
             ({"messages": [user([IMAGE])]}, "messages[0].content[0].type: 'image' is not"),
             ({"tools": [{"name": "f"}]}, "tools[0]: a tool needs a name and an input_schema"),
             ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted"),
+            ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
             ({"temperature": -1}, "temperature"),
             ({"parallel_tool_calls": False}, "parallel_tool_calls is not supported"),
         ]
@@ -404,7 +414,8 @@ def test_tools_that_the_input_adds_can_be_called(client):
     words = play(call("tool_search", '{"query": "x"}'), call("b__go", "{}"))
     search = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
     items = [{"type": "additional_tools", "role": "developer", "tools": [space("a")]}, user(words)]
-    [made] = client.responses.create(model="m", input=items, tools=[search]).output
+    first = client.responses.create(model="m", input=items, tools=[search])
+    [made] = first.output
     assert (made.type, made.execution, made.arguments) == (
         "tool_search_call",
         "client",
@@ -413,3 +424,26 @@ def test_tools_that_the_input_adds_can_be_called(client):
     found = {"type": "tool_search_output", "call_id": made.call_id, "tools": [*map(space, "ab")]}
     [made] = client.responses.create(model="m", input=[*items, made, found], tools=[search]).output
     assert (made.namespace, made.name) == ("b", "go")
+
+    found["tools"] = [{"type": "function", "name": "other", "description": "x" * 200}]
+    usage = client.responses.create(
+        model="m", input=[*items, *first.output, found], tools=[search], max_output_tokens=1
+    ).usage
+    assert (
+        usage.input_tokens - 200
+        > usage.input_tokens_details.cached_tokens
+        > first.usage.input_tokens
+    )
+
+
+def test_a_deferred_tool_is_described_where_it_is_found_and_keeps_the_cache(claude):
+    words, search = play(call("search", "{}"), CALLING), {"name": "search", "input_schema": {}}
+    first = ask(claude, words, tools=[search])
+    reference = {"type": "tool_reference", "tool_name": "weather"}
+    result = {"type": "tool_result", "tool_use_id": first.content[0].id, "content": [reference]}
+    messages = [user(words), {"role": "assistant", "content": first.content}, user([result])]
+    deferred = WEATHER | {"defer_loading": True, "description": "x" * 200}
+    second = ask(claude, messages=messages, tools=[deferred, search])
+    assert second.content[-1].name == "weather"
+    assert second.usage.input_tokens > 200
+    assert second.usage.cache_read_input_tokens > prompt_tokens(first.usage) - 32

@@ -4,6 +4,7 @@ For a longer search, set `FUZZ_EXAMPLES` and `FUZZ_SEED`.
 """
 
 import os
+import re
 
 import pytest
 import schemathesis
@@ -21,13 +22,15 @@ PLAIN = {
     "/v1/completions": {"prompt": "a", "max_tokens": 8},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 8},
     "/v1/responses": {"input": "a", "max_tokens": 8},
+    "/v1/messages": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 8},
 }
 
 
 @pytest.fixture(scope="module")
 def server(serve):
     """The short queue refuses a large `n`, which would only take time."""
-    return serve("--kv-cache-tokens", "512", "--max-num-seqs", "2", "--max-queued-requests", "2")
+    limits = "--kv-cache-tokens", "512", "--max-num-seqs", "2", "--max-queued-requests", "2"
+    return serve(*limits, "--plugins", "anthropic_api")
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +56,11 @@ def send(server, method, url, **parts):
     sent = f"{method} {response.url} {response.request.content}"
     assert response.status_code < 500, f"{sent}\n{response.text}"
     for error in stream_errors(response):
-        assert error["code"] in (400, "invalid_prompt"), f"{sent}\n{error}"
+        assert error.get("code", error.get("type")) in (
+            400,
+            "invalid_prompt",
+            "invalid_request_error",
+        ), f"{sent}\n{error}"
     return response
 
 
@@ -77,7 +84,8 @@ def is_accepted_once_mended(server, route, body):
     """Nearly every random body fails an early check, so drop each field that is refused."""
     body = dict(body)
     while not (response := send(server, "POST", route, json=PLAIN[route] | body)).is_success:
-        if (field := response.json()["error"]["param"]) not in body:
+        error = response.json()["error"]  # In Anthropic's shape, only the message has the field.
+        if (field := error.get("param", re.match(r"\w*", error["message"])[0])) not in body:
             return False
         del body[field]
     return True

@@ -54,7 +54,7 @@ def test_all_that_a_result_holds_reaches_the_model():
     ]
     found = chat({"role": "user", "content": [text("Then?"), *results]}).messages
     assert [(one["role"], one["content"]) for one in found] == [
-        ("tool", "The tool Read is available.\nT\nD\nU\nS\nC"),
+        ("tool", "You can call Read.\nT\nD\nU\nS\nC"),
         ("tool", "Error: no"),
         ("tool", ""),
         ("user", "Then?"),

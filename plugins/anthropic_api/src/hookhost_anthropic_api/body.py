@@ -1,69 +1,22 @@
 """The body of `POST /v1/messages`, and the chat request that it amounts to."""
 
-import json
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from hookhost_anthropic_api.messages import Cacheable, Message, SystemMessage, Text, Turn, to_turns
+from hookhost_anthropic_api.errors import NoThread
+from hookhost_anthropic_api.messages import Message, SystemMessage, Text, Turn, to_turns
+from hookhost_anthropic_api.tools import Tool, Toolbox, ToolChoice
 from hookspecs import RequestError
 from hookspecs.generate import Length
 from hookspecs.validation import convert, log_hint
 
 HINTS = (
     *("cache_control", "container", "context_management", "diagnostics", "inference_geo"),
-    *("mcp_servers", "metadata", "speed"),
+    *("mcp_servers", "metadata", "speed", "thread"),
 )
-HOSTED = re.compile(r"\w+_\d{8}|mcp_toolset|tool_search_tool_\w+")
-"""The types of the tools that Anthropic runs itself, or trains its models on."""
-MODES = {"auto": "auto", "any": "required", "none": "none"}
 USUAL_EFFORT = "high"
-
-
-class Tool(Cacheable, frozen=True):
-    name: str = ""
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    input_examples: list[dict[str, Any]] | None = None
-    strict: bool | None = None
-    type: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.is_hosted:
-            log_hint(f"the hosted tool {self.type}")
-        elif self.type not in (None, "custom"):
-            raise ValueError(f"the type {self.type!r:.100} is not supported; use 'custom'")
-        elif not self.name or self.input_schema is None:
-            raise ValueError("a tool needs a name and an input_schema")
-
-    @property
-    def is_hosted(self) -> bool:
-        return bool(HOSTED.fullmatch(self.type or ""))
-
-    def for_chat(self) -> dict[str, Any]:
-        description = self.description
-        if self.input_examples:
-            examples = json.dumps(self.input_examples, ensure_ascii=False)
-            description = f"{description or ''}\n\nExamples of its input: {examples}".lstrip()
-        function = {"name": self.name, "description": description, "strict": self.strict}
-        return {"type": "function", "function": function | {"parameters": self.input_schema}}
-
-
-class ToolChoice(Struct, frozen=True):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.type == "tool" and self.name is None:
-            raise ValueError("name is required")
-
-    def for_chat(self) -> dict[str, Any]:
-        choice = MODES.get(self.type, {"type": "function", "function": {"name": self.name}})
-        return {"tool_choice": choice, "parallel_tool_calls": not self.disable_parallel_tool_use}
 
 
 class ThinkingOptions(Struct, frozen=True):
@@ -87,6 +40,16 @@ class OutputConfig(Struct, frozen=True):
     format: OutputFormat | None = None
 
 
+class Thread(Struct, frozen=True):
+    type: Literal["create", "continue"]
+
+
+class Threaded(Struct, frozen=True):
+    """It is read first, since a thread's next turn may leave out what is otherwise required."""
+
+    thread: Thread = Thread("create")
+
+
 class Chat(NamedTuple):
     messages: list[Turn]
     tools: list[dict[str, Any]]
@@ -108,7 +71,8 @@ class MessagesBody(Struct, frozen=True, kw_only=True):
     """The beta's name for `output_config.format`."""
 
     def chat(self, rest: Mapping[str, Any]) -> Chat:
-        turns = list(to_turns([SystemMessage(self.system), *self.messages]))
+        toolbox = Toolbox(self.tools, self.tool_choice)
+        turns = list(to_turns([SystemMessage(self.system), *self.messages], toolbox.describe))
         own = self.tool_choice.for_chat() | {"max_tokens": self.max_tokens}
         if turns and turns[-1] == {"role": "assistant", "content": ""}:
             turns.pop()
@@ -120,14 +84,7 @@ class MessagesBody(Struct, frozen=True, kw_only=True):
         own = {name: value for name, value in own.items() if value is not None}
         for name in sorted(own.keys() & rest.keys()):
             raise RequestError(f"{name} is not supported beside Anthropic's field for it", name)
-        return Chat(turns, self._chat_tools(), {**rest, **own})
-
-    def _chat_tools(self) -> list[dict[str, Any]]:
-        for tool in self.tools:
-            if tool.is_hosted and tool.name == self.tool_choice.name:
-                problem = f"tool_choice forces {tool.name}, a hosted tool that this server lacks"
-                raise RequestError(problem, "tool_choice")
-        return [tool.for_chat() for tool in self.tools if not tool.is_hosted]
+        return Chat(turns, toolbox.chat_tools(), {**rest, **own})
 
     def _effort(self) -> str | None:
         if not self.thinking:
@@ -141,5 +98,9 @@ def read_body(given: Mapping[str, Any]) -> tuple[MessagesBody, Chat]:
     for name in given.keys() & HINTS:
         log_hint(name)
     taken = {*MessagesBody.__struct_fields__, *HINTS}
+    if convert(given, Threaded).thread.type == "continue":
+        raise NoThread
+    if "compaction" in given:
+        raise RequestError("compaction is not supported; ask the model for a summary", "compaction")
     body = convert(given, MessagesBody)
     return body, body.chat({name: one for name, one in given.items() if name not in taken})

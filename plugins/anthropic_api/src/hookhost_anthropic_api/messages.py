@@ -1,7 +1,7 @@
 """Anthropic's messages and their blocks, and the chat messages that they amount to."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +10,8 @@ from msgspec import Struct
 from hookspecs.validation import log_hint
 
 Turn = dict[str, Any]
+Describe = Callable[[str], str]
+"""The text for a reference to the tool of this name."""
 
 BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 """A line of a system block that is not meant for the model, and whose changes spoil the cache."""
@@ -60,22 +62,23 @@ class SearchResult(Cacheable, frozen=True, tag="search_result"):
 class ToolReference(Cacheable, frozen=True, tag="tool_reference"):
     tool_name: str
 
-    @property
-    def text(self) -> str:
-        return f"The tool {self.tool_name} is available."
 
-
-Readable = Text | Document | SearchResult | ToolReference
+Readable = Text | Document | SearchResult
 
 
 class ToolResult(Cacheable, frozen=True, tag="tool_result"):
     tool_use_id: str
-    content: str | list[Readable] | None = None
+    content: str | list[Readable | ToolReference] | None = None
     is_error: bool | None = None
 
-    def turn(self) -> Turn:
+    def turn(self, describe: Describe) -> Turn:
         """Chat templates have no mark for a failure, so it is put in words."""
-        text = "Error: " * bool(self.is_error) + _joined(self.content or "")
+        blocks = [Text(self.content)] if isinstance(self.content, str) else self.content or []
+        texts = [
+            Text(describe(one.tool_name)) if isinstance(one, ToolReference) else one
+            for one in blocks
+        ]
+        text = "Error: " * bool(self.is_error) + _joined(texts)
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
 
 
@@ -114,14 +117,15 @@ class SystemMessage(Struct, frozen=True, tag_field="role", tag="system"):
 Message = UserMessage | AssistantMessage | SystemMessage
 
 
-def to_turns(messages: Iterable[Message]) -> Iterator[Turn]:
+def to_turns(messages: Iterable[Message], describe: Describe) -> Iterator[Turn]:
     """An assistant's messages in a row are one reply, which some clients store block by block."""
     for role, group in groupby(messages, type):
         if role is AssistantMessage:
             yield _reply([block for message in group for block in _blocks(message)])
             continue
         for message in group:
-            yield from (_system if role is SystemMessage else _user)(_blocks(message))
+            blocks = _blocks(message)
+            yield from _system(blocks) if role is SystemMessage else _user(blocks, describe)
 
 
 def _blocks(message: Message) -> list[Any]:
@@ -133,10 +137,10 @@ def _system(blocks: list[Text]) -> Iterator[Turn]:
         yield {"role": "system", "content": text}
 
 
-def _user(blocks: list[Readable | ToolResult]) -> Iterator[Turn]:
+def _user(blocks: list[Readable | ToolResult], describe: Describe) -> Iterator[Turn]:
     results = [block for block in blocks if isinstance(block, ToolResult)]
     others = [block for block in blocks if not isinstance(block, ToolResult)]
-    yield from (result.turn() for result in results)
+    yield from (result.turn(describe) for result in results)
     if others or not results:
         yield {"role": "user", "content": _joined(others)}
 

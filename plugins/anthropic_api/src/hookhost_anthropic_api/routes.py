@@ -13,12 +13,10 @@ from hookhost_anthropic_api.sessions import session_fields
 from hookspecs import ApiContext
 from hookspecs.validation import openapi_body, openapi_reply
 
-PATH = "/v1/messages"
-
 
 def message_routes(api: ApiContext) -> APIRouter:
     router = APIRouter()
-    api.shape_errors(PATH, error_body)
+    api.shape_errors("/v1/messages", error_body)
     served = api.config.served_model_name or api.config.model
     takes = openapi_body(MessagesBody)
 
@@ -26,7 +24,7 @@ def message_routes(api: ApiContext) -> APIRouter:
         given = await api.read_body(request)
         return await asyncio.to_thread(read_body, given | session_fields(request.headers, given))
 
-    @router.post(PATH, openapi_extra=takes | openapi_reply(Reply, StreamEvent, Error))
+    @router.post("/v1/messages", openapi_extra=takes | openapi_reply(Reply, StreamEvent, Error))
     async def create_message(request: Request) -> Response:
         body, (messages, tools, fields) = await read(request)
         outputs = api.chat(messages, tools, fields=fields, id_prefix="msg_", clamp=True)
@@ -35,7 +33,7 @@ def message_routes(api: ApiContext) -> APIRouter:
         return api.reply(chunks, stream=body.stream, summary=writer.summary, keep_alive=ping)
 
     @router.post(
-        f"{PATH}/count_tokens", openapi_extra=takes | openapi_reply(TokenCount, None, Error)
+        "/v1/messages/count_tokens", openapi_extra=takes | openapi_reply(TokenCount, None, Error)
     )
     async def count_tokens(request: Request) -> Response:
         _, (messages, tools, fields) = await read(request)

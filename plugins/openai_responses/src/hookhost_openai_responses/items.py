@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from hookhost_openai_responses.tools import INPUT, SEARCH, Tool, Toolbox, offers_of
+from hookhost_openai_responses.tools import INPUT, SEARCH, Tool, Toolbox
 
 Message = dict[str, Any]
 
@@ -80,8 +80,8 @@ Item = (
 )
 
 
-def added_tools(items: Iterable[Item]) -> list[Tool]:
-    return [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
+def tools_in(items: Iterable[Item], kind: type[ToolsItem]) -> list[Tool]:
+    return [tool for item in items if type(item) is kind for tool in item.tools]
 
 
 def to_messages(items: Iterable[Item], toolbox: Toolbox) -> list[Message]:
@@ -118,8 +118,7 @@ def to_messages(items: Iterable[Item], toolbox: Toolbox) -> list[Message]:
             case ResultItem(call_id, output):
                 add_result(call_id, _text(output))
             case SearchResultItem(tools, call_id):
-                names = [toolbox.function_name(*offer[:2]) for offer in offers_of(tools)]
-                add_result(call_id, f"Tools found: {', '.join(names) or 'none'}")
+                add_result(call_id, toolbox.describe(tools))
     return messages
 
 

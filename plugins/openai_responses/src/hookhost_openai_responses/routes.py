@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from hookhost_openai_responses.body import Input, PassedOn, ResponseBody, split_body
-from hookhost_openai_responses.items import added_tools
+from hookhost_openai_responses.items import SearchResultItem, ToolsItem, tools_in
 from hookhost_openai_responses.reply import ResponseWriter
 from hookhost_openai_responses.schemas import ResponseObject, StreamEvent
 from hookhost_openai_responses.store import Store
@@ -28,7 +28,7 @@ def response_routes(api: ApiContext) -> APIRouter:
         body, rest = split_body(given)
         earlier = body.previous_response_id
         items = [*(store.items(earlier) if earlier else ()), *body.items(store.item_reader())]
-        toolbox = Toolbox(body.tools, added_tools(items))
+        toolbox = Toolbox(body.tools, tools_in(items, ToolsItem), tools_in(items, SearchResultItem))
         body.log_hints()
         outputs = api.chat(
             body.messages(items, toolbox),

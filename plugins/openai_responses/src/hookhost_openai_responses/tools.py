@@ -1,5 +1,6 @@
 """A response's tools, as the functions that a chat offers the model."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Union
@@ -13,6 +14,7 @@ from hookspecs.validation import log_hint
 SEARCH = "tool_search"
 INPUT = "input"
 """The one parameter of the function that stands for a custom tool."""
+SHOWN = "name", "description", "parameters"
 HOSTED = (
     *("apply_patch", "clock", "code_interpreter", "computer", "computer_use_preview"),
     *("file_search", "image_generation", "local_shell", "mcp", "programmatic_tool_calling"),
@@ -77,17 +79,23 @@ class Offer(NamedTuple):
     tool: FunctionTool | CustomTool | SearchTool
     note: str = ""
     """It follows the description."""
+    listed: bool = True
 
 
 class Toolbox:
     """A function has its tool's name, with the namespace only if another tool has that name too."""
 
-    def __init__(self, tools: Iterable[Tool], added: Iterable[Tool]) -> None:
-        """The input's items have `added` theirs, and may repeat them."""
-        offers = list(offers_of(tools))
-        known = {offer[:2] for offer in offers}
-        later = {offer[:2]: offer for offer in offers_of(added) if offer[:2] not in known}
-        self._offers = [*offers, *later.values()]
+    def __init__(self, tools: Iterable[Tool], added: Iterable[Tool], found: Iterable[Tool]) -> None:
+        """The input's items have `added` some, and searches have `found` some. Both may repeat.
+
+        What was found is described in the search's result, so that the prompt's start stays cached.
+        """
+        self._offers = list(offers_of(tools))
+        known = {offer[:2] for offer in self._offers}
+        for offer in [*offers_of(added), *(one._replace(listed=False) for one in offers_of(found))]:
+            if offer[:2] not in known:
+                known.add(offer[:2])
+                self._offers.append(offer)
         self._counts = Counter(offer.name for offer in self._offers)
         self._by_function = {self.function_name(*offer[:2]): offer for offer in self._offers}
 
@@ -99,7 +107,13 @@ class Toolbox:
         return f"{namespace}__{name}" if namespace and self._counts[name] > 1 else name
 
     def chat_tools(self) -> list[dict[str, Any]]:
-        return [{"type": "function", "function": self._function(one)} for one in self._offers]
+        functions = [self._function(one) | {"listed": one.listed} for one in self._offers]
+        return [{"type": "function", "function": function} for function in functions]
+
+    def describe(self, tools: Iterable[Tool]) -> str:
+        functions = [self._function(offer) for offer in offers_of(tools)]
+        shown = [{key: one[key] for key in SHOWN if key in one} for one in functions]
+        return f"Functions that you can now call: {json.dumps(shown, ensure_ascii=False)}"
 
     def _function(self, offer: Offer) -> dict[str, Any]:
         tool = offer.tool
