@@ -1,11 +1,13 @@
 """What `api.chat` streams, and how a chat format reads and constrains a model's reply."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from hookspecs.generate import FinishReason, GenerateRequest
+
+ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]+$(?!\n)", max_length=128)]
 
 
 class Part(NamedTuple):

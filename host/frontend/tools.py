@@ -6,16 +6,16 @@ from msgspec import Meta, Struct, to_builtins
 from msgspec.structs import replace
 
 from hookspecs import RequestError
+from hookspecs.chat import ToolName
 
 MAX_TOOLS = 1024
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
-Name = Annotated[str, Meta(pattern=r"^[\w.:/-]+$(?!\n)", max_length=128)]
 Mode = Literal["auto", "required", "none"]
 
 
 class Function(Struct, frozen=True, omit_defaults=True):
-    name: Name
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -29,7 +29,7 @@ class Function(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         for name in "parameters", "strict_parameters":
             if (getattr(self, name) or {}).get("type", "object") != "object":
-                raise ValueError(f'{name} must be a schema of "type": "object"')
+                raise ValueError(f'{name} must be a schema of "type": "object", in {self.name}')
 
     @property
     def is_strict(self) -> bool:

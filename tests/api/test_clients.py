@@ -253,6 +253,7 @@ REFUSED = [
             ({"tools": [{"name": "f"}]}, "tools[0]: a tool needs a name and an input_schema"),
             ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted"),
             ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
+            ({"tools": [SEARCH, WEATHER | {"name": "a b"}]}, "tools[1].name"),
             ({"temperature": -1}, "temperature"),
             ({"parallel_tool_calls": False}, "parallel_tool_calls is not supported"),
         ]

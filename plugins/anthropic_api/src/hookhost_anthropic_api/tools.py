@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from hookhost_anthropic_api.messages import Cacheable
 from hookspecs import RequestError
+from hookspecs.chat import ToolName
 from hookspecs.validation import log_hint
 
 HOSTED = re.compile(r"\w+_\d{8}|mcp_toolset|tool_search_tool_\w+")
@@ -16,7 +17,7 @@ MODES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 class Tool(Cacheable, frozen=True):
-    name: str = ""
+    name: ToolName = ""
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     input_examples: list[dict[str, Any]] | None = None
@@ -32,6 +33,8 @@ class Tool(Cacheable, frozen=True):
             raise ValueError(f"the type {self.type!r:.100} is not supported; use 'custom'")
         elif not self.name or self.input_schema is None:
             raise ValueError("a tool needs a name and an input_schema")
+        elif self.input_schema.get("type", "object") != "object":
+            raise ValueError('input_schema must have "type": "object"')
 
     @property
     def is_hosted(self) -> bool:

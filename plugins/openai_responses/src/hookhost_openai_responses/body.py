@@ -168,7 +168,7 @@ class ResponseBody(Struct, frozen=True, kw_only=True):
         try:
             yield
         except RequestError as error:
-            message = re.sub(r"^(tools\[\d+\])\.function\b", r"\1", str(error))
+            message = re.sub(r"^tools\[\d+\]\.function\b", "tools", str(error))  # Places differ.
             if error.field == "messages":
                 error.field = "input"
             elif error.field in (renamed := self._renamed()):

@@ -9,6 +9,7 @@ from msgspec import Struct, defstruct, to_builtins
 
 from hookhost_openai_responses.patterns import to_pattern
 from hookspecs import RequestError
+from hookspecs.chat import ToolName
 from hookspecs.validation import log_hint
 
 SEARCH = "tool_search"
@@ -25,7 +26,7 @@ HOSTED = (
 
 
 class FunctionTool(Struct, frozen=True, omit_defaults=True, tag="function"):
-    name: str
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -45,13 +46,13 @@ class Grammar(Struct, frozen=True, tag="grammar"):
 class CustomTool(Struct, frozen=True, omit_defaults=True, tag="custom"):
     """Its input is free text."""
 
-    name: str
+    name: ToolName
     description: str | None = None
     format: AnyInput | Grammar | None = None
 
 
 class Namespace(Struct, frozen=True, tag="namespace"):
-    name: str
+    name: ToolName
     tools: list[FunctionTool | CustomTool]
     description: str | None = ""
 
