@@ -39,6 +39,7 @@ class InProcess:
                 worker.config, worker.layout, self.executor, time.monotonic, self.metrics
             )
             self.core.logits_processors = worker.logits_processors
+            self.core.variants = self.executor.variants
             self._teardown = stack.pop_all()
 
     def __enter__(self):

@@ -28,5 +28,5 @@ class Backend(Protocol):
 
         Its `stop_token_ids` include the model's end tokens, unless `ignore_eos` is set. The host
         applies stop strings, by closing the stream. Raise `RequestError` for what the engine cannot
-        honour, such as `structured_outputs`.
+        honour, such as `structured_outputs`. The host itself refuses a request with a `variant`.
         """

@@ -95,7 +95,7 @@ class ApiContext(Context, Protocol):
         """Stream one reply as `/v1/chat/completions` would, with reasoning and calls parsed.
 
         `messages` and `tools` have that route's JSON shapes, and `fields` are any others of its
-        body, such as `tool_choice` or `session_id`. They override `sampling`, without which the
+        body, such as `model` or `tool_choice`. They override `sampling`, without which the
         model's defaults apply. `n` above 1 and logprobs are refused.
 
         It is checked and aborted as `generate` is, and a `RequestError` names that route's field.

@@ -102,6 +102,8 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     """The body's fields that the host does not know, for plugins to read."""
     prediction_token_ids: Sequence[TokenId] = ()
     """What the client expects the reply to be, for a drafter. Since API 1.1."""
+    variant: str | None = None
+    """The name of one of the model's variants, which a route takes from `model`. Since API 1.1."""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

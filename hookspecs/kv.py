@@ -76,6 +76,9 @@ class KVConnector(Protocol):
     """Called on the engine's thread, so it must not wait for a disk or a network.
 
     An exception is logged, and counts as no match, a failed load or no export.
+
+    Tell KV apart by the engine's fingerprint and the request's `prefix_digest`. A plugin that
+    requires only API 1.0 lacks the latter, so it is never asked about a request with a variant.
     """
 
     def match(self, request: RequestView) -> int:

@@ -40,6 +40,13 @@ class RequestView(Protocol):
     def running(self) -> bool:
         """Whether it holds a sequence slot and KV blocks."""
 
+    def prefix_digest(self, end: int) -> bytes:
+        """Names the KV of its first `end` tokens, under any one fingerprint. Since API 1.1.
+
+        It covers those tokens, the `cache_salt` and the variant's values, but not the variant's
+        name. It is the same after a restart, and with any number of ranks.
+        """
+
 
 class SchedulerView(Protocol):
     """The live queues, each in order of priority and then arrival. They may be kept.

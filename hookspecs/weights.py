@@ -59,3 +59,24 @@ class Model(Protocol):
         self, weights: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
     ) -> set[str]:
         """Add these to a new update, and apply it. Returns their names."""
+
+    @property
+    def variant_names(self) -> Sequence[str]:
+        """Of its variants. A change shows only after the call that made it. Since API 1.1."""
+
+    def add_variant(
+        self, name: str, matrices: Mapping[str, tuple[torch.Tensor, torch.Tensor]]
+    ) -> None:
+        """Let a request select a low-rank change of the model by `name`. Since API 1.1.
+
+        For each linear layer's weight, by its name in the checkpoint, `matrices` has A of shape
+        [rank, inputs] and B of shape [outputs, rank]. The layer then adds B @ A @ x to its result.
+        They are whole, and are rounded to float16 unless the server's dtype is float32. A wrong
+        name, shape or value raises `RequestError`, as do embedding tables and routed experts.
+
+        It takes effect when the current hook or exposed function ends, on every rank or on none:
+        all must add the same values. It replaces a variant of that name for new requests only.
+        """
+
+    def remove_variant(self, name: str) -> None:
+        """Refuse new requests for it, once the call has ended. Others finish. Since API 1.1."""

@@ -57,7 +57,7 @@ Prompts: Any = str | PromptDict | list[str | int | list[int] | PromptDict]
 Conversation = Sequence[Mapping[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
-REQUEST_FIELDS = ("priority", "cache_salt", "session_id", "session_final", "extensions")
+REQUEST_FIELDS = ("model", "priority", "cache_salt", "session_id", "session_final", "extensions")
 CHAT_FIELDS = {*Chat.__struct_fields__} - {"messages"}
 SHARED_OPTIONS = {*EngineConfig.__struct_fields__, *ADDED_OPTIONS} - {"node_rank"}
 SERVER_ONLY = set(Config.__struct_fields__) - SHARED_OPTIONS
@@ -136,7 +136,8 @@ class LLM:
         A prompt is a text, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`.
         `sampling_params` is one for all, or one for each. Keywords replace its fields, or set the
         requests' `priority`, `cache_salt`, `session_id`, `session_final` or `extensions`, which
-        holds the fields that plugins read. With `use_tqdm`, a terminal shows a progress bar.
+        holds the fields that plugins read. `model` names a variant, such as a LoRA adapter. With
+        `use_tqdm`, a terminal shows a progress bar.
         """
         many = _prompts(prompts)
         each = self._sampling(len(many), sampling_params, changes)
@@ -261,6 +262,8 @@ class LLM:
         markups: Sequence[Markup] = (),
     ) -> list[RequestOutput]:
         extras = {name: changes[name] for name in REQUEST_FIELDS if name in changes}
+        model: Any = str | None
+        extras["variant"] = self._frontend.variant_of(convert(extras.pop("model", None), model))
         requests = [
             GenerateRequest(
                 request_id=new_id("llm-"), prompt_token_ids=prompt, sampling=params, **extras

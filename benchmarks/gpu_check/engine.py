@@ -45,6 +45,7 @@ class Engine:
         self.worker = worker = Worker(services, folder, Place(), settings.default_budget)
         executor = Executor(worker)
         self.core = Core(worker.config, worker.layout, executor, time.monotonic, metrics)
+        self.core.variants = executor.variants
         if worker.overlaps:
             self.core.enable_overlap()
         self._tickets = count()

@@ -202,10 +202,11 @@ class FakeApi(FakeContext):
 
 
 class FakeModel:
-    """A `Model`, whose `weights` change as soon as an update is applied."""
+    """A `Model`, whose `weights` change as soon as an update is applied, as do `variants`."""
 
     def __init__(self, weights: Mapping[str, torch.Tensor] | None = None) -> None:
         self.weights = dict(weights or {})
+        self.variants: dict[str, Mapping[str, tuple[torch.Tensor, torch.Tensor]]] = {}
 
     @property
     def weight_shapes(self) -> Mapping[str, tuple[int, ...]]:
@@ -230,6 +231,20 @@ class FakeModel:
             update.add(name, tensor)
         update.apply()
         return set(update.staged)
+
+    @property
+    def variant_names(self) -> Sequence[str]:
+        return list(self.variants)
+
+    def add_variant(
+        self, name: str, matrices: Mapping[str, tuple[torch.Tensor, torch.Tensor]]
+    ) -> None:
+        for weight, (a, b) in matrices.items():
+            _Update(self).check(weight, (len(b), a.shape[1]), a.dtype)
+        self.variants[name] = dict(matrices)
+
+    def remove_variant(self, name: str) -> None:
+        self.variants.pop(name, None)
 
 
 class _Update:

@@ -1,6 +1,7 @@
 """Runs a policy's plans on a fake clock, with no model and no KV cache."""
 
 import bisect
+import hashlib
 import itertools
 import math
 from collections.abc import Mapping
@@ -38,6 +39,11 @@ class FakeRequest:
     @property
     def seed(self) -> int:
         return self.request.sampling.seed or 0
+
+    def prefix_digest(self, end: int) -> bytes:
+        """A variant's name stands for its values."""
+        content = self.request.cache_salt or "", self.request.variant, self.token_ids[:end]
+        return hashlib.sha256(repr(content).encode()).digest()
 
     @property
     def finished(self) -> bool:

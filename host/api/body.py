@@ -58,10 +58,5 @@ def _parse(frontend: Frontend, request: Request, data: bytes) -> dict[str, Any]:
         for name, value in body.items():
             require_shallow(name, value)
     if isinstance(body.get("model"), str):
-        require_model(body["model"] or frontend.model_name, frontend.model_name)
+        frontend.variant_of(body["model"])
     return body | session_fields(request.headers, body.get("session_id"))
-
-
-def require_model(asked: str, served: str) -> None:
-    if asked != served:
-        raise RequestError(f"the model {asked!r} is not served here; {served!r} is", "model", 404)

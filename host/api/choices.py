@@ -51,7 +51,7 @@ class Choices:
             "id": self.id,
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": frontend.model_name,
+            "model": requests[0].variant or frontend.model_name,
         }
 
     def reply(self) -> Reply:

@@ -120,6 +120,8 @@ class Model(Struct):
     created: int
     owned_by: str
     max_model_len: int
+    parent: str | None = None
+    """Of a variant: the model that it varies."""
 
 
 class Models(Struct):

@@ -3,7 +3,7 @@
 import argparse
 import logging
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from host.cli.flags import add_flag, parse_flag
 from host.cli.plugins import owner_of
 from host.cli.values import key_from_environment
 from host.common.logs import configure_logging
-from host.common.options import Option, options_of, split_list
+from host.common.options import LISTS, Option, flag, options_of, split_list
 from host.common.vllm_options import SHORT_FLAGS, advise
 from host.plugins.discovery import host_options, load_plugins
 from host.plugins.settings import Settings, build_settings
@@ -56,7 +56,9 @@ def parse_settings(argv: list[str], more_flags: Iterable[str] = ()) -> Settings:
             short = SHORT_FLAGS.get(option.name)
             add_flag(group, option, *([short] if short else []))
 
-    arguments, unknown = parser.parse_known_args([_with_dashes(word, parser) for word in argv])
+    arguments, unknown = parser.parse_known_args(
+        _with_pairs_joined([_with_dashes(word, parser) for word in argv], options)
+    )
     flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
     if advice := advise(flags):
         raise ConfigError(advice)
@@ -75,6 +77,18 @@ def _with_dashes(word: str, parser: Parser) -> str:
     """vLLM takes `--max_model_len` too."""
     name, equals, value = word.partition("=")
     return dashed + equals + value if (dashed := name.replace("_", "-")) in parser.flags else word
+
+
+def _with_pairs_joined(argv: list[str], options: Mapping[str, Option]) -> list[str]:
+    """vLLM takes a list of pairs as `--flag a=1 b=2`."""
+    lists = {flag(name) for name, option in options.items() if option.takes_only(*LISTS)}
+    words: list[str] = []
+    for word in argv:
+        if words[1:] and words[-2] in lists and "=" in words[-1] and "=" in word and word[0] != "-":
+            words[-1] += f",{word}"
+        else:
+            words.append(word)
+    return words
 
 
 @contextmanager

@@ -62,8 +62,8 @@ def _not_a_model(folder: Path, name: str) -> str:
     if (adapter := folder / "adapter_config.json").is_file():
         base = read_json(adapter).get("base_model_name_or_path") or "its base model"
         return (
-            f"{name} is a LoRA adapter, not a model; merge it into {base} with PEFT's "
-            "merge_and_unload, and serve the saved result"
+            f"{name} is a LoRA adapter, not a model; merge it into {base}, or serve that with the "
+            f"LoRA plugin from `host plugins` and --lora-modules NAME={name}"
         )
     inner = sorted(file.parent for file in folder.glob("*/config.json"))
     inner += sorted(file.parent for file in folder.glob("snapshots/*/config.json"))

@@ -1,5 +1,6 @@
 """Makes values plain, and checks that they can travel between processes."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,6 +41,11 @@ def check(value: T) -> T:
 def sendable(text: str) -> str:
     """Without the lone surrogates that UTF-8 cannot hold."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def require_variant(name: str | None, served: Container[str]) -> None:
+    if name is not None and name not in served:
+        raise RequestError(f"the model {name!r} is not served here", "model", 404)
 
 
 def require_shallow(field: str, value: object) -> None:

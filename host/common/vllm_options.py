@@ -48,8 +48,9 @@ ADVICE = {
     "enable_expert_parallel pipeline_parallel_size pp": (
         "is not supported; use --tensor-parallel-size"
     ),
-    "enable_lora lora_modules max_lora_rank max_loras": (
-        "is not supported; merge the adapter into its model, and serve the result"
+    "enable_lora": f"{NEEDLESS}: name the LoRA plugin from `host plugins` in --plugins",
+    "fully_sharded_loras lora_dtype max_cpu_loras max_lora_rank max_loras": (
+        f"{NEEDLESS}: a batch may have any number of adapters, of any rank"
     ),
     "enable_reasoning": f"{NEEDLESS}: reasoning is found from the chat template",
     "guided_decoding_backend structured_outputs_config": f"{NEEDLESS}: the host uses llguidance",

@@ -18,6 +18,7 @@ from hookspecs import (
     StepReport,
 )
 from host.common.latency import SECONDS
+from host.common.validation import require_variant
 from host.engine.cache import KVCache
 from host.engine.drafts import Drafts
 from host.engine.masks import Masks
@@ -65,6 +66,8 @@ class Core:
         self.drafts = Drafts(self.cache, self.masks, metrics)
         self.parking = Parking(self._dequeue, self.scheduler.add)
         self.logits_processors: abc.Mapping[str, LogitsProcessor] = {}
+        self.variants: abc.Mapping[str, bytes] = {}
+        """Each one's digest, by the name that a new request may give."""
         self.step_listeners: list[abc.Callable[[StepReport], object]] = [self.planner.observe]
         self._executor = executor
         self._sequences: dict[int, Sequence] = {}
@@ -93,6 +96,10 @@ class Core:
         """Unfinished requests, apart from those that are held."""
         return len(self._sequences)
 
+    @property
+    def variants_in_use(self) -> set[bytes | None]:
+        return {one.variant for one in chain(self._sequences.values(), (self._held or {}).values())}
+
     def __contains__(self, ticket: object) -> bool:
         return ticket in self._sequences or ticket in (self._held or ())
 
@@ -106,11 +113,13 @@ class Core:
     ) -> None:
         """Queue a request that has a `max_tokens` and fits the cache. Lower tickets go first."""
         try:
+            require_variant(request.variant, self.variants)
             processors = Processors.of(request, self.logits_processors)
         except RequestError as error:
             self._outputs[ticket] = error
             return
-        sequence = Sequence(ticket, request, self.clock(), constraint, processors)
+        variant, size = self.variants.get(request.variant or ""), self.cache.layout.tokens_per_block
+        sequence = Sequence(ticket, request, self.clock(), constraint, processors, variant, size)
         self.sessions.renew(sequence)
         self.transfers.offer(sequence)
         if self._held is None:

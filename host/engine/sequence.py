@@ -7,6 +7,7 @@ from collections import abc
 from typing import NamedTuple, Protocol
 
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
+from hookspecs.ops import BLOCK_TOKENS
 from host.worker.logits import Processors
 from host.worker.rules import Rules
 from host.worker.step import Chunk, ChunkResult, Mask
@@ -70,13 +71,16 @@ class Sequence:
         arrival_time: float,
         constraint: Constraint | None = None,
         processors: Processors | None = None,
+        variant: bytes | None = None,
+        block_tokens: int = BLOCK_TOKENS,
     ) -> None:
         self.ticket = ticket
         self.request = request
         self.arrival_time = arrival_time
         self.rank = (request.priority, ticket)  # Tickets rise in order of arrival.
         self.session = SessionKey.of(request)
-        self.view = SequenceView(self)
+        self.variant = variant  # Its digest. The request's name for it may pass to another.
+        self.view = SequenceView(self, block_tokens)
         self.tokens = list(request.prompt_token_ids)
         self.prompt_length = len(self.tokens)
         self.computed = 0
@@ -117,23 +121,26 @@ class Sequence:
         return self._unscored.start if self._unscored else len(self.tokens) - 1
 
     def block_hashes(self, size: int) -> list[bytes]:
-        """For each full block, a digest of the salt and of all tokens up to its end."""
+        """For each full block, its end's `digest`."""
         hashes = self._hashes
         for start in range(len(hashes) * size, len(self.tokens) - size + 1, size):
             hashes.append(self._chain(len(hashes), start, start + size))
         return hashes
 
     def digest(self, end: int, size: int) -> bytes:
-        """The digest of the salt and of the tokens up to any position."""
+        """Of all that decides the KV up to a position: the salt, the variant and the tokens."""
         hashes, (blocks, rest) = self.block_hashes(size), divmod(end, size)
         if rest and end == self.prompt_length:  # Every step asks for this one while it waits.
             self._prompt_digest = self._prompt_digest or self._chain(blocks, end - rest, end)
             return self._prompt_digest
-        return self._chain(blocks, end - rest, end) if rest else hashes[blocks - 1]
+        return hashes[blocks - 1] if blocks and not rest else self._chain(blocks, end - rest, end)
 
     def _chain(self, blocks: int, start: int, end: int) -> bytes:
-        salt = (self.request.cache_salt or "").encode()
-        before = self._hashes[blocks - 1] if blocks else hashlib.blake2s(salt).digest()
+        if blocks:
+            before = self._hashes[blocks - 1]
+        else:
+            salt = (self.request.cache_salt or "").encode()
+            before = hashlib.blake2s(salt, key=self.variant or b"").digest()
         return hashlib.sha256(before + array("i", self.tokens[start:end]).tobytes()).digest()
 
     def chunk(
@@ -159,6 +166,7 @@ class Sequence:
             follows=follows,
             saves=saves,
             drafts=draft.masks,
+            variant=self.variant,
         )
 
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
@@ -198,10 +206,11 @@ class Sequence:
 class SequenceView:
     """Implements `hookspecs.RequestView`."""
 
-    __slots__ = ("_sequence",)
+    __slots__ = ("_block_tokens", "_sequence")
 
-    def __init__(self, sequence: Sequence) -> None:
+    def __init__(self, sequence: Sequence, block_tokens: int) -> None:
         self._sequence = sequence
+        self._block_tokens = block_tokens
 
     @property
     def request(self) -> GenerateRequest:
@@ -230,3 +239,8 @@ class SequenceView:
     @property
     def running(self) -> bool:
         return bool(self._sequence.block_ids)
+
+    def prefix_digest(self, end: int) -> bytes:
+        if not 0 <= end <= len(self._sequence.tokens):
+            raise ValueError(f"the request has {len(self._sequence.tokens)} tokens, and not {end}")
+        return self._sequence.digest(end, self._block_tokens)

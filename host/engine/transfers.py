@@ -61,6 +61,8 @@ class Transfers:
     ) -> None:
         """`start` hands a transfer to every rank, and returns a future for each."""
         self.connectors: dict[str, KVConnector] = {}
+        self.older: set[str] = set()
+        """Those of API 1.0, which tell KV apart only by its salt and its tokens."""
         self.leases = Leases(cache, wake)
         self._cache = cache
         self._start = start
@@ -90,7 +92,7 @@ class Transfers:
     def offer(self, sequence: Sequence) -> None:
         """Ask the connectors about a request when it arrives, even during a pause."""
         best = Loading(sequence, "", 0)
-        for name in self.connectors:
+        for name in self._offered(sequence):
             if self._ask(name, "wants_export", bool, sequence):
                 sequence.exporters.append(name)
             offered = self._ask(name, "match", int, sequence) or 0
@@ -177,6 +179,9 @@ class Transfers:
         sequence.exporters, sequence.exported = [], True
         return extensions
 
+    def _offered(self, sequence: Sequence) -> list[str]:
+        return [name for name in self.connectors if not (sequence.variant and name in self.older)]
+
     def _may_export(self, name: str, sequence: Sequence) -> bool:
         if self.leases.has_room(name, sequence, sequence.prompt_length - 1):
             self._full.discard(name)
@@ -207,7 +212,7 @@ class Transfers:
 
     def _forget(self, loading: Loading, failure: str | None = None) -> None:
         loading.sequence.awaits_load = False
-        for name in self.connectors:
+        for name in self._offered(loading.sequence):
             own = failure if name == loading.owner else None
             self._ask(name, "forget", object, loading.sequence, own)
 

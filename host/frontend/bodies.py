@@ -119,6 +119,7 @@ class GenerationBody(SamplingParams, frozen=True, kw_only=True, forbid_unknown_f
             priority=self.priority,
             cache_salt=self.cache_salt,
             extensions=extensions,
+            variant=frontend.variant_of(self.model),
         )
 
     @contextmanager

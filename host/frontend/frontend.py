@@ -95,6 +95,16 @@ class Frontend:
 
         self.generate = generate
 
+    def variant_of(self, model: str | None) -> str | None:
+        """The variant that a request's `model` names, or None for the model itself."""
+        if not model or model == self.model_name:
+            return None
+        if model not in (variants := self.engine.variants):
+            served = f"{self.model_name!r} is"
+            served += f", with {', '.join(map(repr, variants)):.200}" if variants else ""
+            raise RequestError(f"the model {model!r} is not served here; {served}", "model", 404)
+        return model
+
     async def pause(self, mode: PauseMode) -> None:
         if mode not in get_args(PauseMode):
             raise RequestError(f"mode must be abort, wait or keep, not {mode!r}", "mode")

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Literal
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from host.models.parallel import Ranks, SplitExperts, SplitInputs, SplitVocabula
 from host.models.rope import rope_table, takes_long_factors
 from host.models.table import EmbeddingTable
 from host.models.unpack import unpacked
+from host.models.variants import Site, Sites, Variants, VariedLinear
 from host.models.weight import FLOATS, Index, RemoteRows, RowsWanted, Weight, read_rows, shape_at
 from host.ops.interface import HostOps, LoadableLinear
 
@@ -51,6 +52,10 @@ class ModelBuilder:
     def world_size(self) -> int:
         return self.ranks.size
 
+    @cached_property
+    def variants(self) -> Variants:
+        return Variants(self.ops)
+
     def linear(
         self,
         inputs: int,
@@ -69,18 +74,20 @@ class ModelBuilder:
         shares = [self._own(one if split == "outputs" else None, head_dim) for one in sections]
         sizes = [shape_at([sum(one)], rows)[0] for one, rows in zip(sections, shares, strict=True)]
         held = self.layer(width, sizes, gate, exact)
-        layer = SplitInputs(held, ranks) if split == "inputs" else held
+        varied = VariedLinear(" or ".join(parts), held, sizes, self.variants)
+        summed = SplitInputs(held, varied, ranks) if split == "inputs" else None
+        layer = summed or held
         for part, name in enumerate(parts):
             outputs, rows = sum(sections[part]), shares[part]
             own = (slice(None), ranks.share(inputs)) if split == "inputs" else rows
             weight = self.part_of(held, part, (outputs, inputs), own, sum(sizes[:part]))
-            self.matrix(f"{name}.weight", weight, exact)
+            self.matrix(f"{name}.weight", _varying(weight, varied, part), exact)
             if bias:
                 load, read = partial(layer.load_bias, part), partial(layer.bias, part)
                 self.weights[f"{name}.bias"] = Weight(
                     (outputs,), torch.float32, load, rows, read=read, scattered=split == "inputs"
                 )
-        return layer
+        return summed or varied
 
     def embedding_and_head(self, config: ModelConfig, width: int) -> tuple[Linear, Linear]:
         table, head = (name.removesuffix(".weight") for name in config.embedding_names)
@@ -251,7 +258,13 @@ class ModelBuilder:
             return self.linear(width, {name: tokens})
         length = math.ceil(tokens / self.ranks.size)
         own = self.layer(width, [length])
-        layer = SplitVocabulary(own, self.ranks, tokens, length)
+        varied = VariedLinear(name, own, [length], self.variants)
+        layer = SplitVocabulary(own, varied, self.ranks, tokens, length)
         weight = self.part_of(own, 0, (tokens, width), (self.ranks.share(tokens),))
-        self.matrix(f"{name}.weight", replace(weight, load=partial(layer.load, 0)))
+        self.matrix(f"{name}.weight", replace(_varying(weight, varied, 0), load=partial(layer.load, 0)))
         return layer
+
+
+def _varying(weight: Weight, layer: VariedLinear, part: int) -> Weight:
+    own: Any = weight.own
+    return replace(weight, sites=partial(Sites, weight.shape, [Site(layer, part, *own)]))

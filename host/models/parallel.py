@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookspecs.ops import Experts, Norm, Routes
+from hookspecs.ops import Experts, Linear, Norm, Routes
 from host.ops.interface import LoadableLinear
 
 
@@ -42,20 +42,21 @@ class Ranks:
 
 
 class SplitLinear:
-    """Implements `LoadableLinear` on this rank's part of a matrix."""
+    """Implements `Linear` on this rank's part of a matrix: it loads `held`, and runs `own`."""
 
-    def __init__(self, own: LoadableLinear, ranks: Ranks) -> None:
+    def __init__(self, held: LoadableLinear, own: Linear, ranks: Ranks) -> None:
+        self._held = held
         self._own = own
         self._ranks = ranks
 
     def load(self, part: int, weight: Any) -> None:
-        self._own.load(part, weight)
+        self._held.load(part, weight)
 
     def load_bias(self, part: int, bias: Tensor) -> None:
-        self._own.load_bias(part, bias)
+        self._held.load_bias(part, bias)
 
     def bias(self, part: int) -> Tensor:
-        return self._own.bias(part)
+        return self._held.bias(part)
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         raise NotImplementedError
@@ -85,8 +86,10 @@ class SplitInputs(SplitLinear):
 class SplitVocabulary(SplitLinear):
     """Each rank has some of the tokens' rows, padded with zeros to the first rank's `length`."""
 
-    def __init__(self, own: LoadableLinear, ranks: Ranks, vocab_size: int, length: int) -> None:
-        super().__init__(own, ranks)
+    def __init__(
+        self, held: LoadableLinear, own: Linear, ranks: Ranks, vocab_size: int, length: int
+    ) -> None:
+        super().__init__(held, own, ranks)
         self._vocab_size = vocab_size
         self._length = length
 

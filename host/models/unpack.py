@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from host.models.variants import Sites
 from host.models.weight import FLOATS, Values, Weight, select
 from host.ops.quantized import dequantize
 
@@ -29,6 +30,7 @@ def unpacked(shape: tuple[int, ...], targets: Sequence[Weight], split: Split) ->
         packed_bytes=0,
         read=partial(_join, shape, targets, split) if readable else None,
         scattered=any(target.own or target.scattered for target in targets),
+        sites=partial(_sites, shape, targets, split),
     )
 
 
@@ -36,14 +38,35 @@ def _split(values: Values, split: Split) -> Sequence[Values]:
     """A quantized matrix stays so, if `split` only deals out whole rows."""
     if isinstance(values, Tensor):
         return split(values)
-    rows, inputs = (torch.arange(size, dtype=torch.float32) for size in values.shape)
-    sources = [one[:, 0] for one in split(rows[:, None].expand(values.shape)) if one.ndim == 2]
+    if sources := _dealt_rows(values.shape, split):
+        return [values.take_rows(one) for one in sources]
+    return split(dequantize(values))
+
+
+def _dealt_rows(shape: tuple[int, ...], split: Split) -> list[Tensor]:
+    """Which rows each piece gets, or nothing if `split` does more than deal out whole rows."""
+    rows, inputs = (torch.arange(size, dtype=torch.float32) for size in shape)
     if all(
         one.ndim == 2 and one.shape[1] == len(inputs) and bool((one == inputs).all())
-        for one in split(inputs.expand(values.shape))
+        for one in split(inputs.expand(shape))
     ):
-        return [values.take_rows(one.long()) for one in sources]
-    return split(dequantize(values))
+        return [one[:, 0].long() for one in split(rows[:, None].expand(shape))]
+    return []
+
+
+def _sites(shape: tuple[int, ...], targets: Sequence[Weight], split: Split) -> Sites | None:
+    """A variant's rows are dealt out as the matrix's are, which may be stored transposed."""
+    inner = [sites for target in targets if (sites := target.sites())]
+    if len(shape) != 2 or len(inner) < len(targets):
+        return None
+    if not (sources := _dealt_rows(shape, split)):
+        sources = _dealt_rows(shape := shape[::-1], lambda values: split(values.T))
+    each = [
+        site._replace(outputs=rows[site.outputs])
+        for rows, sites in zip(sources, inner, strict=False)
+        for site in sites.each
+    ]
+    return Sites(shape, each) if each else None
 
 
 def _join(shape: tuple[int, ...], targets: Sequence[Weight], split: Split) -> Tensor:

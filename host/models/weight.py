@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hookspecs.checkpoints import QuantizedMatrix
 from hookspecs.models import Fused
+from host.models.variants import Sites
 from host.ops.interface import LoadableLinear
 from host.ops.quantized import dequantize, take_inputs
 
@@ -74,6 +75,8 @@ class Weight:
     """The live values of `own`."""
     scattered: bool = False
     """Whether `load` keeps only a part of what it takes. `read` gives zeros for the rest."""
+    sites: Callable[[], Sites | None] = lambda: None
+    """Where a variant adds to it, if one can."""
 
     @property
     def nbytes(self) -> int:

@@ -155,16 +155,18 @@ class CodedLinear:
         assert padded is not None
         return padded[: stop - start]
 
-    def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+    def __call__(self, x: Tensor, norm: Norm | None = None, extra: Tensor | None = None) -> Tensor:
         out = torch.empty(x.shape[0], self._width)
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-        for matrix, bias, end in zip(self._matrices, self._biases, self._ends, strict=True):
-            self._kernels.linear(out, x, matrix, bias, weight, eps, *end)
+        parts = zip(self._matrices, self._biases, self._ends, self._starts, strict=True)
+        for matrix, bias, end, column in parts:
+            self._kernels.linear(out, x, matrix, bias, weight, eps, *end, extra, column)
         return out
 
-    def add_to(self, residual: Tensor, x: Tensor) -> None:
-        for matrix, bias, end in zip(self._matrices, self._biases, self._ends, strict=True):
-            self._kernels.linear(residual, x, matrix, bias, None, 0.0, self._kernels.ADD, *end[1:])
+    def add_to(self, residual: Tensor, x: Tensor, extra: Tensor | None = None) -> None:
+        for matrix, bias, (_, *span) in zip(self._matrices, self._biases, self._ends, strict=True):
+            end = self._kernels.ADD, *span
+            self._kernels.linear(residual, x, matrix, bias, None, 0.0, *end, extra, span[0])
 
     def rows(self, ids: Tensor) -> Tensor:
         if len(self._matrices) == 1:

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hookspecs.ops import Experts, Gate, Gating, Linear, Ops
+from hookspecs.ops import Experts, Gate, Gating, Linear, Norm, Ops
 from host.ops.device import CPU
+from host.ops.low_rank import FactorTable
 
 
 class Sampling(NamedTuple):
@@ -57,6 +58,11 @@ class LoadableLinear(Linear, Protocol):
     def bias(self, part: int) -> Tensor:
         """What `load_bias` has loaded."""
 
+    def __call__(self, x: Tensor, norm: Norm | None = None, extra: Tensor | None = None) -> Tensor:
+        """`extra` has a column for each output of each part, and is added before the gate."""
+
+    def add_to(self, residual: Tensor, x: Tensor, extra: Tensor | None = None) -> None: ...
+
 
 class LoadableExperts(Experts, Protocol):
     @property
@@ -83,6 +89,8 @@ class HostOps(Ops, Protocol):
     """Whether their type may be None. Each part then stays as it is first loaded."""
     dtype: torch.dtype = torch.bfloat16
     """The model's. A GPU rounds the inputs of quantized matrices to it."""
+    factor_panel: int = 1
+    """How many rows of a low-rank factor it wants side by side."""
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A quicker way to call `step`, which may be run a few times to find it.
@@ -106,6 +114,9 @@ class HostOps(Ops, Protocol):
     def experts(
         self, count: int, width: int, inner: int, dtype: Any, gate: Gate | Gating
     ) -> LoadableExperts: ...
+
+    def low_rank(self, x: Tensor, norm: Norm | None, table: FactorTable, slots: Tensor) -> Tensor:
+        """A layer's `extra`: each row times the factors in its slot, or zeros if it has none."""
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 

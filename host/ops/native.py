@@ -30,6 +30,7 @@ from host.ops import tape
 from host.ops.coded import CodedExperts, CodedLinear, Stack
 from host.ops.gating import run_with_gating
 from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling, gate_parts
+from host.ops.low_rank import FactorTable
 from host.ops.memory import Arena
 
 NO_WINDOW = 2**31 - 1
@@ -106,14 +107,17 @@ class PackedLinear:
         assert self._bias is not None
         return self._bias[self._outputs(part)]
 
-    def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+    def __call__(self, x: Tensor, norm: Norm | None = None, extra: Tensor | None = None) -> Tensor:
         out = torch.empty(x.shape[0], self._width)
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-        self._kernels.linear(out, x, self._matrix, self._bias, weight, eps, self._ending)
+        self._kernels.linear(
+            out, x, self._matrix, self._bias, weight, eps, self._ending, 0, self._width, extra
+        )
         return out
 
-    def add_to(self, residual: Tensor, x: Tensor) -> None:
-        self._kernels.linear(residual, x, self._matrix, self._bias, None, 0.0, self._kernels.ADD)
+    def add_to(self, residual: Tensor, x: Tensor, extra: Tensor | None = None) -> None:
+        end = self._kernels.ADD, 0, self._width
+        self._kernels.linear(residual, x, self._matrix, self._bias, None, 0.0, *end, extra)
 
     def rows(self, ids: Tensor) -> Tensor:
         if self._ending != self._kernels.STORE:
@@ -160,6 +164,7 @@ class NativeOps(HostOps):
         self.name = f"native ({variant})"
         self.kernels = importlib.import_module(f"host.ops._{variant}")
         self.kernels.set_threads(threads)
+        self.factor_panel = self.kernels.PANEL
         self._arena = Arena()
         self._buffers: tape.Buffers = defaultdict(list)
 
@@ -199,6 +204,12 @@ class NativeOps(HostOps):
         gate_up = self._matrices(count, width, 2 * inner, dtype)
         down = self._matrices(count, inner, width, dtype)
         return PackedExperts(self.kernels, gate_up, down, width, inner, gate)
+
+    def low_rank(self, x: Tensor, norm: Norm | None, table: FactorTable, slots: Tensor) -> Tensor:
+        out, half = torch.empty(x.shape[0], sum(table.parts)), table.dtype == torch.float16
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+        self.kernels.low_rank(out, x, weight, eps, slots, table.words, half)
+        return out
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
         rows = logits.shape[0]

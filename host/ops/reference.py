@@ -25,6 +25,7 @@ from hookspecs.ops import (
     Routes,
 )
 from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling, gate_parts
+from host.ops.low_rank import FactorTable
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -111,16 +112,18 @@ class ReferenceLinear:
     def bias(self, part: int) -> Tensor:
         return self._bias.split_with_sizes(self._parts)[part]
 
-    def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+    def __call__(self, x: Tensor, norm: Norm | None = None, extra: Tensor | None = None) -> Tensor:
         ReferenceLinear.calls += 1
         out = functional.linear(_normalize(x, norm) if norm else x, self._weight, self._bias)
+        if extra is not None:
+            out += extra
         if self._gate:
             gate, up = out.chunk(2, dim=-1)
             return ACTIVATIONS[self._gate](gate) * up
         return out
 
-    def add_to(self, residual: Tensor, x: Tensor) -> None:
-        residual += self(x)
+    def add_to(self, residual: Tensor, x: Tensor, extra: Tensor | None = None) -> None:
+        residual += self(x, None, extra)
 
     def rows(self, ids: Tensor) -> Tensor:
         return self._weight[ids]
@@ -164,6 +167,15 @@ class ReferenceOps(HostOps):
             [self.linear(inner, [width], dtype) for _ in range(count)],
             gating,
         )
+
+    def low_rank(self, x: Tensor, norm: Norm | None, table: FactorTable, slots: Tensor) -> Tensor:
+        x, out = _normalize(x, norm) if norm else x, x.new_zeros(len(x), sum(table.parts))
+        for (slot, part), (values, rank) in table.factors.items():
+            if (rows := slots == slot).any():
+                a, b, _ = values.float().split([rank * x.shape[1], table.parts[part] * rank, 1])
+                product = x[rows] @ a.view(rank, -1).T @ b.view(-1, rank).T
+                out[rows, slice(*table.columns[part])] = product
+        return out
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
         ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]

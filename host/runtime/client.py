@@ -19,7 +19,7 @@ from hookspecs import (
     RequestError,
     StructuredOutputs,
 )
-from host.common.validation import simplify
+from host.common.validation import require_variant, simplify
 from host.engine.structured.grammar import to_lark
 from host.engine.structured.vocabulary import Vocabulary
 from host.plugins.manager import Services
@@ -69,6 +69,7 @@ class EngineClient(EngineHandle):
     async def generate(
         self, request: GenerateRequest, accepted: Callable[[], None]
     ) -> AsyncGenerator[GenerateOutput]:
+        require_variant(request.variant, self.variants)  # The engine's answer would come in a stream.
         if constraint := request.sampling.structured_outputs:
             in_lark = StructuredOutputs(grammar=await asyncio.to_thread(to_lark, constraint))
             request = replace(
@@ -179,5 +180,7 @@ class EngineClient(EngineHandle):
                     self._deliver(ticket, value)
                 case messages.Refusal(ticket, text, field, status):
                     self._deliver(ticket, RequestError(text, field, status))
+                case messages.Variants(names):
+                    self.variants = names
                 case messages.Ready():
                     self._deliver(READY_TICKET, message)

@@ -72,14 +72,17 @@ class Controls:
         if drained:
             self.pauser.require_nothing_kept()
         try:
-            results, loads = self._executor.invoke(order)
-            if loads:
+            first, *_ = outcomes = self._executor.invoke(order)
+            if first.loads:
                 self.pauser.require_nothing_kept()
         except RequestError:
             self._executor.settle(load=False)
             raise
-        if loads:
+        if first.loads:
             self._core.interrupt()
             self._core.cache.forget_prefixes()
+        if first.loads or first.variants:
             self._executor.settle(load=True)
-        return results
+        if first.variants:
+            self._send(messages.Variants([*self._executor.variants]))
+        return [outcome.value for outcome in outcomes]

@@ -1,17 +1,18 @@
 """All ranks' workers, as the core sees them from rank 0."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from hookspecs import RequestError
+from hookspecs import ConfigError, RequestError
 from host.runtime.links import Link
 from host.worker.orders import (
     PATIENCE_SECONDS,
     Copy,
+    Drop,
     Invoke,
     Order,
     Outcome,
@@ -40,7 +41,14 @@ class Executor:
         self._links = links
         self._shield = shield
         self._settings = settings
+        self.variants: dict[str, bytes] = {}
+        """Each one's digest, by its name. It changes in place."""
+        self.unnamed: set[bytes] = set()
+        """The variants that the workers keep only for the requests that began with them."""
         self.settle(load=True)
+        for rank, state in enumerate(self._states):
+            if problem := _differing(rank, self.variants, state.variants):
+                raise ConfigError(problem)
 
     def launch(self, chunks: Sequence[Chunk]) -> Pending:
         if not self._links:
@@ -56,8 +64,14 @@ class Executor:
         self._announce(order)
         self._worker.obey(order)
 
-    def invoke(self, order: Invoke) -> tuple[list[Any], bool]:
-        """Each rank's result, and whether they have weights to load. Call `settle` afterwards."""
+    def drop_unnamed(self, used: Set[bytes | None]) -> None:
+        for digest in self.unnamed - used:
+            self.unnamed.remove(digest)
+            self._announce(order := Drop(digest))
+            self._worker.obey(order)
+
+    def invoke(self, order: Invoke) -> list[Outcome]:
+        """Each rank's. They all want the same changes, so call `settle` afterwards."""
         outcomes: list[Outcome] = self._ask(order, order.timeout)
         failed = {
             rank: outcome for rank, outcome in enumerate(outcomes) if outcome.error is not None
@@ -70,10 +84,16 @@ class Executor:
             if odd := sorted({*outcome.loads} ^ {*outcomes[0].loads}):
                 problem = f"only one of ranks 0 and {rank} loaded {odd[0]}, so nothing has changed"
                 raise RequestError(problem, status=500)
-        return [outcome.value for outcome in outcomes], bool(outcomes[0].loads)
+            if differing := _differing(rank, outcomes[0].variants, outcome.variants):
+                raise RequestError(f"{differing}, so nothing has changed", status=500)
+        return outcomes
 
     def settle(self, load: bool) -> None:
         self._states: list[State] = self._ask(Settle(load))
+        named = self._states[0].variants
+        self.unnamed = {*self.unnamed, *self.variants.values()} - {*named.values()}
+        self.variants.clear()
+        self.variants |= named
         self.fingerprint = self._fingerprint([state.digest for state in self._states])
         wholes = [state.unsharded_digest for state in self._states]
         self.unsharded_fingerprint = self._fingerprint(wholes if len({*wholes}) > 1 else wholes[:1])
@@ -97,3 +117,8 @@ class Executor:
         self._announce(order)
         own = self._worker.obey(order)
         return [own, *(link.answer(seconds + PATIENCE_SECONDS) for link in self._links)]
+
+
+def _differing(rank: int, ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
+    odd = {name for name, _ in ours.items() ^ theirs.items()}
+    return f"ranks 0 and {rank} differ in the variant {min(odd)!r}" if odd else None

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterator, Set
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -33,6 +33,8 @@ class EngineHandle(ABC):
     def __init__(self) -> None:
         self.failure: str | None = None
         self.failed = asyncio.Event()
+        self.variants: Sequence[str] = ()
+        """The names that a request's `variant` may have."""
         self._loop = asyncio.get_running_loop()
         self._tickets = itertools.count()
         self._inboxes: dict[int, Inbox] = {}

@@ -94,6 +94,12 @@ class Ready(Message, frozen=True):
     """For the start-up line."""
 
 
+class Variants(Message, frozen=True):
+    """The names of all of the model's variants. It precedes `Ready`, and follows each change."""
+
+    names: list[str]
+
+
 class Outputs(Message, frozen=True):
     """All that one step produced, by ticket."""
 
@@ -117,4 +123,4 @@ class Refusal(Message, frozen=True):
 
 
 ToEngine = Add | UseVocabulary | Park | Unpark | Abort | Call | CallWorkers | Pause
-FromEngine = Ready | Outputs | Reply | Refusal
+FromEngine = Ready | Variants | Outputs | Reply | Refusal

@@ -43,6 +43,8 @@ class PluginBackend(EngineHandle):
     async def generate(
         self, request: GenerateRequest, accepted: Callable[[], None]
     ) -> AsyncGenerator[GenerateOutput]:
+        if request.variant is not None:
+            raise RequestError(f"the engine of plugin {self._owner} serves no variants", "model")
         if not request.sampling.structured_outputs:  # Else only an output shows that it is taken.
             accepted()
         # Through a queue, so that a failure or a shutdown can end a request that is stuck.

@@ -58,6 +58,7 @@ def serve(launch: Launch, shutdown: Shutdown, plugins: Plugins) -> NoReturn:
     executor = Executor(worker, links, shutdown.shield, plugins.deciding_options)
     core = Core(config, worker.layout, executor, time.monotonic, metrics)
     core.logits_processors = worker.logits_processors
+    core.variants = executor.variants
     if worker.overlaps:
         core.enable_overlap()
     heartbeat = Heartbeat(folder, place.world_size)

@@ -76,6 +76,8 @@ class Service:
     def run(self, ready: messages.Ready) -> NoReturn:
         self._vocab_size = ready.vocab_size
         self._heartbeat.beat()
+        if self.executor.variants:
+            self._send(messages.Variants([*self.executor.variants]))
         self._send(ready)
         core, pauser, reader = self.core, self.controls.pauser, FrameReader(self._compiler, ready)
         alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -92,6 +94,8 @@ class Service:
             busy = core.step(frozen=pauser.mode == "keep")
             self._heartbeat.beat()
             self._flush()
+            if self.executor.unnamed:
+                self.executor.drop_unnamed(core.variants_in_use)
             busy |= pauser.update()
             if not busy and alarm in dict(
                 poller.poll(BLOCKED_POLL_MS if core.num_active else IDLE_POLL_MS)
@@ -114,6 +118,8 @@ class Service:
             if connector is not None:
                 require_methods(name, connector, KVConnector)
                 self.core.transfers.connectors[name] = connector
+                if plugins.classes[name].cls.requires_api < (1, 1):
+                    self.core.transfers.older.add(name)
 
     def _send(self, message: messages.FromEngine) -> None:
         self._socket.send(self._encode(message))

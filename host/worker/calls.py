@@ -53,7 +53,9 @@ class Calls:
             except BaseException as error:
                 logger.exception("The call of %s failed", order.name)
                 return Outcome(error=sendable(describe(error)), status=500)
-            return Outcome(value, loads=sorted({name for one in updates for name in one.staged}))
+            loads = sorted({name for one in updates for name in one.staged})
+            variants = {n: v and v.digest for one in updates for n, v in one.variants.items()}
+            return Outcome(value, loads=loads, variants=variants)
 
         with assembly.call() as assemble:
             try:

@@ -13,6 +13,7 @@ from torch import Tensor
 from hookspecs import Config
 from hookspecs.models import Network
 from hookspecs.ops import BLOCK_TOKENS, PagedBatch
+from host.models.variants import Variants
 from host.ops.device import fill
 from host.ops.interface import HostOps, Uncapturable
 from host.worker import inputs
@@ -42,14 +43,23 @@ class CapturedSteps:
 
     That block must be no request's. To the kernels, padding is then like any other sequence.
     Decodes get more sequences of one token. Other batches get one long sequence, and empty ones.
+
+    A batch with variants has steps of its own, each of which is captured when it is first needed.
     """
 
     @torch.inference_mode()
     def __init__(
-        self, ops: HostOps, model: Network, caches: Sequence[Tensor], config: Config
+        self,
+        ops: HostOps,
+        model: Network,
+        caches: Sequence[Tensor],
+        config: Config,
+        variants: Variants,
     ) -> None:
         assert config.max_model_len
-        self._model = model
+        self._ops, self._model, self._variants = ops, model, variants
+        self._varied: dict[Shape, Callable[[], Tensor]] = {}
+        variants.on_change = self._varied.clear  # Those steps point into the layers' tables.
         self._max_length = length = config.max_model_len
         self._paged = [group.kind == "attention" for group in model.state_groups]
         most, longest = config.max_num_seqs, min(config.max_num_batched_tokens, length)
@@ -66,7 +76,7 @@ class CapturedSteps:
         rows, sequences = map(max, zip(*shapes, strict=True))
         entries = sequences * math.ceil(length / BLOCK_TOKENS)
         buffer = partial(torch.zeros, dtype=torch.int32, device=ops.device)
-        self._token_ids, self._saves = buffer(rows), buffer(rows)
+        self._token_ids, self._saves, self._slots = buffer(rows), buffer(rows), buffer(rows)
         self._state = [PagedBatch(cache, buffer(sequences, 4), buffer(entries)) for cache in caches]
         self._steps = {}
         try:
@@ -85,9 +95,24 @@ class CapturedSteps:
 
     def run(self, shape: Shape, token_ids: Tensor, work: Pass) -> Tensor:
         """The hidden rows, and then those of the padding. They are valid until the next call."""
+        step = self._varied_step(shape) if work.variants else self._steps[shape]
         self._lay_out(work, shape)
         fill(self._token_ids, token_ids)
-        return self._steps[shape]()
+        if work.variants:
+            fill(self._slots, inputs.slots(work, self._variants.slots, shape.rows))
+        return step()
+
+    def _varied_step(self, shape: Shape) -> Callable[[], Tensor]:
+        if shape not in self._varied:
+            plain, slots = self._step(shape), self._slots[: shape.rows].zero_()
+
+            def step() -> Tensor:
+                with self._variants.selecting([slots]):
+                    return plain()
+
+            self._lay_out(Pass([], [], [], []), shape)  # A rehearsal must touch no request's state.
+            self._varied[shape] = self._ops.capture(step)
+        return self._varied[shape]
 
     def _step(self, shape: Shape) -> Callable[[], Tensor]:
         token_ids, saves = self._token_ids[: shape.rows], self._saves[: shape.rows]

@@ -1,6 +1,6 @@
 """Lays a pass's sequences out as tensors, on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain
 
 import numpy as np
@@ -33,6 +33,12 @@ def saves(work: Pass, rows: int) -> Tensor:
     for row, block in work.saves:
         blocks[row] = block
     return torch.from_numpy(blocks)
+
+
+def slots(work: Pass, of: Mapping[bytes | None, int], rows: int = 0) -> Tensor:
+    """The slot of each row's variant. Further `rows` get the base model's."""
+    own = np.repeat([of[one] for one in work.variants], [n or 1 for _, n in work.spans])
+    return torch.from_numpy(np.pad(own, (0, max(rows - len(own), 0))).astype(np.int32))
 
 
 def grams(work: Pass, context: int) -> Tensor:

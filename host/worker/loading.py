@@ -109,7 +109,16 @@ def load_model(
     shapes = {name: weight.shape for name, weight in builder.weights.items()}
     shapes = checkpoint.shapes(twins) if checkpoint else shapes
     naming = model_config.weight_name
-    weights = Weights(builder.weights, twins, naming, shapes, exact_digest, builder.choices)
+    weights = Weights(
+        builder.weights,
+        twins,
+        naming,
+        shapes,
+        exact_digest,
+        builder.choices,
+        variants=builder.variants,
+        embedding=embedding,
+    )
     if checkpoint:
         weights.load(checkpoint.read(builder.weights, progress=place.rank == 0, unread=twins))
         weights.note_provided(checkpoint, exact_digest)

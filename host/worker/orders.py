@@ -60,6 +60,8 @@ class Pass(Tagged, frozen=True):
     """For each sequence, as many of the tokens before its span as the model's tables look at."""
     saves: Sequence[tuple[int, int]] = ()
     """The rows after which the recurrent state is also written to another block, and that block."""
+    variants: Sequence[bytes | None] = ()
+    """For each sequence, its variant's digest. It is empty if none has one."""
 
 
 class Copy(Tagged, frozen=True):
@@ -68,6 +70,12 @@ class Copy(Tagged, frozen=True):
     group: int
     source: int
     target: int
+
+
+class Drop(Tagged, frozen=True):
+    """Free a variant that has neither a name nor a request any more."""
+
+    digest: bytes
 
 
 class Invoke(Tagged, frozen=True):
@@ -84,6 +92,8 @@ class Outcome(Tagged, frozen=True):
     status: int = 200
     loads: Sequence[str] = ()
     """The weights that the call wants loaded."""
+    variants: dict[str, bytes | None] = {}
+    """The names that it wants to give to a variant, with its digest, or to remove."""
 
 
 class Settle(Tagged, frozen=True):
@@ -99,6 +109,8 @@ class State(Tagged, frozen=True):
     """The same, but of the whole tensors that its slices came from."""
     handshakes: dict[str, bytes]
     """Of each plugin's KV transport."""
+    variants: dict[str, bytes]
+    """Each one's digest, by its name."""
 
 
 class Transfer(Tagged, frozen=True):
@@ -115,5 +127,5 @@ class Report(Tagged, frozen=True):
     error: str | None
 
 
-Order = Pass | Copy | Invoke | Settle
+Order = Pass | Copy | Drop | Invoke | Settle
 Answer = Outcome | State

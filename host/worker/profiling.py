@@ -33,7 +33,7 @@ def profile_step(ops: HostOps, loaded: Loaded, config: Config, max_length: int) 
     torch.cuda.empty_cache()
     groups = loaded.model.state_groups
     caches = [lazy_zeros((1, *g.block.shape), g.block.dtype, ops.device) for g in groups]
-    runner = Runner(ops, loaded.model, caches, loaded.tables)
+    runner = Runner(ops, loaded.model, caches, loaded.tables, loaded.weights.variants)
 
     def chunk(length: int, scored: bool = False) -> Chunk:
         tables = [[0] * math.ceil(length / BLOCK_TOKENS)] * len(groups)

@@ -1,14 +1,17 @@
 """Runs one batch of chunks through the model."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, chain, islice
 
 import torch
 from torch import Tensor
 
+from hookspecs import RequestError
 from hookspecs.models import Network
 from hookspecs.ops import PagedBatch
 from host.models.table import EmbeddingTable
+from host.models.variants import Variants
 from host.ops.device import Readback, synchronize, upload
 from host.ops.interface import HostOps
 from host.ops.memory import lazy_zeros
@@ -29,8 +32,10 @@ class Runner:
         model: Network,
         caches: Sequence[Tensor],
         tables: Sequence[EmbeddingTable],
+        variants: Variants,
         captured: CapturedSteps | None = None,
     ) -> None:
+        self._variants = variants
         self._ops = ops
         self._model = model
         self._caches = caches
@@ -81,6 +86,9 @@ class Runner:
                     result.following = list(islice(picked, len(chunk.drafts)))
                 if chunk.score:
                     result.prompt_logprobs = list(islice(found, len(chunk.score)))
+                if layer := self._variants.unfit.get(chunk.variant):
+                    problem = f"no variant can change {layer}, whose rows are not one to a token"
+                    result.error = RequestError(problem, "model")
             return results
 
         return collect
@@ -108,6 +116,7 @@ class Runner:
         ]
         scored = [position + shift for chunk, shift in placed for position in chunk.score]
         portions = [scored[at : at + SCORED_ROWS] for at in range(0, len(scored), SCORED_ROWS)]
+        variants = [chunk.variant for chunk in chunks]
         return Pass(
             [token for chunk in chunks for token in chunk.tokens[chunk.start : chunk.end]],
             [(chunk.start, chunk.end - chunk.start) for chunk in chunks],
@@ -115,6 +124,7 @@ class Runner:
             [sampled, *portions] if sampled else portions,
             [c.tokens[max(c.start - self._context, 0) : c.start] for c in chunks if self._tables],
             [(at - 1 + shift, block) for chunk, shift in placed for at, block in chunk.saves],
+            variants if any(variants) else (),
         )
 
     def _forward(self, token_ids: Tensor, work: Pass) -> Iterator[Tensor]:
@@ -124,7 +134,18 @@ class Runner:
         else:
             assert self._last_rows is not None
             hidden = take_rows(self._last_rows, self._states(work))
-        return (self._model.logits(take_rows(hidden, rows)) for rows in work.wanted)
+        return (self._logits(take_rows(hidden, rows), work, rows) for rows in work.wanted)
+
+    def _logits(self, hidden: Tensor, work: Pass, rows: Sequence[int]) -> Tensor:
+        with self._selecting(work, rows):
+            return self._model.logits(hidden)
+
+    def _selecting(self, work: Pass, *choices: Sequence[int]) -> AbstractContextManager[None]:
+        """Lets layers vary that get one of these choices of the pass's rows."""
+        if not work.variants:
+            return nullcontext()
+        slots = inputs.slots(work, self._variants.slots).numpy()
+        return self._variants.selecting(self._upload(slots[rows].tolist()) for rows in choices)
 
     def _run(self, token_ids: Tensor, work: Pass) -> Tensor:
         if self._tables:
@@ -139,7 +160,8 @@ class Runner:
         else:
             batches = [self._paged(group, work) for group in range(len(self._caches))]
             every_row = bool(work.saves) or not set(last).issuperset(chain(*work.wanted))
-            hidden = self._model.forward(token_ids, batches, every_row)
+            with self._selecting(work, last, range(len(token_ids))):
+                hidden = self._model.forward(token_ids, batches, every_row)
         if self._recurrent is not None:
             if self._last_rows is None:
                 size = len(self._caches[self._recurrent]), hidden.shape[1]

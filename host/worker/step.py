@@ -49,6 +49,8 @@ class Chunk(Struct, frozen=True):
     """
     drafts: Sequence[Mask | None] = ()
     """For each of its last tokens that is only a guess: the mask of the token that follows it."""
+    variant: bytes | None = None
+    """The digest of the model's variant that computes it."""
 
     def sampled(self) -> Sequence["Chunk"]:
         """For each row to sample, the chunk that would end with that row."""

@@ -19,12 +19,14 @@ from hookspecs import ConfigError, RequestError
 from hookspecs.models import Fused
 from hookspecs.tensor_files import TensorFiles
 from hookspecs.validation import suggest
+from host.models.variants import Variant, Variants
 from host.models.weight import Values, Weight, select, within
 from host.ops.memory import ALIGNMENT
 from host.ops.quantized import bytes_of, dequantize, digest
 from host.worker.assembly import Assemble
 from host.worker.checkpoint import Reader, check_values, spell
 from host.worker.parameters import read_parameter
+from host.worker.variants import stage_variant
 
 
 class Digests(NamedTuple):
@@ -39,6 +41,7 @@ class Weights:
     `naming` gives the name in `places` of a checkpoint's tensor, and `weight_shapes` lists those
     that the model was loaded from. If they are `compared` with another server's, digests also
     cover what this rank does not hold. They always cover the builder's `choices`.
+    `embedding` names the token table, which no variant changes even where the head is its twin.
     """
 
     def __init__(
@@ -49,7 +52,12 @@ class Weights:
         weight_shapes: Mapping[str, tuple[int, ...]],
         compared: bool = False,
         choices: Iterable[str] = (),
+        *,
+        variants: Variants,
+        embedding: str,
     ) -> None:
+        self.variants = variants
+        self._embedding = embedding
         self._choices = " ".join(sorted(choices)).encode()
         self.places = places
         self.twins = twins
@@ -161,6 +169,30 @@ class Weights:
         update.apply()
         return names
 
+    @property
+    def variant_names(self) -> Sequence[str]:
+        return list(self.variants.names)
+
+    def add_variant(self, name: str, matrices: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+        if not (name and isinstance(name, str)):
+            raise RequestError(f"a variant needs a name, and not {name!r}")
+        self._name(name, stage_variant(matrices, self._varied, self.variants.dtype))
+
+    def remove_variant(self, name: str) -> None:
+        self._name(name, None)
+
+    def _name(self, name: str, variant: Variant | None) -> None:
+        if not self.applied:
+            Update(self).apply()
+        self.applied[0].variants[name] = variant
+
+    def _varied(self, name: str) -> tuple[str, Weight] | None:
+        for known in self.parts_of(name):
+            if known == self._embedding:
+                raise RequestError(f"{name} cannot vary: it is the token embedding")
+            return known, self.place_of(known)
+        return None
+
 
 def _as_loaded(place: Weight, values: Values) -> Values:
     if isinstance(values, Tensor) or not place.packs:
@@ -187,6 +219,8 @@ class Update:
 
     def __init__(self, weights: Weights, spool: Spool | None = None) -> None:
         self.staged: dict[str, Staged] = {}
+        self.variants: dict[str, Variant | None] = {}
+        """By name: those to add, and None for those to remove."""
         self.weights = weights
         self.twin_digests: dict[str, Digests] = {}
         self.spool = spool or Spool()
@@ -238,6 +272,8 @@ class Update:
                 own = torch.frombuffer(pages, dtype=own.dtype, offset=skipped).view(shape)
             place.load(own)
             self.weights.digests[name] = hashed
+        for name, variant in self.variants.items():
+            self.weights.variants.name(name, variant)
 
     def _require_own(self, name: str) -> None:
         if self._place(name).provided:

@@ -154,8 +154,9 @@ class Worker:
             config, groups, memory, self._least, length, captures, connectors=compared
         )
         config, self.layout = caches.config, caches.layout
-        captured = CapturedSteps(ops, model, caches.pools, config) if captures else None
-        self.runner = Runner(ops, model, caches.pools, loaded.tables, captured)
+        variants = self._weights.variants
+        captured = CapturedSteps(ops, model, caches.pools, config, variants) if captures else None
+        self.runner = Runner(ops, model, caches.pools, loaded.tables, variants, captured)
         synchronize(device)  # Transports do not queue behind the zeroing of the caches.
         self.transports, self._handshakes = open_transports(
             self._plugins,
@@ -179,6 +180,9 @@ class Worker:
             case orders.Copy():
                 self.runner.copy(order)
                 return None
+            case orders.Drop(digest):
+                self._weights.variants.drop(digest)
+                return None
             case orders.Invoke():
                 return self._calls.invoke(order, self._weights, self._assembly)
             case orders.Settle(load):
@@ -187,7 +191,7 @@ class Worker:
                     update.load()
                 digests = self._weights.digest(), self._weights.unsharded_digest()
                 own, whole = (f"{self._kind} {self.backend} {digest}" for digest in digests)
-                return orders.State(own, whole, self._handshakes)
+                return orders.State(own, whole, self._handshakes, {**self._weights.variants.names})
 
     def _call(self, name: str, hook: str, **arguments: object) -> Any:
         return self._plugins.call(name, hook, worker=self._contexts[name], **arguments)

@@ -6,7 +6,6 @@ from importlib.metadata import version
 from fastapi import APIRouter, Response
 
 from hookspecs.validation import openapi_reply
-from host.api.body import require_model
 from host.api.errors import json_response
 from host.api.schemas import Model, Models
 from host.frontend.frontend import Frontend
@@ -22,14 +21,17 @@ def info_routes(frontend: Frontend) -> APIRouter:
         "max_model_len": frontend.config.max_model_len,
     }
 
+    def described(variant: str | None) -> dict[str, object]:
+        return {**model, "id": variant, "parent": frontend.model_name} if variant else {**model}
+
     @router.get("/v1/models", openapi_extra=openapi_reply(Models))
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model]})
+        data = [model, *map(described, frontend.engine.variants)]
+        return json_response({"object": "list", "data": data})
 
     @router.get("/v1/models/{name:path}", openapi_extra=openapi_reply(Model))
     async def one_model(name: str) -> Response:
-        require_model(name, frontend.model_name)
-        return json_response(model)
+        return json_response(described(frontend.variant_of(name)))
 
     @router.get("/health")
     async def health() -> Response:

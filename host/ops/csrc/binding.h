@@ -23,7 +23,7 @@ extern PyMethodDef coded_methods[], row_methods[], state_methods[], tape_methods
 // tape.c: a call that may be recorded. It checks its own indices, which change between replays.
 typedef enum { DONE, OUT_OF_MEMORY, OUT_OF_BOUNDS } Outcome;
 typedef Outcome (*Kernel)(const void *work);
-enum { MOST_WORK_BYTES = 368 };
+enum { MOST_WORK_BYTES = 384 };
 PyObject *launch(Kernel kernel, const void *work, size_t size);
 #define RETURN_LAUNCH(kernel, work)                                                                \
     _Static_assert(sizeof work <= MOST_WORK_BYTES, "a tape has no room for it");                   \

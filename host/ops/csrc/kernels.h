@@ -149,6 +149,7 @@ typedef struct {
     Slice out;          // [rows][width]
     int rows, width;
     Ending ending;
+    Slice extra;  // Added before the ending, unless its data is NULL. With a gate, it has both halves.
 } Linear;
 void linear(const Linear *works, int count);  // Their matrices are of one type.
 
@@ -169,6 +170,24 @@ static inline size_t input_bytes(Matrix m) {
 }
 const void *prepare_inputs(const Inputs *work);  // It may be `scratch`.
 void code_inputs(void *out, const float *row, const Matrix *matrix);  // coded_inputs.c
+
+// low_rank.c: out[row] = B @ A @ x[row], with the factors in that row's slot of a table. A is
+// [rank][inputs], and B is [outputs][rank] and follows it. Both are in panels, which are narrower
+// than PANEL if the whole factor is. PANEL more values may be read after B.
+typedef struct {
+    int64_t address, rank;  // The rank is 0 if the variant leaves these outputs as they are.
+    int64_t start, stop;    // Of the columns of `out`.
+} FactorPair;
+typedef struct {
+    Slice out;
+    const float *x, *norm;  // The rows are normalised if there is a `norm`.
+    float eps;
+    const int32_t *slots;     // [rows]
+    const FactorPair *table;  // [variants][parts]
+    Type type;                // Of the factors: FLOAT16 or FLOAT32.
+    int rows, inputs, variants, parts;
+} LowRank;
+bool low_rank(const LowRank *work);  // False if out of memory.
 
 // experts.c: a mixture of gated MLPs, whose matrices lie end to end.
 enum { MAX_EXPERTS = 4096 };

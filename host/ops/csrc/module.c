@@ -48,22 +48,47 @@ static PyObject *py_unpack(PyObject *self, PyObject *args) { return move_rows(ar
 
 static PyObject *py_linear(PyObject *self, PyObject *args) {
     MatrixArgument matrix = {{2}};
-    Tensor out = {2, F32}, x = {2, F32};
+    Tensor out = {2, F32}, x = {2, F32}, extra = {2, F32 | NONE};
     Tensor bias = {1, F32 | NONE}, norm = {1, F32 | NONE};
     float eps;
-    int ending, start = 0, stop = INT32_MAX;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&fi|ii", ARG(out), ARG(x), to_matrix, &matrix, ARG(bias), ARG(norm), &eps,
-                          &ending, &start, &stop))
+    int ending, start = 0, stop = INT32_MAX, column = 0;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&fi|iiO&i", ARG(out), ARG(x), to_matrix, &matrix, ARG(bias), ARG(norm), &eps,
+                          &ending, &start, &stop, ARG(extra), &column))
         return NULL;
     REQUIRE(ending >= 0 && ending < ENDINGS && start >= 0 && start < min(stop, out.shape[1]));
     const int rows = x.shape[0], inputs = x.shape[1], width = min(stop, out.shape[1]) - start;
     REQUIRE(out.shape[0] == rows && is_matrix(&matrix, inputs, is_gate(ending) ? 2L * width : width));
     REQUIRE(is_none_or(bias, matrix.tensor.shape[0] * PANEL) && is_none_or(norm, inputs));
+    REQUIRE(!extra.data || (extra.shape[0] == rows && column >= 0 && column + (1L + is_gate(ending)) * width <= extra.shape[1]));
 
     const Matrix weights = as_matrix(&matrix, inputs);
     const Product work = {{weights, x.data, norm.data, eps, rows},
-                          {weights, NULL, bias.data, {(float *)out.data + start, out.step}, rows, width, ending}};
+                          {weights, NULL, bias.data, {(float *)out.data + start, out.step}, rows, width, ending,
+                           {extra.data ? (float *)extra.data + column : NULL, extra.step}}};
     RETURN_LAUNCH(run_product, work);
+}
+
+static Outcome run_low_rank(const void *work) {
+    const LowRank *call = work;
+    if (!all_below(call->slots, call->rows, call->variants)) return OUT_OF_BOUNDS;
+    return low_rank(call) ? DONE : OUT_OF_MEMORY;
+}
+
+// Like a tape, the table holds addresses: whoever made it must have kept the factors.
+static PyObject *py_low_rank(PyObject *self, PyObject *args) {
+    Tensor out = {2, F32}, x = out, norm = {1, F32 | NONE}, slots = {1, I32}, table = {3, I32};
+    float eps;
+    int half;
+    if (!PyArg_ParseTuple(args, "O&O&O&fO&O&p", ARG(out), ARG(x), ARG(norm), &eps, ARG(slots), ARG(table), &half))
+        return NULL;
+    const int rows = x.shape[0], inputs = x.shape[1], parts = table.shape[1];
+    REQUIRE(out.shape[0] == rows && slots.shape[0] == rows && is_none_or(norm, inputs) && rows <= INT32_MAX / parts);
+    REQUIRE(table.shape[2] * sizeof(int32_t) == sizeof(FactorPair));
+    for (const FactorPair *pair = table.data, *end = pair + (size_t)table.shape[0] * parts; pair < end; pair++)
+        REQUIRE(pair->rank >= 0 && pair->start >= 0 && pair->start <= pair->stop && pair->stop <= out.shape[1]);
+    const LowRank work = {as_slice(out), x.data, norm.data, eps, slots.data, table.data, half ? FLOAT16 : FLOAT32,
+                          rows, inputs, table.shape[0], parts};
+    RETURN_LAUNCH(run_low_rank, work);
 }
 
 static PyObject *py_int8_panel_bytes(PyObject *self, PyObject *args) {
@@ -136,7 +161,8 @@ static PyObject *py_variants(PyObject *self, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"pack", py_pack, METH_VARARGS, "pack(matrix, rows, outputs)"},
     {"unpack", py_unpack, METH_VARARGS, "unpack(matrix, rows, outputs)"},
-    {"linear", py_linear, METH_VARARGS, "linear(out, x, matrix, bias, norm, eps, ending[, start, stop]), into out[:, start:stop]"},
+    {"linear", py_linear, METH_VARARGS, "linear(out, x, matrix, bias, norm, eps, ending[, start, stop, extra, column]), into out[:, start:stop] and adding extra[:, column:]"},
+    {"low_rank", py_low_rank, METH_VARARGS, "low_rank(out, x, norm, eps, slots, table, half)"},
     {"int8_panel_bytes", py_int8_panel_bytes, METH_VARARGS, "int8_panel_bytes(inputs)"},
     {"log_softmax", py_log_softmax, METH_VARARGS, "log_softmax(out, logits)"},
     {"sample", py_sample, METH_VARARGS, "sample(tokens, logits, settings)"},

@@ -25,8 +25,10 @@ from host.ops.gpu import attention, convolution, delta, experts, indexer, rope, 
 from host.ops.gpu import streams as several
 from host.ops.gpu.graphs import Graphs
 from host.ops.gpu.linear import DeviceLinear, Policy
+from host.ops.gpu.low_rank import multiply_factors
 from host.ops.gpu.matrices import Matrices
 from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling
+from host.ops.low_rank import FactorTable
 
 PROGRAMS_PER_PROCESSOR = 2
 
@@ -78,6 +80,9 @@ class TritonOps(HostOps):
         gate_up = self._matrices(count, width, [inner] * 2, dtype)
         down = self._matrices(count, inner, [width], dtype)
         return experts.DeviceExperts(self.policy, gate_up, down, gate)
+
+    def low_rank(self, x: Tensor, norm: Norm | None, table: FactorTable, slots: Tensor) -> Tensor:
+        return multiply_factors(self.normalize(x, norm) if norm else x, table, slots)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
         return experts.route(logits, top_k, renormalize)

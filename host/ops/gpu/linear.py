@@ -26,6 +26,12 @@ class Policy:
     """If not, inputs stay float32, and each matmul copies its matrix to float32."""
 
 
+def _plus(sums: Tensor, extra: Tensor | None) -> Tensor:
+    if extra is not None:
+        sums[0].add_(extra)
+    return sums
+
+
 class DeviceLinear:
     def __init__(
         self, policy: Policy, matrices: Matrices, gate: Gate | None, expert: int = 0
@@ -50,20 +56,21 @@ class DeviceLinear:
         assert self._bias is not None
         return self._bias.split_with_sizes(self._matrices.parts)[part]
 
-    def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+    def __call__(self, x: Tensor, norm: Norm | None = None, extra: Tensor | None = None) -> Tensor:
         dtype = self._input_type()
         if norm:
             x = rows.normalize(torch.empty(x.shape, dtype=dtype, device=x.device), x, norm)
         result = dtype if self._gate else torch.float32
-        sums = self._sums(x, result)
+        sums = _plus(self._sums(x, result), extra)
         if len(sums) == 1 and self._bias is None and not self._gate:
             return sums[0]
         width = self._outputs // 2 if self._gate else self._outputs
         out = torch.empty(len(x), width, dtype=result, device=x.device)
         return rows.finish(out, sums, self._bias, self._gate)
 
-    def add_to(self, residual: Tensor, x: Tensor) -> None:
-        rows.finish(residual, self._sums(x, torch.float32), self._bias, self._gate, add=True)
+    def add_to(self, residual: Tensor, x: Tensor, extra: Tensor | None = None) -> None:
+        sums = _plus(self._sums(x, torch.float32), extra)
+        rows.finish(residual, sums, self._bias, self._gate, add=True)
 
     def rows(self, ids: Tensor) -> Tensor:
         if len(self._runs) == 1:

@@ -1,6 +1,5 @@
 """The engine's half: which requests to load and export, and the heartbeats for their leases."""
 
-import hashlib
 import hmac
 import secrets
 import threading
@@ -22,10 +21,8 @@ HEARTBEAT_SECONDS = 0.2
 
 
 def prompt_digest(view: RequestView) -> bytes:
-    """A digest of the prompt, and of the salt that says whose it is."""
-    request = view.request
-    content = [request.cache_salt or "", request.prompt_token_ids[:-1]]
-    return hashlib.sha256(msgpack.encode(content)).digest()
+    """Of the KV that is transferred, which is that of all of the prompt but its last token."""
+    return view.prefix_digest(len(view.request.prompt_token_ids) - 1)
 
 
 class Connector:

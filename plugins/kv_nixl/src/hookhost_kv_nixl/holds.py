@@ -100,7 +100,7 @@ class Holds:
         entry = self._entries[claim.token]
         hold = next((hold for hold in entry.holds if hold.prompt == claim.prompt), None)
         if not hold:
-            return wire.Denial("the lease is for another prompt or cache_salt")
+            return wire.Denial("the lease is for another prompt or cache_salt, or another adapter")
         if hold.fingerprint != self._fingerprint():
             return wire.Denial("its weights have been updated since")
         if hold.fingerprint != claim.unsharded_fingerprint:

@@ -39,7 +39,7 @@ class Options(hookspecs.Options, frozen=True):
 class KVDisk(Plugin):
     """Keep the KV of prompts on disk, across restarts."""
 
-    requires_api = (1, 0)
+    requires_api = (1, 1)
     Options = Options
 
     @hookimpl

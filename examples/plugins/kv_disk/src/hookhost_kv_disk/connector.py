@@ -74,5 +74,8 @@ class DiskConnector:
         tokens = view.request.prompt_token_ids
         digest = sha256(msgpack.encode([self._fingerprint(), view.request.cache_salt]))
         for end in range(self._block, len(tokens) + 1, self._block):
-            digest.update(msgpack.encode(list(tokens[end - self._block : end])))
+            if view.request.variant:
+                digest.update(view.prefix_digest(end))
+            else:  # That would do here too, but folders hold files under these names already.
+                digest.update(msgpack.encode(list(tokens[end - self._block : end])))
             yield digest.hexdigest()

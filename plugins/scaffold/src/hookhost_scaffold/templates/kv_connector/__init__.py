@@ -41,7 +41,7 @@ class StoreOptions(hookspecs.Options, frozen=True):
 class PromptStore(Plugin):
     """Keep the latest prompts' KV in files, to load when they come again."""
 
-    requires_api = (1, 0)
+    requires_api = (1, 1)
     Options = StoreOptions
     options: StoreOptions
 
@@ -98,9 +98,8 @@ class Connector:
         return Export(ticket=msgpack.encode((slot, key)))
 
     def _key(self, request: RequestView, tokens: int) -> str:
-        """KV depends on the weights and the tokens, and belongs to one `cache_salt`."""
-        asked = request.request
-        content = self._engine.fingerprint(), asked.cache_salt, asked.prompt_token_ids[:tokens]
+        """KV depends on the weights, and on the request's tokens, salt and variant."""
+        content = self._engine.fingerprint(), request.prefix_digest(tokens)
         return hashlib.sha256(msgpack.encode(content)).hexdigest()
 
 
