@@ -7,6 +7,7 @@ import torch
 from gpu_check.compare import REFERENCE, TOLERANCE, compare, moved
 from gpu_check.quantized import FORMS, random_matrix
 from hookspecs.ops import Norm
+from host.ops.low_rank import Factors, FactorTable
 from host.ops.quantized import dequantize, take_inputs
 
 
@@ -67,6 +68,39 @@ def mixed_parts(ops):
     return compare([*pairs, (ours.rows(ids.to(ops.device)), true.rows(ids))], ops.dtype)
 
 
+def factor_table(ops, matrices, parts):
+    """`matrices` are pairs of A and B, by slot and part."""
+    packed = {key: Factors.of(a, b, ops.factor_panel) for key, (a, b) in matrices.items()}
+    there = {key: Factors(values.to(ops.device), rank) for key, (values, rank) in packed.items()}
+    return FactorTable(there, 1 + max(slot for slot, _ in matrices), parts)
+
+
+def low_rank(ops, dtype, rows=(19,), width=140):
+    """Three variants of a gated layer. The second leaves the first part as it is."""
+    torch.manual_seed(0)
+    parts, norm, pairs = [130, 130], Norm(torch.randn(width), 1e-6), []
+    matrices = {
+        key: ((torch.randn(r, width) * width**-0.5).to(dtype), torch.randn(130, r).to(dtype))
+        for key, r in {(1, 0): 3, (1, 1): 20, (2, 1): 16, (3, 0): 1}.items()
+    }
+    tables = [factor_table(each, matrices, parts) for each in (ops, REFERENCE)]
+    ours, true = (
+        each.linear(width, parts, torch.float32, gate="silu") for each in (ops, REFERENCE)
+    )
+    for part in range(2):
+        weight = torch.randn(130, width) * width**-0.5
+        ours.load(part, weight)
+        true.load(part, weight)
+    for x in (torch.randn(count, width) for count in rows):
+        slots = torch.arange(1, 1 + len(x)).int() % 4
+        there = x.to(ops.device), moved(norm, ops)
+        extra = ops.low_rank(*there, tables[0], slots.to(ops.device))
+        expected = REFERENCE.low_rank(x, norm, tables[1], slots)
+        assert not extra.cpu()[slots == 0].any()
+        pairs += [(extra, expected), (ours(*there, extra), true(x, norm, expected))]
+    return compare(pairs)
+
+
 def routing(ops):
     torch.manual_seed(0)
     pairs = []
@@ -112,6 +146,8 @@ CHECKS = {
     **{f"linear in {dtype}": partial(linear, dtype=dtype) for dtype in TOLERANCE},
     **{f"packed, {form}": partial(packed, forms=[form]) for form in FORMS},
     "packed, mixed parts": mixed_parts,
+    "low rank in float16": partial(low_rank, dtype=torch.float16),
+    "low rank in float32": partial(low_rank, dtype=torch.float32, rows=[2]),
     "routing": routing,
     "experts in float32": partial(experts, dtype=torch.float32),
     "experts in bfloat16": partial(experts, dtype=BFLOAT16, rows=[40]),
@@ -122,6 +158,7 @@ LARGE = {"count": 20, "top_k": 6, "width": 1024, "inner": 384, "rows": (1, 64, 1
 GPU_CHECKS = {
     "linear, large": partial(linear, dtype=BFLOAT16, rows=(1, 17, 100, 700), width=4096),
     "packed, large": partial(packed, forms=["zeros", "float8"], rows=(1, 40, 300), width=4096),
+    "low rank, large": partial(low_rank, dtype=torch.float16, rows=(1, 16, 700), width=4096),
     "experts, large": partial(experts, dtype=BFLOAT16, **LARGE),
     "experts, large and packed": partial(experts, dtype=BFLOAT16, forms=["zeros"], **LARGE),
 }

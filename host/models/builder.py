@@ -261,7 +261,9 @@ class ModelBuilder:
         varied = VariedLinear(name, own, [length], self.variants)
         layer = SplitVocabulary(own, varied, self.ranks, tokens, length)
         weight = self.part_of(own, 0, (tokens, width), (self.ranks.share(tokens),))
-        self.matrix(f"{name}.weight", replace(_varying(weight, varied, 0), load=partial(layer.load, 0)))
+        self.matrix(
+            f"{name}.weight", replace(_varying(weight, varied, 0), load=partial(layer.load, 0))
+        )
         return layer
 
 

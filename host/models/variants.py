@@ -5,13 +5,11 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
 from hookspecs.ops import Norm
 from host.ops.interface import HostOps, LoadableLinear
-from host.ops.low_rank import Factors, FactorTable, pack_factors
+from host.ops.low_rank import Factors, FactorTable
 
 
 class Variant(NamedTuple):
@@ -26,8 +24,6 @@ class Variants:
 
     def __init__(self, ops: HostOps) -> None:
         self.ops = ops
-        # As bfloat16, the factors would be eight times less exact than this.
-        self.dtype = torch.float32 if ops.dtype == torch.float32 else torch.float16
         self.names: dict[str, bytes] = {}
         self.slots: dict[bytes | None, int] = {None: 0}
         self.on_change: Callable[[], object] = lambda: None
@@ -88,16 +84,11 @@ class VariedLinear:
         self.table: FactorTable | None = None
         self._own, self._variants = own, variants
 
-    def pack(self, part: int, a: Tensor, b: Tensor) -> Factors:
-        """`b` may lack the last rows, as in the last rank's share of a vocabulary."""
-        ops, b = self._variants.ops, functional.pad(b, (0, 0, 0, self.parts[part] - len(b)))
-        return Factors(pack_factors(a, b, ops.factor_panel).to(ops.device), len(a))
-
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
-        return self._own(x, norm, self.table and self._extra(x, norm, self.table))
+        return self._own(x, norm, self._extra(x, norm, self.table) if self.table else None)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
-        self._own.add_to(residual, x, self.table and self._extra(x, None, self.table))
+        self._own.add_to(residual, x, self._extra(x, None, self.table) if self.table else None)
 
     def rows(self, ids: Tensor) -> Tensor:
         return self._own.rows(ids)

@@ -17,16 +17,17 @@ class Factors(NamedTuple):
     values: Tensor
     rank: int
 
+    @classmethod
+    def of(cls, a: Tensor, b: Tensor, panel: int) -> "Factors":
+        values = torch.cat([_in_panels(a, panel), _in_panels(b, panel), a.new_zeros(panel)])
+        return cls(values, len(a))
 
-def pack_factors(a: Tensor, b: Tensor, panel: int) -> Tensor:
-    """In panels of one row, they are simply row by row."""
 
-    def in_panels(matrix: Tensor) -> Tensor:
-        rows = min(len(matrix), panel)
-        padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % rows))
-        return padded.unflatten(0, (-1, rows)).mT.flatten()
-
-    return torch.cat([in_panels(a), in_panels(b), a.new_zeros(panel)])
+def _in_panels(matrix: Tensor, panel: int) -> Tensor:
+    """With panels of one row, that is simply row by row."""
+    rows = min(len(matrix), panel)
+    padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % rows))
+    return padded.reshape(-1, rows, matrix.shape[1]).mT.flatten()
 
 
 class FactorTable:

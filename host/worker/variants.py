@@ -1,27 +1,31 @@
 """Checks a variant's matrices against the model, and packs this rank's share of them."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hookspecs import RequestError
 from host.models.variants import Sites, Variant, VariedLinear
 from host.models.weight import Weight
+from host.ops.interface import HostOps
 from host.ops.low_rank import Factors
+from host.ops.memory import lazy_zeros
 from host.ops.quantized import bytes_of
 
 
 def stage_variant(
     matrices: Mapping[str, tuple[Tensor, Tensor]],
     find: Callable[[str], tuple[str, Weight] | None],
-    dtype: torch.dtype,
+    ops: HostOps,
 ) -> Variant:
     """`find` gives the model's name and place for a checkpoint's tensor, unless it skips it."""
     digests: dict[str, bytes] = {}
-    factors: dict[VariedLinear, dict[int, Factors]] = defaultdict(dict)
+    packed: dict[tuple[VariedLinear, int], Factors] = {}
+    # In bfloat16, the factors would be eight times less exact.
+    dtype = torch.float32 if ops.dtype == torch.float32 else torch.float16
     for name, (a, b) in matrices.items():
         if not (found := find(name)):
             continue
@@ -32,10 +36,25 @@ def stage_variant(
         a, b = _rounded(name, a, b, dtype)
         digests[known] = hashlib.sha256(b"".join([bytes_of(a), bytes_of(b)])).digest()
         for layer, part, outputs, inputs in sites.each:
-            factors[layer][part] = layer.pack(part, a[:, inputs], b[outputs])
+            # The last rank's share of a vocabulary is padded.
+            own = functional.pad(b[outputs], (0, 0, 0, layer.parts[part] - len(b[outputs])))
+            packed[layer, part] = Factors.of(a[:, inputs], own, ops.factor_panel)
     if not digests:
         raise RequestError("it changes no weight that this model uses")
-    return Variant(hashlib.sha256(repr(sorted(digests.items())).encode()).digest(), dict(factors))
+    digest = hashlib.sha256(repr(sorted(digests.items())).encode()).digest()
+    return Variant(digest, _in_one_piece(packed, dtype, ops.device))
+
+
+def _in_one_piece(
+    packed: Mapping[tuple[VariedLinear, int], Factors], dtype: torch.dtype, device: torch.device
+) -> dict[VariedLinear, dict[int, Factors]]:
+    """On huge pages they are read faster, and their memory is given back whole."""
+    sizes = [len(one.values) for one in packed.values()]
+    places = lazy_zeros((sum(sizes),), dtype, device).split(sizes)
+    factors: dict[VariedLinear, dict[int, Factors]] = {}
+    for ((layer, part), (values, rank)), place in zip(packed.items(), places, strict=True):
+        factors.setdefault(layer, {})[part] = Factors(place.copy_(values), rank)
+    return factors
 
 
 def _sites(name: str, place: Weight, a: Tensor, b: Tensor) -> Sites:

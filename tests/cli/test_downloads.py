@@ -11,7 +11,8 @@ import pytest
 from huggingface_hub import HfApi, constants
 from safetensors import safe_open
 
-from hookspecs import Config, ConfigError
+from hookhost_lora.files import find_adapter
+from hookspecs import Config, ConfigError, RequestError
 from hookspecs.model_files import read_json, weight_files
 from host.cli.serve import parse_settings
 from host.common.model_source import find_model
@@ -229,3 +230,16 @@ def test_what_may_load_passes(preflight, family, changes, toggled):
 def test_what_the_config_and_the_index_show_is_refused(preflight, family, changes, options, cause):
     with pytest.raises(ConfigError, match=cause):
         preflight(family, changes, **options)
+
+
+@pytest.mark.parametrize("formats", [["bin"], ["safetensors", "bin"]])
+def test_an_adapter_comes_with_one_file_of_weights_and_then_needs_no_hub(hub, formats):
+    weights = [f"adapter_model.{suffix}" for suffix in formats]
+    hub.branches["main"] = dict.fromkeys(["adapter_config.json", "optimizer.pt", *weights], 0)
+    folder = find_adapter(REPO)
+    assert {file.name for file in folder.iterdir()} == {"adapter_config.json", weights[0]}
+    hub.requests.clear()
+    assert (find_adapter(REPO), hub.requests) == (folder, [])
+    hub.branches.clear()
+    with pytest.raises(RequestError, match="owner/other is not a folder, and the hub did not give"):
+        find_adapter("owner/other")

@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from gpu_check.matmuls import factor_table
 from gpu_check.quantized import random_matrix
 from hookspecs.ops import AttentionLayer, Convolution, DeltaLayer, IndexerLayer, Norm, PagedBatch
 from host.ops.device import CPU
@@ -72,6 +73,13 @@ def matmuls(ops, forms):
             experts(x, ops.route(x[:, :8], 2, True))
 
 
+def low_rank(ops):
+    for rank, (rows, _) in enumerate(BATCHES, 14):
+        pair = torch.zeros(rank, 4096).half(), torch.zeros(1024, rank).half()
+        table = factor_table(ops, {(rank, 1): pair}, [4096, 1024])
+        ops.low_rank(torch.empty(rows, 4096), None, table, torch.empty(rows).int())
+
+
 def hybrid(ops):
     norm, cache, heads = Norm(torch.empty(128), 1e-6), torch.empty(1, 2**20), torch.empty(32)
     indexer = IndexerLayer(0, torch.empty(8192, 64), (norm, norm), 4, 512)
@@ -102,6 +110,7 @@ def main():
         triton.runtime.driver.set_active(driver)
         row_kernels(ops)
         hybrid(ops)
+        low_rank(ops)
         matmuls(ops, ["zeros", "float8", "table" if capability == 80 else "two levels"])
         layer(ops, torch.bfloat16, 32, 8, 128)
         if capability == 80:  # It has less shared memory, so it takes the widest heads.

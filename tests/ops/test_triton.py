@@ -75,7 +75,7 @@ def test_kernels_compile_once_for_all_batches_and_fit_shared_memory():
     expected |= dict.fromkeys(["convolution", "tail", "step", "prepare", "scan", "group"], 1)
     expected |= dict.fromkeys(["store", "score", "pick", "combine"], 1)
     expected |= {"norm": 3, "activation": 4, "finish": 3, "rope": 2, "attention": 4, "merge": 2}
-    expected |= {"matmul": 16, "unpack": 3}
+    expected |= {"matmul": 16, "unpack": 3, "shrink": 1, "expand": 1}
     for target in SHARED_BYTES:
         names = (name.removesuffix("_kernel") for own, name, _ in compiled if own == target)
         assert Counter(names) == expected

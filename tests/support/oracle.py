@@ -24,10 +24,11 @@ from support import request
 BLOCKS = 4
 
 
-def worst_error(engine, model, prompts, new_tokens=8):
+def worst_error(engine, model, prompts, new_tokens=8, **fields):
     """Over each prompt token, each new token, and the five likeliest at every position."""
     asked = [
-        request(p, max_tokens=new_tokens, seed=1, logprobs=5, prompt_logprobs=5) for p in prompts
+        request(p, max_tokens=new_tokens, seed=1, logprobs=5, prompt_logprobs=5, **fields)
+        for p in prompts
     ]
     errors = []
     for prompt, outputs in zip(prompts, engine.run(*asked), strict=True):

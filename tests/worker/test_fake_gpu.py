@@ -21,6 +21,7 @@ from host.ops import select_device
 from host.worker.orders import Settle
 from host.worker.runner import Runner
 from support import draft_model_of, request
+from support.variants import random_matrices
 
 pytest.importorskip("triton")
 fake_gpu = importlib.import_module("support.fake_gpu")
@@ -293,3 +294,22 @@ def test_a_gpu_that_cannot_serve_is_refused_or_passed_over(gpu, monkeypatch, cap
         select_device("cuda", "auto", 0, 1)
     assert select_device("auto", "auto", 0, 1).type == "cpu"
     assert "Serving on the CPU: Triton is not installed" in caplog.text
+
+
+@pytest.mark.slow
+def test_variants_are_replayed_in_graphs_and_match_the_reference(gpu):
+    def run(**options):
+        engine = llama(max_num_seqs=2, kv_cache_tokens=128, dtype="float32", **options)
+        model, updates = engine.worker._weights, engine.worker._calls.updates
+        with model.collecting(updates, print):  # On this thread, which alone has the stand-in.
+            model.add_variant("a", random_matrices(model, 0))
+        engine.core._executor.settle(load=True)
+        for ticket, name in enumerate(["a", None]):
+            asked = request([4, 5], variant=name, max_tokens=3, temperature=0, logprobs=0)
+            engine.core.add(ticket, asked)
+        return engine, [one.logprobs[0].logprob for own in engine.finish([0, 1]) for one in own]
+
+    engine, found = run()
+    assert gpu.replays and engine.worker.runner._captured._varied
+    assert found == pytest.approx(run(ops="reference")[1], abs=1e-3)
+    assert found[:3] != pytest.approx(found[3:], abs=1e-2)

@@ -138,7 +138,12 @@ def test_what_cannot_be_read_says_why():
     build.tensor("halved", 2)
     build.unpack("halved", (2,), ["halved"], lambda values: [values / 2])
     weights = Weights(
-        build.weights, {}, lambda name: None if name == "tower" else name, build.weights, variants=build.variants, embedding=""
+        build.weights,
+        {},
+        lambda name: None if name == "tower" else name,
+        build.weights,
+        variants=build.variants,
+        embedding="",
     )
     with pytest.raises(RuntimeError, match="only on the thread of a hook or a call"):
         weights.get_parameter("kept")

@@ -7,7 +7,7 @@
 
 #include "tile.h"
 
-enum { AHEAD_BYTES = 2048 };
+enum { AHEAD_BYTES = 1024 };
 
 typedef struct {
     int slot, count;

@@ -43,8 +43,12 @@ def shrink_kernel(
         sums = tl.zeros([ROWS, RANKS], tl.float32)
         for first in range(0, INPUTS, COLUMNS):
             at = first + tl.arange(0, COLUMNS)
-            inputs = tl.load(x + row[:, None] * INPUTS + at[None, :], own & (at < INPUTS)[None, :], 0)
-            weights = tl.load(a + along[None, :] * INPUTS + at[:, None], real & (at < INPUTS)[:, None], 0)
+            inputs = tl.load(
+                x + row[:, None] * INPUTS + at[None, :], own & (at < INPUTS)[None, :], 0
+            )
+            weights = tl.load(
+                a + along[None, :] * INPUTS + at[:, None], real & (at < INPUTS)[:, None], 0
+            )
             sums += close_product(inputs.to(tl.float32), weights.to(tl.float32))
         tl.store(middle + (row[:, None] * PARTS + part) * ranks + along[None, :], sums, own & real)
         left = tl.where(left == slot, 0, left)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
@@ -59,7 +59,9 @@ class AdapterConfig(Struct, frozen=True, kw_only=True):
             raise RequestError(f"{CONFIG}: {error}") from None
         known = {*cls.__struct_fields__, *WITHOUT_EFFECT}
         if others := [key for key, value in raw.items() if value and key not in known]:
-            raise RequestError(f"{CONFIG} sets {', '.join(others)}, which is not supported; {MERGE}")
+            raise RequestError(
+                f"{CONFIG} sets {', '.join(others)}, which is not supported; {MERGE}"
+            )
         return config
 
     def __post_init__(self) -> None:
@@ -69,7 +71,7 @@ class AdapterConfig(Struct, frozen=True, kw_only=True):
                 "changes the model's own weights; save the adapter with PEFT's "
                 "path_initial_model_for_weight_conversion, or merge it"
             )
-        patterns = {
+        patterns: dict[str, Iterable[str]] = {
             "rank_pattern": self.rank_pattern,
             "alpha_pattern": self.alpha_pattern,
             "layers_pattern": _listed(self.layers_pattern),

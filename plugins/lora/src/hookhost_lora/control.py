@@ -26,9 +26,9 @@ async def load_adapter(
     """Serve a PEFT folder or a hub id. With `load_inplace`, it may replace another."""
     path = os.fspath(lora_path)
     await asyncio.to_thread(check_adapter, api.config, lora_name, path)
-    await api.call_workers("load", name=lora_name, path=path, replace=load_inplace)
+    await api.call_workers("load", {"name": lora_name, "path": path, "replace": load_inplace})
 
 
 async def unload_adapter(api: ApiContext, lora_name: str) -> None:
     """Refuse new requests for it. Those that have begun finish."""
-    await api.call_workers("unload", name=lora_name)
+    await api.call_workers("unload", {"name": lora_name})

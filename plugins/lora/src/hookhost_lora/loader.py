@@ -86,7 +86,9 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
         raise RequestError(f"cannot read {file}: {describe(error):.300}") from None
 
 
-def _factors(config: AdapterConfig, module: str, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+def _factors(
+    config: AdapterConfig, module: str, tensors: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
     """A, and B with the scale in it."""
     try:
         a, b = (tensors.pop(f"{module}.lora_{which}.weight") for which in "AB")

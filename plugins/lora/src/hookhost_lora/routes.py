@@ -31,7 +31,9 @@ def admin_routes(api: ApiContext) -> APIRouter:
         await load_adapter(api, body.lora_name, body.lora_path, body.load_inplace)
         return JSONResponse({"message": f"loaded the adapter {body.lora_name!r}"})
 
-    @router.post("/v1/unload_lora_adapter", openapi_extra=openapi_body(Unload) | openapi_reply(Done))
+    @router.post(
+        "/v1/unload_lora_adapter", openapi_extra=openapi_body(Unload) | openapi_reply(Done)
+    )
     async def unload_lora_adapter(request: Request) -> Response:
         body = convert(await api.read_body(request), Unload)
         await unload_adapter(api, body.lora_name)
