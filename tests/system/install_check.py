@@ -31,6 +31,7 @@ PLUGINS = {
     "gguf": ["llama"],
     "quantized": ["llama"],
     "speculate": ["llama"],
+    "lora": ["llama"],
     "fair_share": ["llama"],
     "kv_disk": ["llama", "--kv-disk-path=kv"],
     "watermark": ["llama", "--watermark-key=secret"],
