@@ -69,9 +69,8 @@ class EngineClient(EngineHandle):
     async def generate(
         self, request: GenerateRequest, accepted: Callable[[], None]
     ) -> AsyncGenerator[GenerateOutput]:
-        require_variant(
-            request.variant, self.variants
-        )  # The engine's answer would come in a stream.
+        # The engine checks it too, but its refusal would come after a stream has begun.
+        require_variant(request.variant, self.variants)
         if constraint := request.sampling.structured_outputs:
             in_lark = StructuredOutputs(grammar=await asyncio.to_thread(to_lark, constraint))
             request = replace(
