@@ -1,7 +1,7 @@
 """Checks a variant's matrices against the model, and packs this rank's share of them."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -19,17 +19,21 @@ from host.ops.quantized import bytes_of
 def stage_variant(
     matrices: Mapping[str, tuple[Tensor, Tensor]],
     find: Callable[[str], tuple[str, Weight] | None],
+    places: Iterable[Weight],
     ops: HostOps,
 ) -> Variant:
-    """`find` gives the model's name and place for a checkpoint's tensor, unless it skips it."""
+    """`find` gives the model's name and place for a checkpoint's tensor, unless it skips it.
+
+    The factors are laid out in the order of `places`, which lets a kernel prefetch the next ones.
+    """
     digests: dict[str, bytes] = {}
     packed: dict[tuple[VariedLinear, int], Factors] = {}
     # In bfloat16, the factors would be eight times less exact.
     dtype = torch.float32 if ops.dtype == torch.float32 else torch.float16
-    for name, (a, b) in matrices.items():
-        if not (found := find(name)):
-            continue
-        known, place = found
+    found = [(*one, name) for name in matrices if (one := find(name))]
+    order = {id(place): at for at, place in enumerate(places)}
+    for known, place, name in sorted(found, key=lambda one: order[id(one[1])]):
+        a, b = matrices[name]
         if known in digests:
             raise RequestError(f"{name} is given twice, under different names")
         sites = _sites(name, place, a, b)
@@ -50,10 +54,10 @@ def _in_one_piece(
 ) -> dict[VariedLinear, dict[int, Factors]]:
     """On huge pages they are read faster, and their memory is given back whole."""
     sizes = [len(one.values) for one in packed.values()]
-    places = lazy_zeros((sum(sizes),), dtype, device).split(sizes)
+    pieces = lazy_zeros((sum(sizes),), dtype, device).split(sizes)
     factors: dict[VariedLinear, dict[int, Factors]] = {}
-    for ((layer, part), (values, rank)), place in zip(packed.items(), places, strict=True):
-        factors.setdefault(layer, {})[part] = Factors(place.copy_(values), rank)
+    for ((layer, part), (values, rank)), piece in zip(packed.items(), pieces, strict=True):
+        factors.setdefault(layer, {})[part] = Factors(piece.copy_(values), rank)
     return factors
 
 

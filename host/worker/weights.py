@@ -176,7 +176,9 @@ class Weights:
     def add_variant(self, name: str, matrices: Mapping[str, tuple[Tensor, Tensor]]) -> None:
         if not (name and isinstance(name, str)):
             raise RequestError(f"a variant needs a name, and not {name!r}")
-        self._name(name, stage_variant(matrices, self._varied, self.variants.ops))
+        self._name(
+            name, stage_variant(matrices, self._varied, self.places.values(), self.variants.ops)
+        )
 
     def remove_variant(self, name: str) -> None:
         self._name(name, None)

@@ -4,6 +4,7 @@ pytest and torch stay native. Each call goes to `arm_server.py` in an aarch64 Py
 with copies of its tensors in shared memory.
 """
 
+import copy
 import mmap
 import os
 import pickle
@@ -94,6 +95,21 @@ class Server:
             ours.copy_(theirs)
         return answer
 
+    def with_factors_shared(self, low_rank):
+        """A table of factors holds addresses, which must become those of copies over there."""
+
+        def call(ops, x, norm, table, slots):
+            entries, end, base = table.entries.clone(), SHARED_BYTES // 2, self._ask(None, None, [])
+            for (slot, part), (values, _) in table.factors.items():
+                self._shared[end : end + values.nbytes].copy_(bytes_of(values))
+                entries[slot, part, 0] = base + end
+                end += values.nbytes
+            theirs = copy.copy(table)
+            theirs.words = entries.view(torch.int32)
+            return low_rank(ops, x, norm, theirs, slots)
+
+        return call
+
     def load(self, module):
         constants, functions = self._ask(module, None, [])
         calls = {name: partial(self._call, module, name) for name in functions}
@@ -110,6 +126,7 @@ def main():
     for extension in known.values():
         build(extension, FOLDER, COMPILER, f"-I{headers}", f"-idirafter{headers.parent}")
     server = Server()
+    native.NativeOps.low_rank = server.with_factors_shared(native.NativeOps.low_rank)
     for variant, extension in known.items():
         sys.modules[extension.name] = server.load(f"_{variant}")
     if set(native.variants()) != set(known):

@@ -45,6 +45,8 @@ def received(base, value):
 
 def answer(base, module, function, sent):
     """The function's result, or without a function, the module's constants and functions."""
+    if module is None:
+        return base
     members = vars(importlib.import_module(module))
     if function is None:
         constants = {name: value for name, value in members.items() if name.isupper()}

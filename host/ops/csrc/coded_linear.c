@@ -206,5 +206,6 @@ void multiply_coded(const Linear *l, int first_row, int rows, int panel) {
         UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = l->bias ? load(l->bias + panel * PANEL + v * LANES) : splat(0);
     if (rows > 1 || c->fp8) in_chunks(sums, rows, x, x_step, c, at);
     else WITH_CODING(c, one_row(sums, (const CodedInputs *)x, c, at, BITS, TABLE, HALVES))
+    if (l->extra.data) add_extra(l, (vec *)sums, PANEL_VECS, first_row, rows, panel);
     for (int r = 0; r < rows; r++) finish_row(l, sums[r], first_row + r, panel);
 }

@@ -3,22 +3,23 @@
 #include "activate.h"
 #include "tile.h"
 
-INLINE void add_extra(vec *out, const Linear *l, const vec *sum, int row, int panel) {
+// Adds `l->extra` to some rows' parts of a panel, which lie `step` vectors apart.
+INLINE void add_extra(const Linear *l, vec *sums, int step, int first_row, int rows, int panel) {
+    const Slice extra = l->extra;
     const bool gated = is_gate(l->ending);
     UNROLL for (int v = 0; v < PANEL_VECS; v++) {
         const int at = gated ? panel * PANEL / 2 + v % (PANEL_VECS / 2) * LANES : panel * PANEL + v * LANES;
-        const float *half = row_of(l->extra, row) + (gated && v >= PANEL_VECS / 2 ? l->width : 0);
-        out[v] = at < l->width ? sum[v] + load_some(half + at, l->width - at, 0) : sum[v];
+        const int count = l->width - at;
+        const float *from = row_of(extra, first_row) + at + (gated && v >= PANEL_VECS / 2 ? l->width : 0);
+        for (int r = 0; r < rows && count > 0; r++, from += extra.step) {
+            __builtin_prefetch(from + PANEL, 0, 2);
+            sums[r * step + v] += load_some(from, count, 0);
+        }
     }
 }
 
 // `sum` is one row's part of a panel.
 INLINE void finish_row(const Linear *l, const vec *sum, int row, int panel) {
-    vec with_extra[PANEL_VECS];
-    if (l->extra.data) {
-        add_extra(with_extra, l, sum, row, panel);
-        sum = with_extra;
-    }
     const int width = l->width;
     const Ending ending = l->ending;
     const Activation activation = ending == GELU_GATE || ending == GELU_TIMES ? GELU : SILU;

@@ -152,6 +152,14 @@ typedef struct {
     Slice extra;  // Added before the ending, unless its data is NULL. With a gate, it has both halves.
 } Linear;
 void linear(const Linear *works, int count);  // Their matrices are of one type.
+// A matmul of a few tiles leaves memory half idle. This thread's next one also prefetches these.
+enum { MOST_SPANS = 32 };
+typedef struct {
+    const char *at[MOST_SPANS];
+    size_t bytes[MOST_SPANS];
+    int count;
+} Spans;
+extern _Thread_local Spans wanted_soon;
 
 // coded_linear.c: some rows times one panel.
 enum { MOST_CODED_ROWS = 132 };

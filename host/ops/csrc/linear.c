@@ -12,7 +12,10 @@ typedef struct {
     const Linear *linears;
     const int *first_tasks;  // Each one's.
     int count;
+    const Spans *spans;
 } Work;
+
+_Thread_local Spans wanted_soon;
 
 static int bands_of(const Linear *l) {
     const int rows = max(BAND_BYTES / input_bytes(l->matrix), MIN_BAND_ROWS);
@@ -21,15 +24,22 @@ static int bands_of(const Linear *l) {
 }
 
 static void finish(const Linear *l, Sums sums, int row, int rows, int panel) {
+    if (l->extra.data) add_extra(l, (vec *)sums, PANEL_GROUP * PANEL_VECS, row, rows, panel);
     for (int r = 0; r < rows; r++) finish_row(l, sums[r][0], row + r, panel);
 }
 
-// Rows from `row` on, times a panel. It is tile `index` of `tiles` for that panel.
-INLINE void tile(const Linear *l, int rows, Type type, int row, int panel, int index, int tiles) {
+// Rows from `row` on, times a panel. It is tile `index` of `tiles` that share the next panel's
+// prefetching. A further tile prefetches this panel's share of the `spans`.
+INLINE void tile(const Linear *l, int rows, Type type, int row, int panel, int index, int tiles, const Spans *spans) {
     const int depth = type == INT8 ? ceil_div(l->matrix.inputs, GROUP) : l->matrix.inputs;
     const size_t step = panel_bytes(1, type), share = ceil_div(step, tiles);
     const char *at = (char *)l->matrix.data + panel * step * depth;
-    const Operand w = {at, step, 0, at + (tiles == 1 ? AHEAD_BYTES : (step + index * share) * depth), share};
+    Operand w = {at, step, 0, at + (tiles == 1 && !spans ? AHEAD_BYTES : (step + index * share) * depth), share};
+    if (index == tiles) {
+        const int span = panel % spans->count, pieces = ceil_div(l->matrix.panels - span, spans->count);
+        w.ahead_step = ceil_div(spans->bytes[span], pieces * depth);
+        w.ahead = spans->at[span] + panel / spans->count * w.ahead_step * depth;
+    }
 
     Sums sums;
     FOR_SUMS(rows, 1) sums[r][p][v] = l->bias ? load(l->bias + panel * PANEL + v * LANES) : splat(0);
@@ -55,13 +65,14 @@ INLINE void run_task(const Work *work, int index, Type type) {
     const int first_row = tile_start(all_tiles, bands, band) * TILE_ROWS;
     const int rows = min(tile_start(all_tiles, bands, band + 1) * TILE_ROWS, l->rows) - first_row;
     const int first = index % groups * TASK_PANELS, tiles = ceil_div(rows, TILE_ROWS);
+    const Spans *spans = work->spans->count && tiles > 1 && band == 0 ? work->spans : NULL;
 
     for (int panel = first; panel < first + TASK_PANELS; panel++) {
         if (type == CODED) multiply_coded(l, first_row, rows, panel);
         for (int t = 0; t < tiles && type != CODED; t++) {
             const int row = tile_start(rows, tiles, t);
             WITH_ROWS(tile_start(rows, tiles, t + 1) - row,
-                      tile(l, ROWS, type, first_row + row, panel, t, tiles));
+                      tile(l, ROWS, type, first_row + row, panel, t, tiles - !!spans, spans));
         }
     }
 }
@@ -81,5 +92,6 @@ void linear(const Linear *linears, int count) {
         first_tasks[i] = tasks;
         tasks += bands_of(&linears[i]) * (linears[i].matrix.panels / TASK_PANELS);
     }
-    for_each_task(tasks, TASKS[linears->matrix.type], &(Work){linears, first_tasks, count});
+    for_each_task(tasks, TASKS[linears->matrix.type], &(Work){linears, first_tasks, count, &wanted_soon});
+    wanted_soon.count = 0;
 }
