@@ -59,4 +59,4 @@ def _parse(frontend: Frontend, request: Request, data: bytes) -> dict[str, Any]:
             require_shallow(name, value)
     if isinstance(body.get("model"), str):
         frontend.variant_of(body["model"])
-    return body | session_fields(request.headers, body.get("session_id"))
+    return body | session_fields(request.headers, body)
