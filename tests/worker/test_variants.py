@@ -2,6 +2,7 @@
 
 import random
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 from hookspecs import RequestError
 from hookspecs.llama import Layer
 from hookspecs.metrics import read_metric
+from host.runtime.executor import Executor
 from support import Engine, random_prompt, request
 from support.families import families
 from support.oracle import forward, load, new_caches
@@ -145,6 +147,24 @@ def test_what_cannot_vary_is_refused_by_name(tiny_checkpoint):
     with pytest.raises(RequestError, match="changes no weight"):
         change(engine, lambda model: model.add_variant("a", {}))
     assert not engine.core.variants
+
+
+def test_ranks_that_add_different_values_add_nothing(tiny_checkpoint):
+    engine, other = (Engine(tiny_checkpoint(num_hidden_layers=1)) for _ in range(2))
+    theirs, answers = other.worker._weights, []
+    other.worker._calls.exposed["change"] = lambda: theirs.add_variant(
+        "a", random_matrices(theirs, 1)
+    )
+    link = SimpleNamespace(
+        send=lambda order: answers.append(other.worker.obey(order)), answer=lambda _: answers.pop()
+    )
+    engine.executor = Executor(engine.worker, [link])
+    with pytest.raises(RequestError, match="ranks 0 and 1 differ in the variant 'a'"):
+        add(engine, "a", 0)
+    engine.executor.settle(load=False)
+    assert not (engine.executor.variants or theirs.variant_names)
+    add(engine, "a", 1)
+    assert [*engine.executor.variants] == theirs.variant_names == ["a"]
 
 
 def test_a_layer_whose_rows_are_not_tokens_fails_only_the_variants_requests(

@@ -30,7 +30,10 @@ def folders(model, tmp_path_factory):
 def server(serve, model, folders, tmp_path_factory):
     return serve(
         *("--threads=1", "--served-model-name=base", "--tensor-parallel-size=2", "--admin"),
-        *("--plugins=lora,kv_disk,speculate", f"--kv-disk-path={tmp_path_factory.mktemp('kv')}"),
+        *(
+            "--plugins=lora,kv_disk,speculate,anthropic_api",
+            f"--kv-disk-path={tmp_path_factory.mktemp('kv')}",
+        ),
         *("--lora-modules", f"first={folders[0]}", f"org/sécond={folders[1]}"),
         model=model,
     )
@@ -67,6 +70,10 @@ def test_a_client_lists_adapters_and_picks_one_on_every_route(server):
             model=name, input="Hi", max_output_tokens=16, temperature=0
         )
         assert (chat.model, chat.choices[0].message.content) == (name, response.output_text)
+        asked = {"model": name, "messages": CHAT, "max_tokens": 16, "temperature": 0}
+        message = server.http.post("/v1/messages", json=asked).json()
+        assert message["content"][0]["text"] == response.output_text
+        assert response.model == message["model"] == name
         assert server.http.post("/tokenize", json={"model": name, "prompt": "a"}).is_success
         texts.add(response.output_text)
     assert len(texts) == 3
