@@ -32,6 +32,7 @@ PLUGINS = {
     "quantized": ["llama"],
     "speculate": ["llama"],
     "anthropic_api": ["llama"],
+    "lora": ["llama"],
     "fair_share": ["llama"],
     "kv_disk": ["llama", "--kv-disk-path=kv"],
     "watermark": ["llama", "--watermark-key=secret"],
