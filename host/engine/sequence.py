@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
 from hookspecs.ops import BLOCK_TOKENS
 from host.worker.logits import Processors
+from host.worker.pooling import Pooling
 from host.worker.rules import Rules
 from host.worker.step import Chunk, ChunkResult, Mask
 
@@ -73,6 +74,7 @@ class Sequence:
         processors: Processors | None = None,
         variant: bytes | None = None,
         block_tokens: int = BLOCK_TOKENS,
+        pooling: Pooling | None = None,
     ) -> None:
         self.ticket = ticket
         self.request = request
@@ -95,6 +97,9 @@ class Sequence:
         self.constraint = constraint
         self._rules = Rules.of(request.sampling)
         self._processors = processors
+        self._pooling = pooling
+        self.whole = bool(pooling and pooling.bound.whole)
+        """Whether its prompt cannot be cut into chunks."""
         self._hashes: list[bytes] = []
         self._prompt_digest = b""
         self.stop_ids = frozenset(request.sampling.stop_token_ids)
@@ -118,6 +123,8 @@ class Sequence:
     @property
     def reusable_tokens(self) -> int:
         """The longest usable cache hit: up to the first position whose logits are needed."""
+        if self._pooling and self._pooling.bound.every_row:
+            return 0
         return self._unscored.start if self._unscored else len(self.tokens) - 1
 
     def block_hashes(self, size: int) -> list[bytes]:
@@ -167,6 +174,7 @@ class Sequence:
             saves=saves,
             drafts=draft.masks,
             variant=self.variant,
+            pooling=self._pooling,
         )
 
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
@@ -195,6 +203,7 @@ class Sequence:
             logprobs=[result.logprobs] if result.logprobs else None,
             prompt_logprobs=self._prompt_logprobs if scored else None,
             cached_tokens=(self.cached_tokens or 0) if first else 0,
+            pooled=result.pooled,
         )
 
     def match(self, token: int) -> bool:

@@ -62,6 +62,10 @@ class Pass(Tagged, frozen=True):
     """The rows after which the recurrent state is also written to another block, and that block."""
     variants: Sequence[bytes | None] = ()
     """For each sequence, its variant's digest. It is empty if none has one."""
+    every_row: bool = False
+    """Whether a pooler reads more than a sequence's last row."""
+    token_types: Sequence[int] = ()
+    """For an encoder, each token's."""
 
 
 class Copy(Tagged, frozen=True):
