@@ -122,7 +122,9 @@ class Core:
             return
         variant, size = self.variants.get(request.variant or ""), self.cache.layout.tokens_per_block
         pooling = Pooling(request, self.poolers[request.pooling]) if request.pooling else None
-        sequence = Sequence(ticket, request, self.clock(), constraint, processors, variant, size, pooling)
+        sequence = Sequence(
+            ticket, request, self.clock(), constraint, processors, variant, size, pooling
+        )
         self.sessions.renew(sequence)
         self.transfers.offer(sequence)
         if self._held is None:
