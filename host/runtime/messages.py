@@ -97,6 +97,12 @@ class Ready(Message, frozen=True):
     generates: bool = True
 
 
+class Variants(Message, frozen=True):
+    """The names of all of the model's variants. It precedes `Ready`, and follows each change."""
+
+    names: list[str]
+
+
 class Outputs(Message, frozen=True):
     """All that one step produced, by ticket."""
 
@@ -120,4 +126,4 @@ class Refusal(Message, frozen=True):
 
 
 ToEngine = Add | UseVocabulary | Park | Unpark | Abort | Call | CallWorkers | Pause
-FromEngine = Ready | Outputs | Reply | Refusal
+FromEngine = Ready | Variants | Outputs | Reply | Refusal

@@ -50,6 +50,8 @@ class Chunk(Struct, frozen=True):
     """
     drafts: Sequence[Mask | None] = ()
     """For each of its last tokens that is only a guess: the mask of the token that follows it."""
+    variant: bytes | None = None
+    """The digest of the model's variant that computes it."""
     pooling: Pooling | None = None
 
     def sampled(self) -> Sequence["Chunk"]:

@@ -74,6 +74,7 @@ def test_kernels_compile_once_for_all_batches_and_fit_shared_memory():
     expected = dict.fromkeys(["blend", "add", "match", "log_softmax", "sample", "route"], 1)
     expected |= dict.fromkeys(["convolution", "tail", "step", "prepare", "scan", "group"], 1)
     expected |= dict.fromkeys(["store", "score", "pick", "combine"], 1)
+    expected |= {"shrink": 1, "expand": 1}
     expected |= {"norm": 3, "activation": 5, "finish": 3, "rope": 2, "attention": 4, "merge": 2}
     expected |= {"matmul": 16, "unpack": 3, "layer_norm": 1, "encoder_attention": 2}
     for target in SHARED_BYTES:

@@ -32,6 +32,8 @@ PLUGINS = {
     "pooling": ["llama"],
     "quantized": ["llama"],
     "speculate": ["llama"],
+    "anthropic_api": ["llama"],
+    "lora": ["llama"],
     "fair_share": ["llama"],
     "kv_disk": ["llama", "--kv-disk-path=kv"],
     "watermark": ["llama", "--watermark-key=secret"],
