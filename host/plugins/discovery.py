@@ -32,6 +32,8 @@ ADDED_OPTIONS = dict.fromkeys(
         "log_level",
         "logprobs_mode",
         "reasoning_parser",
+        "revision",
+        "sse_keep_alive_interval",
         "tokenizer",
         "tool_call_parser",
     ],

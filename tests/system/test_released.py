@@ -8,8 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from hookspecs import Config
 from hookspecs.testing import Server, random_prompt, run_host
 from host.cli.serve import parse_settings
+from host.plugins.discovery import ADDED_OPTIONS
 from support import Engine
 
 RELEASED = Path(__file__).with_name("released")
@@ -62,3 +64,8 @@ def test_a_trace_and_costs_are_simulated():
     for result in recorded["results"]:
         result["values"] = pytest.approx(result["values"], rel=1e-9)
     assert found == recorded
+
+
+def test_a_released_plugin_may_have_an_option_of_any_name_that_the_host_has_taken_since():
+    released = (RELEASED / "options.txt").read_text().split()
+    assert set(Config.__struct_fields__) - set(released) == set(ADDED_OPTIONS)
