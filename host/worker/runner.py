@@ -60,7 +60,7 @@ class Runner:
         else:
             token_ids = take_rows(self._picked, [chunk.follows or 0 for chunk in chunks])
         ops, hidden, back = self._ops, self._forward(token_ids, work), Readback(self._ops.device)
-        logits, pooled = self._logits(hidden, work), _pool(chunks, hidden, back)
+        logits, pooled = self._logits(hidden, work), self._pool(chunks, hidden, work, back)
 
         picks: Pending = list
         if sampling := [row for chunk in chunks for row in chunk.sampled()]:
@@ -150,6 +150,26 @@ class Runner:
                 logits = self._model.logits(take_rows(hidden, rows))
             yield logits
 
+    def _pool(
+        self, chunks: Sequence[Chunk], hidden: Tensor, work: Pass, back: Readback
+    ) -> dict[int, Callable[[], list[float]] | RequestError]:
+        """For each chunk that ends a pooled prompt, by index: its vector, or why it has none."""
+        vectors: dict[int, Callable[[], list[float]] | RequestError] = {}
+        row = 0
+        for index, chunk in enumerate(chunks):
+            first, row = row, row + max(chunk.end - chunk.start, 1)
+            if not chunk.pooling:
+                continue
+            try:
+                with self._selecting(work, [first]):  # A variant may change a pooler's head.
+                    vector = chunk.pooling.read(hidden[first:row], chunk.start, chunk.end)
+            except RequestError as error:
+                vectors[index] = error
+            else:
+                if vector is not None:  # A copy, since it may be a view of a captured step's rows.
+                    vectors[index] = back.add(vector.clone())
+        return vectors
+
     def _selecting(self, work: Pass, *choices: Sequence[int]) -> AbstractContextManager[None]:
         """Lets layers vary that get one of these choices of the pass's rows."""
         if not work.variants:
@@ -207,22 +227,3 @@ class Runner:
 def _token_types(chunk: Chunk) -> Sequence[int]:
     assert chunk.pooling
     return chunk.pooling.request.token_type_ids or [0] * chunk.end
-
-
-def _pool(
-    chunks: Sequence[Chunk], hidden: Tensor, back: Readback
-) -> dict[int, Callable[[], list[float]] | RequestError]:
-    """For each chunk that ends a pooled prompt, by its index: its vector, or why it has none."""
-    vectors: dict[int, Callable[[], list[float]] | RequestError] = {}
-    row = 0
-    for index, chunk in enumerate(chunks):
-        first, row = row, row + max(chunk.end - chunk.start, 1)
-        if chunk.pooling:
-            try:
-                vector = chunk.pooling.read(hidden[first:row], chunk.start, chunk.end)
-            except RequestError as error:
-                vectors[index] = error
-            else:
-                if vector is not None:  # A copy, since it may be a view of a captured step's rows.
-                    vectors[index] = back.add(vector.clone())
-    return vectors

@@ -7,11 +7,13 @@ import httpx
 import numpy as np
 import openai
 import pytest
+import torch
 
 from hookspecs import RequestError
 from hookspecs.testing import Server, random_prompt, wait_until
 from hookspecs.testing.suites import PoolerSuite
 from host import LLM
+from support.adapters import save_adapter, with_peft
 
 TEXTS = ["The quick brown fox", "naps", "Why does a lazy dog nap at 13?"]
 LONG = "word " * 100
@@ -160,9 +162,16 @@ def test_a_client_that_leaves_aborts_its_inputs(shared):
         shared.http.post("/resume")
 
 
-def test_llm_embeds_and_reranks_with_a_chat_model_which_still_generates(tiny_checkpoint, local):
-    vectors = local(tiny_checkpoint()).embed(TEXTS)
-    with LLM(tiny_checkpoint(), plugins=["pooling"], threads=1) as llm:
+def test_llm_pools_a_chat_model_and_its_adapter(tiny_checkpoint, local, tmp_path):
+    vectors = local(model := tiny_checkpoint()).embed(TEXTS)
+    adapters = [f"tuned={save_adapter(model, tmp_path)}"]
+    with LLM(model, plugins=["pooling", "lora"], lora_modules=adapters, threads=1) as llm:
+        [tuned] = llm.embed(TEXTS[0], model="tuned")
+        ids = torch.tensor([tuned.prompt_token_ids])
+        hidden = with_peft(model, tmp_path)(ids, output_hidden_states=True).hidden_states[-1]
+        np.testing.assert_allclose(tuned.outputs.embedding, hidden[0, -1].detach(), atol=1e-4)
+        with pytest.raises(RequestError, match="'other'"):
+            llm.embed("a", model="other")
         outputs = llm.embed(np.array(TEXTS))
         assert [one.outputs.embedding for one in outputs] == vectors.tolist()
         assert llm.embed(outputs[1].prompt_token_ids)[0].outputs == outputs[1].outputs

@@ -50,7 +50,7 @@ class Handlers:
         data = [
             schemas.Embedding(index=i, embedding=write(r.vector)) for i, r in enumerate(results)
         ]
-        return schemas.EmbeddingsReply(data=data, **self._head("embd", results))
+        return schemas.EmbeddingsReply(data=data, **self._head("embd", body, results))
 
     async def rerank(self, body: RerankBody, rest: Fields) -> schemas.Reply:
         self._require_count(texts := each_text(body.documents), "documents")
@@ -61,7 +61,7 @@ class Handlers:
             )
             for i in best_first(scores, body.top_n)
         ]
-        return schemas.RerankReply(results=results, **self._head("rerank", scores))
+        return schemas.RerankReply(results=results, **self._head("rerank", body, scores))
 
     async def score(self, body: ScoreBody, rest: Fields) -> schemas.Reply:
         (_, queries), (field, texts) = (
@@ -71,7 +71,7 @@ class Handlers:
         self._require_count(texts, field)
         scores = await self._service.score(queries, texts, Call(body, rest, field))
         data = [schemas.Scored(index=index, score=one.score) for index, one in enumerate(scores)]
-        return schemas.ScoreReply(data=data, **self._head("score", scores))
+        return schemas.ScoreReply(data=data, **self._head("score", body, scores))
 
     def _require_count(self, inputs: Sized, field: str) -> None:
         most = self._config.max_num_seqs + self._config.max_queued_requests
@@ -83,12 +83,12 @@ class Handlers:
                 f"{field} has {len(inputs)} items, and the server takes {limit}", field
             )
 
-    def _head(self, prefix: str, results: Sequence[Pooled | Score]) -> Fields:
+    def _head(self, prefix: str, body: Settings, results: Sequence[Pooled | Score]) -> Fields:
         tokens = sum(len(one.token_ids) for one in results)
         return {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": self._config.served_model_name or self._config.model,
+            "model": body.model or self._service.model_name,
             "usage": schemas.Usage(tokens, tokens),
         }
 

@@ -31,7 +31,6 @@ def each_text(given: str | list[str] | list[str | Text]) -> list[str]:
 
 class EmbeddingsBody(EmbedSettings, frozen=True, kw_only=True):
     input: Inputs
-    model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "little"
@@ -40,7 +39,6 @@ class EmbeddingsBody(EmbedSettings, frozen=True, kw_only=True):
 class RerankBody(Settings, frozen=True, kw_only=True):
     query: str
     documents: list[str | Text]
-    model: str | None = None
     top_n: Length | None = None
     return_documents: bool = True
 
@@ -50,7 +48,6 @@ class ScoreBody(Settings, frozen=True, kw_only=True):
     documents: str | list[str] | None = None
     text_1: str | list[str] | None = None
     text_2: str | list[str] | None = None
-    model: str | None = None
 
     def texts(self, name: str, older_name: str) -> tuple[str, list[str]]:
         """The name under which they were sent, and the texts."""

@@ -64,6 +64,7 @@ class Service:
         self._api, self._recipe = api, read_recipe(api.model_dir)
         if self._recipe.message and not api.chat_template.source:
             raise ConfigError("the model reads its texts through a chat template, and has none")
+        self.model_name = api.config.served_model_name or api.config.model
         seqs = api.config.max_num_seqs
         # Enough to fill the next step, and few enough that a later call soon has its turn.
         self._at_once = seqs + min(seqs, api.config.max_queued_requests)
@@ -171,6 +172,7 @@ class Service:
             prompt_token_ids=tokens.ids,
             token_type_ids=tokens.type_ids,
             pooling=PLUGIN,
+            variant=None if settings.model in ("", self.model_name) else settings.model,
             sampling=PROMPT_ONLY,
             priority=settings.priority,
             cache_salt=settings.cache_salt,

@@ -12,6 +12,8 @@ PROMPT_TOKENS, RAW = "pooling_prompt_tokens", "pooling_raw"
 
 
 class Settings(Struct, frozen=True, kw_only=True):
+    model: str | None = None
+    """The served model's name, or that of one of its variants."""
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
     use_activation: bool = True
     """If not, a final normalization or a score's activation is left out."""
