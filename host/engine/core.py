@@ -32,6 +32,7 @@ from host.engine.sessions import Sessions
 from host.engine.step import Executor, Step
 from host.engine.transfers import Transfers
 from host.worker.logits import Processors
+from host.worker.pooling import BoundPooler, Pooling
 from host.worker.step import ChunkResult
 
 MASK_PATIENCE, LEAST_MASK_PATIENCE_SECONDS = 0.25, 0.001
@@ -68,6 +69,7 @@ class Core:
         self.logits_processors: abc.Mapping[str, LogitsProcessor] = {}
         self.variants: abc.Mapping[str, bytes] = {}
         """Each one's digest, by the name that a new request may give."""
+        self.poolers: abc.Mapping[str, BoundPooler] = {}
         self.step_listeners: list[abc.Callable[[StepReport], object]] = [self.planner.observe]
         self._executor = executor
         self._sequences: dict[int, Sequence] = {}
@@ -119,7 +121,10 @@ class Core:
             self._outputs[ticket] = error
             return
         variant, size = self.variants.get(request.variant or ""), self.cache.layout.tokens_per_block
-        sequence = Sequence(ticket, request, self.clock(), constraint, processors, variant, size)
+        pooling = Pooling(request, self.poolers[request.pooling]) if request.pooling else None
+        sequence = Sequence(
+            ticket, request, self.clock(), constraint, processors, variant, size, pooling
+        )
         self.sessions.renew(sequence)
         self.transfers.offer(sequence)
         if self._held is None:

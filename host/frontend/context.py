@@ -49,6 +49,8 @@ class ApiContext(PluginContext):
         self.refusal_listeners: list[Listener] = []
         self.error_shapes: dict[str, ErrorShape] = {}
         self.tokenizer = frontend.tokenizer
+        self.model_dir = frontend.tokenizer.model_dir
+        self.chat_template = frontend.renderer.template
         self._frontend = frontend
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateOutput]:
@@ -63,6 +65,7 @@ class ApiContext(PluginContext):
                     logprobs=delta.logprobs or None,
                     prompt_logprobs=delta.prompt_logprobs,
                     cached_tokens=delta.cached_tokens,
+                    pooled=delta.pooled,
                     extensions=delta.extensions,
                 )
 

@@ -59,7 +59,8 @@ class Runner:
             token_ids = self._upload(work.token_ids)
         else:
             token_ids = take_rows(self._picked, [chunk.follows or 0 for chunk in chunks])
-        ops, logits, back = self._ops, self._forward(token_ids, work), Readback(self._ops.device)
+        ops, hidden, back = self._ops, self._forward(token_ids, work), Readback(self._ops.device)
+        logits, pooled = self._logits(hidden, work), _pool(chunks, hidden, back)
 
         picks: Pending = list
         if sampling := [row for chunk in chunks for row in chunk.sampled()]:
@@ -89,13 +90,18 @@ class Runner:
                 if layer := self._variants.unfit.get(chunk.variant):
                     problem = f"no variant can change {layer}, whose rows are not one to a token"
                     result.error = RequestError(problem, "model")
+            for index, vector in pooled.items():
+                if isinstance(vector, RequestError):
+                    results[index].error = vector
+                else:
+                    results[index].pooled = vector()
             return results
 
         return collect
 
     @torch.inference_mode()
     def follow(self, work: Pass) -> None:
-        for _ in self._forward(self._upload(work.token_ids), work):
+        for _ in self._logits(self._forward(self._upload(work.token_ids), work), work):
             pass
 
     @torch.inference_mode()
@@ -125,20 +131,24 @@ class Runner:
             [c.tokens[max(c.start - self._context, 0) : c.start] for c in chunks if self._tables],
             [(at - 1 + shift, block) for chunk, shift in placed for at, block in chunk.saves],
             variants if any(variants) else (),
+            every_row=any(chunk.pooling and chunk.pooling.bound.every_row for chunk in chunks),
+            token_types=[] if self._caches else [*chain(*map(_token_types, chunks))],
         )
 
-    def _forward(self, token_ids: Tensor, work: Pass) -> Iterator[Tensor]:
-        """Run the model now. The logits of each portion of `work.wanted` come when asked for."""
+    def _forward(self, token_ids: Tensor, work: Pass) -> Tensor:
+        if not self._caches:
+            return self._encode(token_ids, work)
         if work.spans[0][1]:
-            hidden = self._run(token_ids, work)
-        else:
-            assert self._last_rows is not None
-            hidden = take_rows(self._last_rows, self._states(work))
-        return (self._logits(take_rows(hidden, rows), work, rows) for rows in work.wanted)
+            return self._run(token_ids, work)
+        assert self._last_rows is not None
+        return take_rows(self._last_rows, self._states(work))
 
-    def _logits(self, hidden: Tensor, work: Pass, rows: Sequence[int]) -> Tensor:
-        with self._selecting(work, rows):
-            return self._model.logits(hidden)
+    def _logits(self, hidden: Tensor, work: Pass) -> Iterator[Tensor]:
+        """Those of each portion of `work.wanted`, computed when they are asked for."""
+        for rows in work.wanted:
+            with self._selecting(work, rows):
+                logits = self._model.logits(take_rows(hidden, rows))
+            yield logits
 
     def _selecting(self, work: Pass, *choices: Sequence[int]) -> AbstractContextManager[None]:
         """Lets layers vary that get one of these choices of the pass's rows."""
@@ -146,6 +156,13 @@ class Runner:
             return nullcontext()
         slots = inputs.slots(work, self._variants.slots).numpy()
         return self._variants.selecting(self._upload(slots[rows].tolist()) for rows in choices)
+
+    def _encode(self, token_ids: Tensor, work: Pass) -> Tensor:
+        chunks, _ = inputs.pages(work.spans, [[]] * len(work.spans))
+        nothing, types = token_ids[:0], self._upload(work.token_types)
+        batch = PagedBatch(nothing, upload(chunks, self._ops.device), nothing, token_types=types)
+        with self._selecting(work, range(len(token_ids))):
+            return self._model.forward(token_ids, [batch])
 
     def _run(self, token_ids: Tensor, work: Pass) -> Tensor:
         if self._tables:
@@ -161,7 +178,7 @@ class Runner:
             batches = [self._paged(group, work) for group in range(len(self._caches))]
             every_row = bool(work.saves) or not set(last).issuperset(chain(*work.wanted))
             with self._selecting(work, last, range(len(token_ids))):
-                hidden = self._model.forward(token_ids, batches, every_row)
+                hidden = self._model.forward(token_ids, batches, every_row or work.every_row)
         if self._recurrent is not None:
             if self._last_rows is None:
                 size = len(self._caches[self._recurrent]), hidden.shape[1]
@@ -185,3 +202,27 @@ class Runner:
 
     def _upload(self, values: Sequence[object]) -> Tensor:
         return upload(inputs.int32(values), self._ops.device)
+
+
+def _token_types(chunk: Chunk) -> Sequence[int]:
+    assert chunk.pooling
+    return chunk.pooling.request.token_type_ids or [0] * chunk.end
+
+
+def _pool(
+    chunks: Sequence[Chunk], hidden: Tensor, back: Readback
+) -> dict[int, Callable[[], list[float]] | RequestError]:
+    """For each chunk that ends a pooled prompt, by its index: its vector, or why it has none."""
+    vectors: dict[int, Callable[[], list[float]] | RequestError] = {}
+    row = 0
+    for index, chunk in enumerate(chunks):
+        first, row = row, row + max(chunk.end - chunk.start, 1)
+        if chunk.pooling:
+            try:
+                vector = chunk.pooling.read(hidden[first:row], chunk.start, chunk.end)
+            except RequestError as error:
+                vectors[index] = error
+            else:
+                if vector is not None:  # A copy, since it may be a view of a captured step's rows.
+                    vectors[index] = back.add(vector.clone())
+    return vectors

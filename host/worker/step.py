@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from hookspecs import RequestError, SamplingParams, TokenLogprobs
 from host.worker.logits import Processors
+from host.worker.pooling import Pooling
 from host.worker.rules import Rules
 
 
@@ -51,6 +52,7 @@ class Chunk(Struct, frozen=True):
     """For each of its last tokens that is only a guess: the mask of the token that follows it."""
     variant: bytes | None = None
     """The digest of the model's variant that computes it."""
+    pooling: Pooling | None = None
 
     def sampled(self) -> Sequence["Chunk"]:
         """For each row to sample, the chunk that would end with that row."""
@@ -69,6 +71,7 @@ class ChunkResult(Struct):
     """It ends the request, whose token then means nothing."""
     following: Sequence["ChunkResult"] = ()
     """Those of the rows of its drafts, whether or not the guesses were right."""
+    pooled: Sequence[float] | None = None
 
 
 Pending = Callable[[], Sequence[ChunkResult]]
