@@ -31,11 +31,13 @@ from hookspecs.generate import (
     Generate,
     GenerateOutput,
     GenerateRequest,
+    Media,
     SamplingParams,
     StructuredOutputs,
     TokenLogprobs,
 )
 from hookspecs.kv import CacheGroup, CacheLayout, Export, KVConnector, KVTransport, Lease, Load
+from hookspecs.media import MediaEncoder, MediaReader, Reading
 from hookspecs.options import Count, Options, option
 from hookspecs.plugin import API_VERSION, Plugin, hookimpl
 from hookspecs.pooling import Pooler
@@ -80,6 +82,9 @@ __all__ = [
     "Lease",
     "Load",
     "LogitsProcessor",
+    "Media",
+    "MediaEncoder",
+    "MediaReader",
     "Metrics",
     "Model",
     "Options",
@@ -87,6 +92,7 @@ __all__ = [
     "PauseMode",
     "Plugin",
     "Pooler",
+    "Reading",
     "ReplyFormat",
     "ReplyParser",
     "ReplySpec",

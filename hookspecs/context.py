@@ -127,6 +127,7 @@ class ApiContext(Context, Protocol):
         that the context has no room for becomes None, and the reply ends where the context does.
 
         It is checked and aborted as `generate` is, and a `RequestError` names that route's field.
+        An `image_url` part may have a `place`, which is what an error about it then calls it.
         """
 
     async def tokenize_chat(

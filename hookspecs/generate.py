@@ -83,6 +83,22 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     include_stop_str_in_output: bool = False
 
 
+class Media(Struct, frozen=True, kw_only=True):
+    """An image, or a tile of one, whose embeddings replace a run of tokens. Since API 1.1."""
+
+    data: bytes
+    """For the `MediaEncoder`."""
+    placeholder: TokenId
+    length: Annotated[int, Meta(ge=1, lt=2**31)]
+    """How many placeholders the run has."""
+    causal: bool = True
+    """If not, the run's tokens all see each other, so no step ends within it."""
+    columns: Length = 0
+    """For multi-axis positions: the run is the rows of a grid that is this wide."""
+    stand_in: TokenId | None = None
+    """The token that the network gets for a placeholder, if not the placeholder itself."""
+
+
 class GenerateRequest(Struct, frozen=True, kw_only=True):
     """One sequence to generate. Change it with `msgspec.structs.replace`."""
 
@@ -109,6 +125,8 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     """The plugin whose pooler reads the prompt. No token is then generated. Since API 1.1."""
     token_type_ids: Sequence[Annotated[int, Meta(ge=0, le=1)]] = ()
     """For an encoder: which text of a pair each token belongs to. Since API 1.1."""
+    media: Sequence[Media] = ()
+    """They take the prompt's placeholders in order, and must take all of them. Since API 1.1."""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

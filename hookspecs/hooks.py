@@ -14,11 +14,12 @@ from hookspecs.backend import Backend
 from hookspecs.chat import ChatFormat, ChatTemplate
 from hookspecs.checkpoints import Checkpoint
 from hookspecs.config import Config
-from hookspecs.context import ApiContext, EngineContext, WorkerContext
+from hookspecs.context import ApiContext, EngineContext, Tokenizer, WorkerContext
 from hookspecs.decoding import Drafter, LogitsProcessor
 from hookspecs.embeddings import EmbeddingProvider, TableSpec
 from hookspecs.generate import Generate
 from hookspecs.kv import CacheLayout, KVConnector, KVTransport
+from hookspecs.media import MediaEncoder, MediaReader
 from hookspecs.models import Builder, ModelConfig
 from hookspecs.plugin import hookspec
 from hookspecs.pooling import Pooler
@@ -78,6 +79,15 @@ def host_chat_format(config: Config, template: ChatTemplate) -> ChatFormat | Non
     `config.tool_call_parser` names another format. Named plugins are asked first, then those with
     a claim, and last the bundled formats. Two answers at one level are an error. An exception from
     the format or its parser harms only that request.
+    """
+
+
+@hookspec
+def host_media_reader(folder: Path, tokenizer: Tokenizer) -> MediaReader | None:
+    """API process, once, while the model loads. Return how it reads images. Since API 1.1.
+
+    None declines. Two answers at one level are an error. The reader is used only if the workers
+    have an encoder.
     """
 
 
@@ -207,6 +217,19 @@ def host_pooler(worker: WorkerContext, builder: Builder, folder: Path) -> Pooler
     model's modules.json lists, and takes a checkpoint without a language model's head.
 
     Before a model is downloaded, it also runs once in another process.
+    """
+
+
+@hookspec
+def host_media_encoder(
+    worker: WorkerContext, builder: Builder, folder: Path
+) -> MediaEncoder | None:
+    """Each worker, after `host_pooler`, if the model's family `takes_media`. Since API 1.1.
+
+    Declare the tower's weights to `builder`, without `split`. Here the tensors that the family
+    skips go by their names in the checkpoint, and no variant changes them. To decline, declare
+    nothing and return None. Two answers at one level are an error. The name and version of the
+    package that answers become part of the KV fingerprint.
     """
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
 
 from hookspecs.models import (
     Builder,
@@ -68,6 +68,8 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     rope_theta: Positive = 10_000.0
     rope_parameters: RopeParameters | None = None
     rope_scaling: RopeParameters | None = None  # The older name of rope_parameters.
+
+    takes_media: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.kv_heads:
@@ -215,7 +217,8 @@ class Decoder:
     def forward(
         self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
     ) -> Tensor:
-        hidden, chunks, last = self.embedding.rows(token_ids), state[0].chunks, self.layers[-1]
+        hidden = state[0].with_media(self.embedding.rows(token_ids))
+        chunks, last = state[0].chunks, self.layers[-1]
         for layer in self.layers[:-1]:
             layer.add_to(hidden, layer.mix(hidden, state))
         mixed = last.mix(hidden, state)

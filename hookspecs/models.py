@@ -73,6 +73,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     Its network has no state groups, and its `logits` is never called. `forward` gets one batch
     without a cache, whose chunks are whole prompts.
     """
+    takes_media: ClassVar[bool] = False
+    """Whether its network passes its embeddings through `PagedBatch.with_media`."""
 
     @classmethod
     def parse(cls, raw_config: Mapping[str, Any]) -> Self:
@@ -165,6 +167,7 @@ class RopeParameters(Struct, frozen=True):
     truncate: bool = True
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
+    mrope_section: tuple[Annotated[int, Meta(ge=0)], ...] = ()
 
     @property
     def scaling(self) -> str:
@@ -176,6 +179,7 @@ class RopeParameters(Struct, frozen=True):
             f"{field.name}={getattr(self, field.name)!r}"
             for number, field in enumerate(fields(self))
             if number < 8 or getattr(self, field.name) != field.default
+            if field.name != "mrope_section"  # Text's KV does not depend on it.
         )
         return f"{type(self).__name__}({values})"
 

@@ -94,6 +94,8 @@ class AttentionLayer:
     """Its input is only queries: it reads the keys and values that another layer wrote."""
     sinks: Tensor | None = None
     """[heads]: a score that joins each head's softmax, and has no value."""
+    rope_by_row: bool = False
+    """Whether `rope` has an entry for each row of the batch, in place of each position."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +168,21 @@ class PagedBatch:
     """
     token_types: Tensor | None = None
     """For an encoder, int32 [rows]: which text of a pair each token belongs to, 0 or 1."""
+    media: tuple[Tensor, Tensor] | None = None
+    """The rows that are media's placeholders, and their embeddings."""
+    ahead: Tensor | None = None
+    """int32 [rows]: how many of its chunk's later rows each sees, if media are not causal.
+
+    No row sees further than the next one does.
+    """
+    axes: Tensor | None = None
+    """int32 [rows, 3]: each row's position in time, height and width, if media have a grid."""
+
+    def with_media(self, embedded: Tensor) -> Tensor:
+        """The tokens' embeddings, with the placeholders' rows overwritten."""
+        if self.media:
+            embedded[self.media[0]] = self.media[1]
+        return embedded
 
     def positions(self, rows: Tensor) -> Tensor:
         """The position of each of these rows in its sequence."""
@@ -255,7 +272,7 @@ class Ops(Protocol):
     def attention(
         self, qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, visible: Tensor | None = None
     ) -> Tensor:
-        """Apply RoPE, write keys and values to the cache, and attend causally.
+        """Apply RoPE, write keys and values to the cache, and attend causally, or `ahead`.
 
         `qkv` is a slice of the query heads, the key heads and the value heads, side by side, and
         may be overwritten. `visible` comes from `pick_positions`.

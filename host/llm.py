@@ -20,6 +20,7 @@ from hookspecs import (
     EngineError,
     FinishReason,
     GenerateRequest,
+    Media,
     PauseMode,
     RequestError,
     SamplingParams,
@@ -182,7 +183,8 @@ class LLM:
         tokens = [prompt.token_ids for prompt in prompts]
         if sampling_params is None and "max_tokens" not in changes:
             each = self._limited(each, tokens, None)
-        return self._run(tokens, each, changes, use_tqdm, [prompt.markup for prompt in prompts])
+        markups, media = [one.markup for one in prompts], [one.media for one in prompts]
+        return self._run(tokens, each, changes, use_tqdm, markups, media)
 
     def end_session(self, session_id: str) -> bool:
         """Stop protecting a session's KV from eviction. Returns whether the session existed."""
@@ -262,15 +264,20 @@ class LLM:
         changes: dict[str, Any],
         use_tqdm: bool,
         markups: Sequence[Markup] = (),
+        media: Sequence[Sequence[Media]] = (),
     ) -> list[RequestOutput]:
         extras = {name: changes[name] for name in REQUEST_FIELDS if name in changes}
         model: Any = str | None
         extras["variant"] = self._frontend.variant_of(convert(extras.pop("model", None), model))
         requests = [
             GenerateRequest(
-                request_id=new_id("llm-"), prompt_token_ids=prompt, sampling=params, **extras
+                request_id=new_id("llm-"),
+                prompt_token_ids=prompt,
+                sampling=params,
+                media=own,
+                **extras,
             )
-            for prompt, params in zip(prompts, each, strict=True)
+            for prompt, params, own in zip(prompts, each, media or [()] * len(each), strict=True)
         ]
         generation = Generation(self._frontend, requests, markups, limited=False)
         console, columns = Console(stderr=True), Progress.get_default_columns()

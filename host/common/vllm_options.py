@@ -58,7 +58,7 @@ ADVICE = {
     "hf_token": "is not supported; set HF_TOKEN in the environment",
     "kv_cache_memory_bytes num_gpu_blocks_override": "is --kv-cache-tokens here, in tokens",
     "kv_transfer_config": "is not supported; name a KV connector in --plugins (see host plugins)",
-    "limit_mm_per_prompt mm_processor_kwargs": f"{NEEDLESS}: the host takes only text",
+    "limit_mm_per_prompt": "is not supported; the plugin that reads images has --max-images",
     "max_logprobs": "is not supported: the limit is always 20",
     "model_impl": f"{NEEDLESS}: a model without a native family runs through transformers",
     "override_generation_config": "is not supported; edit generation_config.json in a local copy",

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from hookspecs import Config, GenerateOutput, Metrics, RequestView, StepKind, StepPlan
 from host.engine.cache import KVCache
+from host.engine.media import fit_chunk, shortest_chunk
 from host.engine.sequence import Draft, Sequence
 from host.worker.step import ChunkResult
 
@@ -152,11 +153,13 @@ class Scheduler:
             if sequence.ready and self._grow(sequence, batch):
                 batch.decodes[sequence] = 1
 
-    def _grow(self, sequence: Sequence, batch: Batch) -> bool:
-        """Find blocks for its next token. Preemption shortens the queues only behind it."""
-        while not (fits := self._cache.grow(sequence, 1)) and self.running[-1] is not sequence:
+    def _grow(self, sequence: Sequence, batch: Batch, count: int = 1) -> bool:
+        """Find blocks for its next tokens. Preemption shortens the queues only behind it."""
+        while self._cache.grow(sequence, count) < count:
+            if self.running[-1] is sequence:
+                return False
             self._preempt_last(batch)
-        return bool(fits)
+        return True
 
     def _add_prefills(self, batch: Batch, plan: StepPlan, order: Iterable[Sequence]) -> None:
         allowed, largest = (
@@ -165,12 +168,12 @@ class Scheduler:
         )
         if self._cache.slides:  # A prompt may lack blocks. Preempt before a victim has a chunk.
             for sequence in self.begun:
-                self._grow(sequence, batch)
+                self._grow(sequence, batch, shortest_chunk(sequence.media, sequence.computed))
         spent, most = 0, min(allowed, self.token_budget)
         admitting = True
         under_way: set[bytes | None] = set()
         for sequence in order:
-            if spent == allowed or not largest or len(batch.prefills) == plan.max_prefills:
+            if spent >= allowed or not largest or len(batch.prefills) == plan.max_prefills:
                 break
             # Decodes that fill the budget fill the slots too, so admission then preempts one.
             if spent and spent + len(batch.decodes) == self.token_budget:
@@ -190,9 +193,14 @@ class Scheduler:
             room = min(allowed, self.token_budget - len(batch.decodes)) - spent
             # A whole prompt fits the budget, and as a step's first, it may exceed a plan's limits.
             room = sequence.remaining if sequence.whole else min(room, largest)
-            if not (count := self._cache.grow(sequence, min(sequence.remaining, room))):
-                admitting = False  # It waits for blocks, so no later request may take them.
+            if sequence.media and not spent:  # So may an image that cannot be cut.
+                room = max(room, shortest_chunk(sequence.media, sequence.computed))
+            count = self._cache.grow(sequence, min(sequence.remaining, room))
+            if not (count := fit_chunk(sequence.media, sequence.computed, count)):
+                admitting = False  # It waits for room, so no later request may take that.
                 continue
+            while count + len(batch.decodes) > self.token_budget and sequence.media:
+                batch.decodes.popitem()
             batch.prefills[sequence] = count
             spent += count
             if block := self._cache.next_block(sequence):

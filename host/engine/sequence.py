@@ -6,8 +6,11 @@ from array import array
 from collections import abc
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from hookspecs import FinishReason, GenerateOutput, GenerateRequest, SamplingParams, TokenLogprobs
 from hookspecs.ops import BLOCK_TOKENS
+from host.engine.media import place
 from host.worker.logits import Processors
 from host.worker.pooling import Pooling
 from host.worker.rules import Rules
@@ -82,6 +85,7 @@ class Sequence:
         self.rank = (request.priority, ticket)  # Tickets rise in order of arrival.
         self.session = SessionKey.of(request)
         self.variant = variant  # Its digest. The request's name for it may pass to another.
+        self.media = place(request) if request.media else ()
         self.view = SequenceView(self, block_tokens)
         self.tokens = list(request.prompt_token_ids)
         self.prompt_length = len(self.tokens)
@@ -135,7 +139,7 @@ class Sequence:
         return hashes
 
     def digest(self, end: int, size: int) -> bytes:
-        """Of all that decides the KV up to a position: the salt, the variant and the tokens."""
+        """Of all that decides the KV up to a position: the salt, variant, tokens and media."""
         hashes, (blocks, rest) = self.block_hashes(size), divmod(end, size)
         if rest and end == self.prompt_length:  # Every step asks for this one while it waits.
             self._prompt_digest = self._prompt_digest or self._chain(blocks, end - rest, end)
@@ -148,6 +152,9 @@ class Sequence:
         else:
             salt = (self.request.cache_salt or "").encode()
             before = hashlib.blake2s(salt, key=self.variant or b"").digest()
+        for one in self.media:
+            if start <= one.start < end:
+                before = hashlib.blake2s(one.digest, key=before).digest()
         return hashlib.sha256(before + array("i", self.tokens[start:end]).tobytes()).digest()
 
     def chunk(
@@ -175,11 +182,15 @@ class Sequence:
             drafts=draft.masks,
             variant=self.variant,
             pooling=self._pooling,
+            media=self.media,
         )
 
     def advance(self, count: int, result: ChunkResult) -> GenerateOutput | None:
         """Commit a computed chunk. It gives an output once all of its tokens are computed."""
         self.computed += count
+        if result.spoilt:  # Its blocks are about to be cached, where no request may find them.
+            self.media = [replace(one, digest=secrets.token_bytes(32)) for one in self.media]
+            self._hashes, self._prompt_digest = [], b""
         if result.error:
             raise result.error
         if result.prompt_logprobs:

@@ -180,7 +180,8 @@ class Transfers:
         return extensions
 
     def _offered(self, sequence: Sequence) -> list[str]:
-        return [name for name in self.connectors if not (sequence.variant and name in self.older)]
+        plain = not (sequence.variant or sequence.media)
+        return [name for name in self.connectors if plain or name not in self.older]
 
     def _may_export(self, name: str, sequence: Sequence) -> bool:
         if self.leases.has_room(name, sequence, sequence.prompt_length - 1):

@@ -49,6 +49,7 @@ def prepare_chat(
         logprobs=body.top_logprobs if body.logprobs else None,
         structured_outputs=prompt.constraint,
     )
+    request = replace(request, media=prompt.media)
     if clamp and len(prompt.token_ids) + (body.limit or 0) > frontend.validator.max_model_len:
         request = replace(request, sampling=replace(request.sampling, max_tokens=None))
     if body.prediction:

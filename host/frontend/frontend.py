@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import threading
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar, get_args
@@ -14,6 +15,7 @@ from hookspecs import (
     Generate,
     GenerateOutput,
     GenerateRequest,
+    MediaReader,
     PauseMode,
     RequestError,
 )
@@ -23,6 +25,7 @@ from host.common.validation import check, require_sendable
 from host.frontend.bad_words import BadWords
 from host.frontend.defaults import Defaults, read_defaults
 from host.frontend.fields import OTHER_SAMPLERS, Fields, refuse_fields
+from host.frontend.images import has_images
 from host.frontend.prompts import Prompts
 from host.frontend.queue_limit import QueueLimit
 from host.frontend.request_metrics import RequestMetrics
@@ -30,7 +33,7 @@ from host.frontend.submit_barrier import SubmitBarrier
 from host.frontend.template import ChatRenderer, find_renderer
 from host.frontend.template_file import use_template
 from host.frontend.tokenizer import Tokenizer
-from host.plugins.errors import blamed_generate
+from host.plugins.errors import blamed_generate, require_methods
 from host.plugins.manager import Services
 from host.plugins.strays import naming_plugins
 from host.runtime.handle import EngineHandle
@@ -41,6 +44,7 @@ from host.runtime.validate import CANNOT_GENERATE, Validator
 T = TypeVar("T")
 
 LARGE_BODY = 2**18
+IMAGE_THREADS = 4
 
 
 class Frontend:
@@ -52,7 +56,9 @@ class Frontend:
         renderer: ChatRenderer,
         defaults: Defaults,
         services: Services,
+        media_reader: tuple[str, MediaReader] | None = None,
     ) -> None:
+        self.media_reader = media_reader if ready.takes_media else None
         self.engine = engine
         self.tokenizer = tokenizer
         self.renderer = renderer
@@ -83,6 +89,7 @@ class Frontend:
         """By request id: told when the engine has taken the request, as the wrappers left it."""
         self.generate: Generate = self._submit
         self._pools = SizedPools(LARGE_BODY)
+        self._image_pool = ThreadPoolExecutor(IMAGE_THREADS)  # No text waits for a slow image.
         self._logged_fields: set[str] = set()
 
     def wrap(self, plugin: str, wrapper: Generate) -> None:
@@ -117,12 +124,16 @@ class Frontend:
         """Read and use a request's fields on a thread, so that other clients' streams go on."""
         left = threading.Event()
 
-        def job() -> T:
-            return use(Fields(read(), self._logged_fields, left.is_set))
+        def job() -> T | Future[T]:
+            fields = Fields(read(), self._logged_fields, left.is_set)
+            if self.media_reader and has_images(fields.given):
+                return self._image_pool.submit(use, fields)
+            return use(fields)
 
         with self.queue_limit.take_bytes(size if size >= LARGE_BODY else 0):
             try:
-                return await asyncio.wrap_future(self._pools.submit(size, job))
+                done = await asyncio.wrap_future(self._pools.submit(size, job))
+                return await asyncio.wrap_future(done) if isinstance(done, Future) else done
             finally:
                 left.set()
 
@@ -135,7 +146,7 @@ class Frontend:
         refuse_fields(request.extensions, self._refused_fields)
         if (length := len(request.prompt_token_ids)) > self.validator.max_model_len:
             raise self.validator.too_long(length)  # Checking its types would take long.
-        complete = self._with_mode(await self._bad_words.resolve(check(request)))
+        complete = self._with_mode(await self._bad_words.resolve(_checked(request)))
         complete = self.validator.validate(complete)
         accepted = partial(self.on_accepted.get(request.request_id, lambda _: None), request)
         async with aclosing(self.engine.generate(complete, accepted)) as outputs:
@@ -149,12 +160,24 @@ class Frontend:
         return replace(request, sampling=sampling)
 
 
+def _checked(request: GenerateRequest) -> GenerateRequest:
+    """Media's data is left out of the check, which would spell it in base64 and back."""
+    media = [replace(check(replace(one, data=b"")), data=bytes(one.data)) for one in request.media]
+    checked = check(replace(request, media=()))
+    return replace(checked, media=media) if media else checked
+
+
 @asynccontextmanager
 async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
     config, tokenizer = launcher.config, Tokenizer(launcher.model_dir, launcher.tokenizer_dir)
     if config.chat_template:
         use_template(tokenizer, config.chat_template)
     renderer = find_renderer(tokenizer, launcher.plugins, config)
+    offer = {"folder": launcher.model_dir, "tokenizer": tokenizer}
+    if reader := launcher.plugins.ask_one(
+        "a media reader", lambda name: launcher.plugins.call(name, "host_media_reader", **offer)
+    ):
+        require_methods(*reader, MediaReader)
     defaults = Defaults()
     if config.generation_config == "auto":
         defaults = read_defaults(launcher.model_dir, built_in=launcher.ranks is not None)
@@ -173,6 +196,6 @@ async def open_frontend(launcher: Launcher) -> AsyncIterator[Frontend]:
         )
         ready = await engine.ready(services)
         services = dataclasses.replace(services, config=ready.config)
-        frontend = Frontend(engine, ready, tokenizer, renderer, defaults, services)
+        frontend = Frontend(engine, ready, tokenizer, renderer, defaults, services, reader)
         await engine.use_vocabulary(tokenizer.vocabulary(), frontend.validator.unknown_ids)
         yield frontend

@@ -10,6 +10,7 @@ from hookspecs import Config, GenerateRequest, RequestError
 from host.common.validation import to_plain
 
 MAX_SETTINGS_BYTES, MAX_COPIES = 2**22, 16
+MAX_MEDIA_BYTES = 2**30
 MAX_WAITING_BODIES = 16
 """Large bodies that may wait for their thread, if each has the largest size."""
 
@@ -48,6 +49,8 @@ class QueueLimit:
 
 def require_small_settings(request: GenerateRequest, choices: int) -> None:
     """Each choice takes its own copy of all but the prompt to the engine."""
+    if choices > 1 and choices * sum(len(one.data) for one in request.media) > MAX_MEDIA_BYTES:
+        raise RequestError(f"the images are too large for {choices} choices; ask for fewer", "n")
     settings = [*request.extensions.items(), *asdict(request.sampling).items()]
     settings.append(("cache_salt", request.cache_salt))
     sizes = [(len(msgspec.json.encode(to_plain(one))), one[0]) for one in settings]

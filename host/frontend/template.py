@@ -1,7 +1,7 @@
 """The model's chat template, and how it renders a conversation in the model's chat format."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,12 @@ NO_TEMPLATE = "this model has no chat template; use /v1/completions, or --chat-t
 QUESTION = [{"role": "user", "content": "a"}]
 
 
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}
+
+
 class Template:
     """Implements `hookspecs.ChatTemplate`."""
 
@@ -38,8 +44,13 @@ class Template:
             *RENDERER_NAMES,
         }
         """The variables that a request cannot set."""
+        self._needs_parts = False
+        plain = [{"role": "user", "content": "text0"}]
+        if "text0" not in self.probe(plain):  # Some vision models' templates read only parts.
+            self._needs_parts = "text0" in self.probe([*map(_with_parts, plain)])
 
     def render(self, messages: Sequence[Mapping[str, Any]], tools: Tools, **variables: Any) -> str:
+        messages = [*map(_with_parts, messages)] if self._needs_parts else messages
         render = self._pretrained.apply_chat_template
         return str(render(list(messages), tools=list(tools) or None, tokenize=False, **variables))
 
@@ -67,12 +78,15 @@ class ChatRenderer:
         variables: Mapping[str, Any],
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        as_parts: Callable[[Turn], Turn] | None = None,
     ) -> str:
         if self.refusal:
             raise RequestError(*self.refusal)
         for name in sorted(variables.keys() & self.template.reserved):
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         turns, tools = self._fit(turns, tools)
+        if as_parts and self._traits.image_parts:
+            turns = [*map(as_parts, turns)]
         try:
             return self.template.render(
                 turns,

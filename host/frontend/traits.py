@@ -85,6 +85,14 @@ class Traits:
         """Whether a tool's result needs no call before it."""
         return self._keeps("user assistant tool")
 
+    @cached_property
+    def image_parts(self) -> bool:
+        """Whether it writes something of its own for an image among a message's parts."""
+        first, second = ({"type": "text", "text": f"text{number}"} for number in range(2))
+        turn = {"role": "user", "content": [first, {"type": "image"}, second]}
+        text = self._template.probe([turn])
+        return bool(re.search(r"text0\s*\S.*text1", text, re.DOTALL)) and "'type'" not in text
+
     def _keeps(
         self, shape: str, id: str = SHORT_ID, as_text: bool | None = None, with_tools: bool = False
     ) -> bool:

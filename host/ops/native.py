@@ -265,6 +265,8 @@ class NativeOps(HostOps):
             *[norm and norm.weight for norm in (q_norm, k_norm, layer.v_norm)],
             q_norm.eps if q_norm else 0.0,
             layer.sinks,
+            batch.ahead,
+            layer.rope_by_row,
         )
         return out
 

@@ -215,12 +215,13 @@ class ReferenceOps(HostOps):
         for rows, positions, blocks, offsets in _paged(batch):
             q, kv = qkv[rows].unflatten(1, (-1, layer.head_dim)).tensor_split([layer.heads], dim=1)
             q = _normalize(q, layer.qk_norms[0]) if layer.qk_norms else q
-            q = _rotate(q, layer.rope, positions)
+            entries = positions - positions[0] + rows.start if layer.rope_by_row else positions
+            q = _rotate(q, layer.rope, entries)
             if not layer.shared:
                 k, v = kv.chunk(2, dim=1)
                 k = _normalize(k, layer.qk_norms[1]) if layer.qk_norms else k
                 v = _normalize(v, layer.v_norm) if layer.v_norm else v
-                k = _rotate(k, layer.rope, positions)
+                k = _rotate(k, layer.rope, entries)
                 cache[blocks[positions], offsets[positions]] = torch.cat([k, v], dim=1)
             # A mask would not hide a NaN in a block that has left the window.
             window = layer.window or len(blocks)
@@ -228,7 +229,8 @@ class ReferenceOps(HostOps):
             keys, values = cache[blocks[context], offsets[context]].transpose(0, 1).chunk(2)
 
             distance = positions[:, None] - context
-            seen = (distance >= 0) & (distance < window)
+            ahead = 0 if batch.ahead is None else batch.ahead[rows, None]
+            seen = (distance >= -ahead) & (distance < window)
             if visible is not None:
                 seen &= (visible[rows, :, None] >> BITS & 1).flatten(1)[:, context].bool()
             if layer.sinks is not None:  # A key and a value of zeros, whose mask is its score.

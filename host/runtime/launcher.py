@@ -30,6 +30,7 @@ API_HOOKS = {
     "host_command",
     "host_generate_backend",
     "host_llm_methods",
+    "host_media_reader",
     "host_middleware",
     "host_model_source",
     "host_routes",

@@ -95,6 +95,7 @@ class Ready(Message, frozen=True):
     poolers: frozenset[str] = frozenset()
     """The plugins that have one."""
     generates: bool = True
+    takes_media: bool = False
 
 
 class Variants(Message, frozen=True):

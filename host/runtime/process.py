@@ -78,7 +78,7 @@ def serve(launch: Launch, shutdown: Shutdown, plugins: Plugins) -> NoReturn:
         summary += f", KV for {config.kv_cache_tokens} tokens"
     if worker.family.plugin:
         summary += f", the family from plugin {worker.family.plugin}"
-    tasks = frozenset(worker.poolers), worker.generates
+    tasks = frozenset(worker.poolers), worker.generates, bool(worker.embeddings)
     service.run(Ready(config, worker.vocab_size, worker.backend, summary, *tasks))
 
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import msgspec
 
 from hookspecs import ContextLengthError, GenerateRequest, RequestError
+from host.engine.media import find_runs
 from host.runtime.messages import Ready
 
 CANNOT_GENERATE = (
     "this model gives embeddings or scores, and cannot generate text; use /v1/embeddings or "
     "/v1/rerank, or run another server with a language model, as `host serve` does by default"
 )
+NO_MEDIA = "this model takes only text; images need one with a vision tower, and a plugin for it"
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,17 @@ class Validator:
     """Those that the tokenizer lacks, which are never sampled."""
     poolers: Set[str] = frozenset()
     generates: bool = True
+    takes_media: bool = False
+    token_budget: int = 0
 
     @classmethod
     def of(
         cls, ready: Ready, eos_ids: Set[int] = frozenset(), unknown_ids: Set[int] = frozenset()
     ) -> "Validator":
         length = ready.config.max_model_len or 0
-        return cls(ready.vocab_size, length, eos_ids, unknown_ids, ready.poolers, ready.generates)
+        tasks = ready.poolers, ready.generates, ready.takes_media
+        budget = ready.config.max_num_batched_tokens
+        return cls(ready.vocab_size, length, eos_ids, unknown_ids, *tasks, budget)
 
     def validate(self, request: GenerateRequest) -> GenerateRequest:
         """The request as the engine needs it: with `max_tokens`, and all of its stop tokens.
@@ -42,6 +48,8 @@ class Validator:
         if not request.prompt_token_ids:
             raise RequestError("the prompt is empty", "prompt")
         self.require_tokens("prompt", request.prompt_token_ids)
+        if request.media:
+            self._require_media(request)
         self.require_tokens("logit_bias", sampling.logit_bias)
         self.require_tokens("stop_token_ids", sampling.stop_token_ids)
         self.require_tokens("allowed_token_ids", sampling.allowed_token_ids or ())
@@ -83,6 +91,20 @@ class Validator:
             raise RequestError(CANNOT_GENERATE, "model")
         if len(request.token_type_ids) not in (0, len(request.prompt_token_ids)):
             raise RequestError("token_type_ids needs one for each token", "token_type_ids")
+
+    def _require_media(self, request: GenerateRequest) -> None:
+        if not self.takes_media:
+            raise RequestError(NO_MEDIA, "prompt")
+        for item, _ in zip(request.media, find_runs(request), strict=True):
+            self.require_tokens("prompt", [item.stand_in or 0])
+            if item.length % (item.columns or 1):
+                raise RequestError("a media item's columns do not divide its length", "prompt")
+            if not item.causal and item.length > self.token_budget:
+                raise RequestError(
+                    f"an image's {item.length} tokens must be computed in one step, but the "
+                    f"server's --max-num-batched-tokens is {self.token_budget}",
+                    "prompt",
+                )
 
     def _max_tokens(self, prompt_length: int, asked: int | None) -> int:
         room = self.max_model_len - prompt_length

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from hookspecs import Config, ConfigError, Pooler
+from hookspecs import Config, ConfigError, MediaEncoder, Pooler
 from hookspecs.checkpoints import Checkpoint
 from hookspecs.models import Builder, ModelConfig, Network
 from hookspecs.tensor_files import TensorFiles
@@ -38,6 +38,8 @@ class Loaded(NamedTuple):
     tables: Sequence[EmbeddingTable]
     poolers: Mapping[str, Pooler]
     generates: bool
+    encoder: tuple[str, MediaEncoder] | None
+    """With its plugin's name."""
 
 
 def refuse_quantizing_twice(config: Config, quantized: bool) -> None:
@@ -56,11 +58,12 @@ def load_model(
     exact_digest: bool = True,
     given: Checkpoint | None = None,
     find_poolers: Callable[[Builder], Mapping[str, Pooler]] | None = None,
+    find_encoder: Callable[[Builder], tuple[str, MediaEncoder] | None] | None = None,
 ) -> Loaded:
     """`ask` finds a table's provider. Without `exact_digest`, such a table is never read.
 
     `given` is a plugin's checkpoint, in place of the folder's safetensors files. `find_poolers`
-    is given if a plugin has that hook.
+    and `find_encoder` are given if a plugin has that hook.
     """
     if config.quantization and not ops.quantizes:
         raise ConfigError(
@@ -70,7 +73,8 @@ def load_model(
     embedding, head = model_config.embedding_names
     checkpoint = headless = None
     if config.load_format != "dummy":
-        checkpoint = Reader(given or TensorFiles(folder), model_config.weight_name)
+        files = given or TensorFiles(folder)
+        checkpoint = Reader(files, model_config.weight_name)
         # Some tied checkpoints store the head too, and some that claim to be tied are not.
         tied = model_config.tie_word_embeddings and not checkpoint.differs(head, embedding)
         model_config = msgspec.structs.replace(model_config, tie_word_embeddings=tied)
@@ -105,6 +109,17 @@ def load_model(
         raise ConfigError("this model is an encoder, and no plugin gives a pooler for it")
     if headless and not poolers:
         raise ConfigError(f"the checkpoint lacks the tensor {head}")
+    encoder, tower = None, set[str]()
+
+    def naming(stored: str) -> str | None:
+        return stored if stored in tower else model_config.weight_name(stored)
+
+    if find_encoder and model_config.takes_media and checkpoint:
+        skipped = {key: one for key, one in files.stored.items() if naming(key) is None}
+        builder.stored = {**skipped, **checkpoint.stored}
+        encoder = find_encoder(builder)
+        tower = builder.weights.keys() & skipped
+        checkpoint = Reader(files, naming)
     if "long_factor" in builder.choices and not place.rank:
         logger.info("LongRoPE takes its long factors for every request; see --max-model-len")
     size = sum(weight.nbytes for weight in builder.weights.values() if not weight.provided)
@@ -120,7 +135,6 @@ def load_model(
 
     shapes = {name: weight.shape for name, weight in builder.weights.items()}
     shapes = checkpoint.shapes(twins) if checkpoint else shapes
-    naming = model_config.weight_name
     weights = Weights(
         builder.weights,
         twins,
@@ -130,6 +144,7 @@ def load_model(
         builder.choices,
         variants=builder.variants,
         embedding=embedding,
+        tower=tower,
     )
     if checkpoint:
         weights.load(checkpoint.read(builder.weights, progress=place.rank == 0, unread=twins))
@@ -148,4 +163,4 @@ def load_model(
             "and may have only one that is recurrent"
         )
     generates = model_config.causal and not headless
-    return Loaded(model_config, dtype, model, weights, builder.tables, poolers, generates)
+    return Loaded(model_config, dtype, model, weights, builder.tables, poolers, generates, encoder)

@@ -45,6 +45,16 @@ class Tagged(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
+class MediaInputs(Struct, frozen=True, array_like=True):
+    """What media add to a pass. `PagedBatch` describes each."""
+
+    rows: Sequence[int]
+    embeddings: bytes
+    """float32. Only rank 0 encodes."""
+    ahead: Sequence[int]
+    axes: Sequence[Sequence[int]]
+
+
 class Pass(Tagged, frozen=True):
     """One forward pass. Only rank 0 samples, so the others need no more of a step than this."""
 
@@ -66,6 +76,7 @@ class Pass(Tagged, frozen=True):
     """Whether a pooler reads more than a sequence's last row."""
     token_types: Sequence[int] = ()
     """For an encoder, each token's."""
+    media: MediaInputs | None = None
 
 
 class Copy(Tagged, frozen=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import accumulate, chain, islice
 
 import torch
@@ -18,6 +19,7 @@ from host.ops.memory import lazy_zeros
 from host.worker import inputs, sampler
 from host.worker.captured import CapturedSteps
 from host.worker.logprobs import take_rows, token_logprobs
+from host.worker.media import Embeddings, batch_fields
 from host.worker.orders import Copy, Pass
 from host.worker.step import Chunk, ChunkResult, Pending
 
@@ -34,7 +36,9 @@ class Runner:
         tables: Sequence[EmbeddingTable],
         variants: Variants,
         captured: CapturedSteps | None = None,
+        embeddings: Embeddings | None = None,
     ) -> None:
+        self._embeddings = embeddings
         self._variants = variants
         self._ops = ops
         self._model = model
@@ -54,7 +58,10 @@ class Runner:
     @torch.inference_mode()
     def lead(self, chunks: Sequence[Chunk], announce: Callable[[Pass], None]) -> Pending:
         """Launch a step on rank 0. `announce` has the other ranks `follow`."""
-        announce(work := self._plan(chunks))
+        work, unencoded = self._plan(chunks), dict[int, RequestError]()
+        if self._embeddings and any(chunk.media for chunk in chunks):
+            work, unencoded = self._embeddings.add_to(work, chunks)
+        announce(work)
         if chunks[0].follows is None:
             token_ids = self._upload(work.token_ids)
         else:
@@ -95,6 +102,8 @@ class Runner:
                     results[index].error = vector
                 else:
                     results[index].pooled = vector()
+            for index, error in unencoded.items():
+                results[index].error, results[index].spoilt = error, True
             return results
 
         return collect
@@ -170,12 +179,15 @@ class Runner:
             for table in self._tables:
                 table.prefetch(grams)
         last = [end - 1 for end in accumulate(count for _, count in work.spans)]
-        if self._captured and (shape := self._captured.shape_for(work)):
+        if self._captured and not work.media and (shape := self._captured.shape_for(work)):
             for table in self._tables:
                 table.receive()
             hidden = self._captured.run(shape, token_ids, work)
         else:
             batches = [self._paged(group, work) for group in range(len(self._caches))]
+            if work.media:
+                fields = batch_fields(work.media, self._ops.device)
+                batches = [replace(batch, **fields) for batch in batches]
             every_row = bool(work.saves) or not set(last).issuperset(chain(*work.wanted))
             with self._selecting(work, last, range(len(token_ids))):
                 hidden = self._model.forward(token_ids, batches, every_row or work.every_row)

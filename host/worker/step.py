@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hookspecs import RequestError, SamplingParams, TokenLogprobs
+from hookspecs import Media, RequestError, SamplingParams, TokenLogprobs
 from host.worker.logits import Processors
 from host.worker.pooling import Pooling
 from host.worker.rules import Rules
@@ -18,6 +18,15 @@ class Mask(Struct, frozen=True):
     """One for each token, lowest first."""
     complete: bool
     """Whether the reply may end here. This alone decides about the request's stop tokens."""
+
+
+class Placed(Struct, frozen=True):
+    """A media item, whose placeholders are `tokens[start:end]`."""
+
+    item: Media
+    start: int
+    end: int
+    digest: bytes
 
 
 class Chunk(Struct, frozen=True):
@@ -53,6 +62,8 @@ class Chunk(Struct, frozen=True):
     variant: bytes | None = None
     """The digest of the model's variant that computes it."""
     pooling: Pooling | None = None
+    media: Sequence[Placed] = ()
+    """All of its sequence's."""
 
     def sampled(self) -> Sequence["Chunk"]:
         """For each row to sample, the chunk that would end with that row."""
@@ -72,6 +83,8 @@ class ChunkResult(Struct):
     following: Sequence["ChunkResult"] = ()
     """Those of the rows of its drafts, whether or not the guesses were right."""
     pooled: Sequence[float] | None = None
+    spoilt: bool = False
+    """Whether, beside its `error`, its KV is wrong."""
 
 
 Pending = Callable[[], Sequence[ChunkResult]]

@@ -4,7 +4,7 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -42,6 +42,7 @@ class Weights:
     that the model was loaded from. If they are `compared` with another server's, digests also
     cover what this rank does not hold. They always cover the builder's `choices`.
     `embedding` names the token table, which no variant changes even where the head is its twin.
+    `tower` names a media encoder's weights, which variants pass over.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class Weights:
         *,
         variants: Variants,
         embedding: str,
+        tower: Container[str] = (),
     ) -> None:
+        self._tower = tower
         self.variants = variants
         self._embedding = embedding
         self._choices = " ".join(sorted(choices)).encode()
@@ -192,7 +195,7 @@ class Weights:
         for known in self.parts_of(name):
             if known == self._embedding:
                 raise RequestError(f"{name} cannot vary: it is the token embedding")
-            return known, self.place_of(known)
+            return None if known in self._tower else (known, self.place_of(known))
         return None
 
 

@@ -1,5 +1,6 @@
 """One rank's worker. It starts its device, plugins, weights and caches, in that order."""
 
+import json
 import logging
 import zlib
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from hookspecs import (
     DraftModel,
     EmbeddingProvider,
     LogitsProcessor,
+    MediaEncoder,
     Pooler,
     TableSpec,
 )
@@ -40,6 +42,7 @@ from host.worker.family import find_family
 from host.worker.formats import find_checkpoint
 from host.worker.group import barrier, join_group
 from host.worker.loading import load_model
+from host.worker.media import Embeddings
 from host.worker.profiling import gpu_token_budget, profile_step
 from host.worker.runner import Runner
 from host.worker.transports import open_transports, shards_of
@@ -76,7 +79,7 @@ class WorkerContext(PluginContext):
             raise ConfigError("open_model can be called only in host_model_loaded")
         try:
             services, folder = find_draft(self._services, self._name, name, quantization, served)
-            draft = Worker(services, folder, orders.Place())
+            draft = Worker(services, folder, orders.Place(), is_draft=True)
             require_same_size(draft.vocab_size, served.vocab_size)
             if not draft.generates:
                 raise ConfigError("it cannot generate text")
@@ -90,7 +93,12 @@ class WorkerContext(PluginContext):
 class Worker:
     @sizing.refusing_what_overflows()
     def __init__(
-        self, services: Services, folder: Path, place: orders.Place, default_budget: bool = False
+        self,
+        services: Services,
+        folder: Path,
+        place: orders.Place,
+        default_budget: bool = False,
+        is_draft: bool = False,
     ) -> None:
         config, self._plugins, self._calls = services.config, services.plugins, Calls()
         self._contexts = {
@@ -135,7 +143,9 @@ class Worker:
             raise ConfigError("an encoder has no KV cache; leave out the KV connector")
         pooled = self._plugins.having("host_pooler")
         find_poolers = partial(self._find_poolers, folder) if pooled else None
-        sources = self._find_provider, compared, checkpoint, find_poolers
+        encodes = self._plugins.having("host_media_encoder") and not is_draft
+        find_encoder = partial(self._find_encoder, folder) if encodes else None
+        sources = self._find_provider, compared, checkpoint, find_poolers, find_encoder
         loaded = load_model(folder, family, config, ops, ranks, place, *sources)
         model_config, dtype, model, self._weights, *_ = loaded
         self.poolers = poolers.bind(loaded.poolers, model, model_config.causal)
@@ -143,6 +153,12 @@ class Worker:
         self._kind = f"{model_config} {dtype} {config.quantization}"
         self._kind += f" {family.package}" if family.package else ""
         self._kind += f" {checkpoint.package}" if checkpoint else ""
+        self.embeddings = None
+        if loaded.encoder:
+            self.embeddings = Embeddings(*loaded.encoder, services.metrics)
+            package = self._plugins.classes[loaded.encoder[0]].distribution
+            # A family's repr covers only the text model.
+            self._kind += f" {package} {json.dumps(raw, sort_keys=True)}"
         self._require_one_model()
         self._announce_model(Served(folder, model_config.vocab_size, threads))
         self.logits_processors = {} if place.rank else self._find_processors()
@@ -168,7 +184,9 @@ class Worker:
         config, self.layout = caches.config, caches.layout
         variants = self._weights.variants
         captured = CapturedSteps(ops, model, caches.pools, config, variants) if captures else None
-        self.runner = Runner(ops, model, caches.pools, loaded.tables, variants, captured)
+        self.runner = Runner(
+            ops, model, caches.pools, loaded.tables, variants, captured, self.embeddings
+        )
         synchronize(device)  # Transports do not queue behind the zeroing of the caches.
         self.transports, self._handshakes = open_transports(
             self._plugins,
@@ -201,6 +219,8 @@ class Worker:
                 updates, self._calls.updates = self._calls.updates, []
                 for update in updates if load else []:
                     update.load()
+                    if update.staged and self.embeddings:
+                        self.embeddings.forget()
                 digests = self._weights.digest(), self._weights.unsharded_digest()
                 own, whole = (f"{self._kind} {self.backend} {digest}" for digest in digests)
                 return orders.State(own, whole, self._handshakes, {**self._weights.variants.names})
@@ -221,6 +241,12 @@ class Worker:
     def _find_poolers(self, folder: Path, builder: Builder) -> dict[str, Pooler]:
         ask = partial(self._call, hook="host_pooler", builder=builder, folder=folder)
         return poolers.find_poolers(self._plugins, ask)
+
+    def _find_encoder(self, folder: Path, builder: Builder) -> tuple[str, MediaEncoder] | None:
+        ask = partial(self._call, hook="host_media_encoder", builder=builder, folder=folder)
+        if found := self._plugins.ask_one("a media encoder", ask):
+            require_methods(*found, MediaEncoder)
+        return found
 
     def _find_processors(self) -> dict[str, LogitsProcessor]:
         answers = {name: self._call(name, "host_logits_processor") for name in self._contexts}

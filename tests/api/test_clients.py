@@ -249,7 +249,7 @@ REFUSED = [
     *(
         ({"json": {"messages": QUESTION} | fields}, 400, "invalid_request_error", words)
         for fields, words in [
-            ({"messages": [user([IMAGE])]}, "messages[0].content[0].type: 'image' is not"),
+            ({"messages": [user([IMAGE])]}, "messages[0].content[0]: this model takes only text"),
             ({"tools": [{"name": "f"}]}, "tools[0]: a tool needs a name and an input_schema"),
             ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted"),
             ({"compaction": {"type": "summarize"}}, "compaction is not supported"),

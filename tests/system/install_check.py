@@ -34,6 +34,7 @@ PLUGINS = {
     "speculate": ["llama"],
     "anthropic_api": ["llama"],
     "lora": ["llama"],
+    "vision": ["llama"],
     "fair_share": ["llama"],
     "kv_disk": ["llama", "--kv-disk-path=kv"],
     "watermark": ["llama", "--watermark-key=secret"],

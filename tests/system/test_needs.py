@@ -8,7 +8,7 @@ import pytest
 from surface.source import ROOT, projects
 
 everything = runpy.run_path(ROOT / "scripts/needs.py")["needs"]
-CLAIMANTS = ["plugins/gguf", "plugins/pooling", "plugins/quantized"]
+CLAIMANTS = ["plugins/gguf", "plugins/pooling", "plugins/quantized", "plugins/vision"]
 
 
 def needs(*arguments):

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, for prefill and decode alike.
+// Attention over the paged cache, for prefill and decode alike. It is causal, unless rows see `ahead`.
 //
 // A query is one head of one token. A task takes a run of a chunk's queries that share a KV head,
 // and walks the context in spans that begin at fixed positions, with a running softmax. Positions
@@ -31,7 +31,7 @@ typedef struct {
     float out[TASK_QUERIES][ROW];
     vec total[TASK_QUERIES];  // The sum of weights so far, lane by lane.
     float top[TASK_QUERIES];  // The largest score.
-    int position[TASK_QUERIES];
+    int position[TASK_QUERIES], last_seen[TASK_QUERIES];
     const uint32_t *visible[TASK_QUERIES];  // Only in sparse attention.
 } Queries;
 
@@ -82,7 +82,7 @@ static void weigh(const Tile *t, int r) {
     const int from = t->begin / BLOCK_TOKENS * BLOCK_TOKENS, to = ceil_div(t->end, BLOCK_TOKENS) * BLOCK_TOKENS;
     float *scores = t->scores[r];
     for (int i = from; i < min(first_seen(t->a, position) - t->span, to); i++) scores[i] = -INFINITY;
-    for (int i = max(position + 1 - t->span, from); i < to; i++) scores[i] = -INFINITY;
+    for (int i = max(queries->last_seen[query] + 1 - t->span, from); i < to; i++) scores[i] = -INFINITY;
     if (t->a->visible) {
         const uint32_t *words = queries->visible[query] + t->span / BLOCK_TOKENS;
         for (int i = from; i < to; i += LANES) {
@@ -167,6 +167,11 @@ static size_t batch_row(const Attention *a, const Task *task, int query) {
     return task->chunk->first_row + position_of(a, task, query) - task->chunk->start;
 }
 
+static int last_seen(const Attention *a, const Task *task, int query) {
+    const int position = position_of(a, task, query), later = task->chunk->start + task->chunk->rows - 1 - position;
+    return a->ahead ? position + min(max(a->ahead[batch_row(a, task, query)], 0), later) : position;
+}
+
 static int head_of(const Attention *a, const Task *task, int query) {
     const int group = a->heads / a->kv_heads;
     return task->head * group + (task->first + query) % group;
@@ -191,12 +196,13 @@ static void run_task(const void *argument, int index) {
         queries.top[i] = -INFINITY;
         queries.total[i] = splat(0);
         queries.position[i] = position_of(a, task, i);
+        queries.last_seen[i] = max(last_seen(a, task, i), i ? queries.last_seen[i - 1] : 0);
         if (a->visible) queries.visible[i] = a->visible + batch_row(a, task, i) * a->words;
     }
     const size_t block_floats = BLOCK_TOKENS * (dim + value_width(dim));
     const bool worth_widening = a->cache_type == INT16 && tiles >= WIDEN_FROM_TILES && !a->visible;
     float *wide = worth_widening ? scratch(SPAN_BLOCKS * block_floats * sizeof(float)) : NULL;
-    const int *position = queries.position, last = position_of(a, task, count - 1);
+    const int *position = queries.position, last = queries.last_seen[count - 1];
     for (int span = first_seen(a, position_of(a, task, 0)) / SPAN * SPAN; span <= last; span += SPAN) {
         Block blocks[2 * SPAN_BLOCKS];
         for (int i = 0; i < 2 * SPAN_BLOCKS; i++)
@@ -208,7 +214,7 @@ static void run_task(const void *argument, int index) {
         for (int i = 0; i < tiles; i++) {
             const int first = tile_start(count, tiles, i), rows = tile_start(count, tiles, i + 1) - first;
             const int begin = max(first_seen(a, position[first]) - span, 0);
-            const int end = min(position[first + rows - 1] + 1 - span, SPAN);
+            const int end = min(queries.last_seen[first + rows - 1] + 1 - span, SPAN);
             const Tile tile = {a, blocks, &queries, first, span, begin, end, scores};
             if (begin < end) (wide || a->cache_type == FLOAT32 ? float32_tile : int16_tile)(&tile, rows);
         }

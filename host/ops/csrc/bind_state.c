@@ -49,12 +49,13 @@ static Outcome run_attention(const void *argument) {
 static PyObject *py_attention(PyObject *self, PyObject *args) {
     Tensor out = {2, F32}, qkv = {2, F32 | SLICE}, cache = {4, F32 | I16}, rope = {2, F32 | NONE};
     Tensor q_norm = {1, F32 | NONE}, k_norm = q_norm, v_norm = q_norm, sinks = q_norm, visible = {2, I32 | NONE};
+    Tensor ahead = {1, I32 | NONE};
     Batch batch = NEW_BATCH;
-    int layer, dim, window, shared;
+    int layer, dim, window, shared, by_row = false;
     float scale, eps;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&iiO&ifpO&O&O&O&f|O&", ARG(out), ARG(qkv), ARG(cache), BATCH_ARGS(batch),
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&iiO&ifpO&O&O&O&f|O&O&p", ARG(out), ARG(qkv), ARG(cache), BATCH_ARGS(batch),
                           &layer, &dim, ARG(rope), &window, &scale, &shared, ARG(visible), ARG(q_norm),
-                          ARG(k_norm), ARG(v_norm), &eps, ARG(sinks)))
+                          ARG(k_norm), ARG(v_norm), &eps, ARG(sinks), ARG(ahead), &by_row))
         return NULL;
     REQUIRE(dim >= 1 && dim <= MAX_HEAD_DIM && window >= 1);
     REQUIRE(rope.shape[1] % 2 == 0 && rope.shape[1] <= dim);
@@ -64,7 +65,8 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     REQUIRE(cache.shape[3] == head_bytes(dim, cache.type) / type_size(cache.type));
     REQUIRE(layer >= 0 && layer < cache.shape[1]);
     REQUIRE(is_none_or(q_norm, dim) && is_none_or(k_norm, dim) && is_none_or(v_norm, dim));
-    REQUIRE(is_none_or(visible, rows) && is_none_or(sinks, heads));
+    REQUIRE(is_none_or(visible, rows) && is_none_or(sinks, heads) && is_none_or(ahead, rows));
+    REQUIRE(!by_row || is_none_or(rope, rows));
 
     const size_t layer_bytes = (size_t)kv_heads * cache.shape[3] * type_size(cache.type);
     const Attention attention = {
@@ -74,8 +76,9 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
         .v_norm = v_norm.data, .eps = eps, .scale = scale, .shared = shared, .visible = visible.data,
         .words = visible.shape[1], .rows = rows, .num_chunks = batch.chunks.shape[0], .heads = heads,
         .kv_heads = kv_heads, .head_dim = dim, .window = window, .sinks = sinks.data,
+        .ahead = ahead.data, .rope_by_row = by_row,
     };
-    const CheckedAttention work = {attention, batch, covered(rope, visible), cache.shape[0]};
+    const CheckedAttention work = {attention, batch, covered(by_row ? (Tensor){0} : rope, visible), cache.shape[0]};
     RETURN_LAUNCH(run_attention, work);
 }
 

@@ -264,6 +264,8 @@ typedef struct {
     float eps, scale;
     bool shared;              // Whether another layer has written the keys and values.
     const uint32_t *visible;  // [rows][words]: a bit for each position that a row may see, or NULL.
+    const int32_t *ahead;     // [rows]: how many of its chunk's later rows a row sees, or NULL.
+    bool rope_by_row;         // Whether the table has an entry for each row, and not each position.
     int words;
     int rows, num_chunks, heads, kv_heads, head_dim;
     int window;  // Positions that a token sees, itself included.

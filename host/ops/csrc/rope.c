@@ -42,11 +42,11 @@ static void rows_task(const void *argument, int index) {
     const int dim = a->head_dim;
     for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, a->rows); row++) {
         while (row >= chunk->first_row + chunk->rows) chunk++;
-        const int position = chunk->start + row - chunk->first_row;
+        const int position = chunk->start + row - chunk->first_row, entry = a->rope_by_row ? row : position;
         float *q = row_of(a->qkv, row), *k = q + a->heads * dim;
         for (int h = 0; h < a->heads; h++) {
             normalize(a, q + h * dim, a->q_norm);
-            rotate(q + h * dim, a->rope, position);
+            rotate(q + h * dim, a->rope, entry);
         }
         for (int i = 0; i < a->heads * dim; i++) q[i] *= a->scale;
         if (a->shared) continue;
@@ -54,7 +54,7 @@ static void rows_task(const void *argument, int index) {
         for (int h = 0; h < a->kv_heads; h++) {
             normalize(a, k + h * dim, a->k_norm);
             normalize(a, v + h * dim, a->v_norm);
-            rotate(k + h * dim, a->rope, position);
+            rotate(k + h * dim, a->rope, entry);
             const Block block = block_at(a, chunk, h, position);
             const int slot = position % BLOCK_TOKENS;
             block.key_scales[slot] = write_head(a, block.keys, slot, BLOCK_TOKENS, k + h * dim);

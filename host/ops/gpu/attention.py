@@ -30,7 +30,7 @@ FLOOR = tl.constexpr(-1e30)
 
 @triton.jit(do_not_specialize=["sequences", "splits", "window", "visible_stride"])
 def attention_kernel(
-    out, pieces, levels, queries, cache, chunks, block_ids, visible, sinks,
+    out, pieces, levels, queries, cache, chunks, block_ids, visible, sinks, ahead,
     sequences, splits, window, visible_stride, block_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -58,10 +58,14 @@ def attention_kernel(
     inside = live[:, None] & (column < DIM)
     q = tl.load(queries + head[:, None] * DIM + column, inside, 0)
 
+    last_seen, stop = position, start + tokens
+    if ahead is not None:
+        last_seen = position + tl.load(ahead + row, live, 0)[:, None]
+        stop += tl.load(ahead + tl.load(entry) + skipped + tokens - 1)
     oldest = tl.maximum(start + 1 - window, 0) // KEYS * KEYS
-    share = tl.cdiv(start + tokens - oldest, splits * KEYS) * KEYS
+    share = tl.cdiv(stop - oldest, splits * KEYS) * KEYS
     begin = oldest + split * share
-    end = tl.minimum(begin + share, start + tokens)
+    end = tl.minimum(begin + share, stop)
     top = tl.full([LANES], FLOOR, tl.float32)
     total = tl.zeros([LANES], tl.float32)
     if sinks is not None:  # The first split begins as if it had seen one key.
@@ -79,7 +83,7 @@ def attention_kernel(
         k = tl.load(slot + column, stored, 0)
         scores = product(q, tl.trans(k), tl.zeros([LANES, KEYS], tl.float32))
 
-        seen = (key[None, :] <= position) & (key[None, :] > position - window)
+        seen = (key[None, :] <= last_seen) & (key[None, :] > position - window)
         if visible is not None:
             words = visible + row[:, None] * visible_stride + key[None, :] // BLOCK
             bits = tl.load(words, live[:, None] & written[None, :], 0)
@@ -162,7 +166,7 @@ def attend(
     pieces, levels = (torch.empty(count, width, device=kv.device) for width in (dim, 1))
     attention_kernel[tiles * kv_heads, splits](
         out, pieces, levels, queries, kv, batch.chunks, batch.block_ids, visible, layer.sinks,
-        sequences, splits, min(layer.window or NO_WINDOW, NO_WINDOW),
+        batch.ahead, sequences, splits, min(layer.window or NO_WINDOW, NO_WINDOW),
         0 if visible is None else visible.stride(0), kv.stride(0),
         (layer.scale or dim**-0.5) * LOG2_E.value,
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=BLOCK_TOKENS,

@@ -20,7 +20,7 @@ def rope_kernel(
     queries, qkv, cache, chunks, block_ids, angles, q_norm, k_norm, v_norm,
     rows, sequences, row_stride, block_stride, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr,
-    BLOCK: tl.constexpr, ITEMS: tl.constexpr, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr, ITEMS: tl.constexpr, COLUMNS: tl.constexpr, BY_ROW: tl.constexpr,
 ):  # fmt: skip
     item = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)
     row, head = item // (HEADS + 2 * KV_HEADS), item % (HEADS + 2 * KV_HEADS)
@@ -57,7 +57,7 @@ def rope_kernel(
         others = tl.load(source + partner, turns, 0).to(tl.float32)
         if q_norm is not None:
             others *= shrink * _either(is_query, q_norm, k_norm, partner, column < TURNED)
-        cosines = angles + position.to(tl.int64) * TURNED + pair
+        cosines = angles + (row if BY_ROW else position.to(tl.int64)) * TURNED + pair
         crossed = tl.where(column < half, -others, others) * tl.load(cosines + half, turns, 0)
         values = tl.where(turns, values * tl.load(cosines, turns, 0) + crossed, values)
 
@@ -92,6 +92,6 @@ def rotate_and_store(qkv: Tensor, layer: AttentionLayer, batch: PagedBatch, kv: 
         next((float(norm.eps) for norm in norms if norm), 1.0),
         HEADS=layer.heads, KV_HEADS=kv_heads, DIM=dim,
         TURNED=0 if layer.rope is None else layer.rope.shape[1],
-        BLOCK=BLOCK_TOKENS, ITEMS=items, COLUMNS=columns,
+        BLOCK=BLOCK_TOKENS, ITEMS=items, COLUMNS=columns, BY_ROW=layer.rope_by_row,
     )  # fmt: skip
     return queries

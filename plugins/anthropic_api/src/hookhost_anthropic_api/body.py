@@ -72,7 +72,7 @@ class MessagesBody(Struct, frozen=True, kw_only=True):
 
     def chat(self, rest: Mapping[str, Any]) -> Chat:
         toolbox = Toolbox(self.tools, self.tool_choice)
-        turns = list(to_turns([SystemMessage(self.system), *self.messages], toolbox.describe))
+        turns = list(to_turns(SystemMessage(self.system), self.messages, toolbox.describe))
         own = self.tool_choice.for_chat() | {"max_tokens": self.max_tokens}
         if turns and turns[-1] == {"role": "assistant", "content": ""}:
             turns.pop()

@@ -59,6 +59,23 @@ class SearchResult(Cacheable, frozen=True, tag="search_result"):
         return "\n".join([self.title, self.source, _joined(self.content)])
 
 
+class Base64Source(Struct, frozen=True, tag="base64"):
+    media_type: str
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class UrlSource(Struct, frozen=True, tag="url"):
+    url: str
+
+
+class Image(Cacheable, frozen=True, tag="image"):
+    source: Base64Source | UrlSource
+
+
 class ToolReference(Cacheable, frozen=True, tag="tool_reference"):
     tool_name: str
 
@@ -68,18 +85,18 @@ Readable = Text | Document | SearchResult
 
 class ToolResult(Cacheable, frozen=True, tag="tool_result"):
     tool_use_id: str
-    content: str | list[Readable | ToolReference] | None = None
+    content: str | list[Readable | Image | ToolReference] | None = None
     is_error: bool | None = None
 
-    def turn(self, describe: Describe) -> Turn:
+    def turn(self, describe: Describe, place: str) -> Turn:
         """Chat templates have no mark for a failure, so it is put in words."""
         blocks = [Text(self.content)] if isinstance(self.content, str) else self.content or []
         texts = [
             Text(describe(one.tool_name)) if isinstance(one, ToolReference) else one
             for one in blocks
         ]
-        text = "Error: " * bool(self.is_error) + _joined(texts)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+        content = _content(dict(enumerate(texts)), place, "Error: " * bool(self.is_error))
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
 class ToolUse(Cacheable, frozen=True, tag="tool_use"):
@@ -103,7 +120,7 @@ class RedactedThinking(Struct, frozen=True, tag="redacted_thinking"):
 
 
 class UserMessage(Struct, frozen=True, tag_field="role", tag="user"):
-    content: str | list[Readable | ToolResult]
+    content: str | list[Readable | Image | ToolResult]
 
 
 class AssistantMessage(Struct, frozen=True, tag_field="role", tag="assistant"):
@@ -117,15 +134,18 @@ class SystemMessage(Struct, frozen=True, tag_field="role", tag="system"):
 Message = UserMessage | AssistantMessage | SystemMessage
 
 
-def to_turns(messages: Iterable[Message], describe: Describe) -> Iterator[Turn]:
+def to_turns(
+    system: SystemMessage, messages: Iterable[Message], describe: Describe
+) -> Iterator[Turn]:
     """An assistant's messages in a row are one reply, which some clients store block by block."""
-    for role, group in groupby(messages, type):
+    yield from _system(_blocks(system))
+    for role, group in groupby(enumerate(messages), lambda pair: type(pair[1])):
         if role is AssistantMessage:
-            yield _reply([block for message in group for block in _blocks(message)])
+            yield _reply([block for _, message in group for block in _blocks(message)])
             continue
-        for message in group:
-            blocks = _blocks(message)
-            yield from _system(blocks) if role is SystemMessage else _user(blocks, describe)
+        for number, message in group:
+            blocks, place = _blocks(message), f"messages[{number}]"
+            yield from _system(blocks) if role is SystemMessage else _user(blocks, describe, place)
 
 
 def _blocks(message: Message) -> list[Any]:
@@ -137,12 +157,27 @@ def _system(blocks: list[Text]) -> Iterator[Turn]:
         yield {"role": "system", "content": text}
 
 
-def _user(blocks: list[Readable | ToolResult], describe: Describe) -> Iterator[Turn]:
-    results = [block for block in blocks if isinstance(block, ToolResult)]
-    others = [block for block in blocks if not isinstance(block, ToolResult)]
-    yield from (result.turn(describe) for result in results)
+def _user(
+    blocks: list[Readable | Image | ToolResult], describe: Describe, place: str
+) -> Iterator[Turn]:
+    results = {at: one for at, one in enumerate(blocks) if isinstance(one, ToolResult)}
+    others = {at: one for at, one in enumerate(blocks) if not isinstance(one, ToolResult)}
+    yield from (one.turn(describe, f"{place}.content[{at}]") for at, one in results.items())
     if others or not results:
-        yield {"role": "user", "content": _joined(others)}
+        yield {"role": "user", "content": _content(others, place)}
+
+
+def _content(blocks: dict[int, Readable | Image], place: str, lead: str = "") -> object:
+    """`blocks` are by their index in the content at `place`."""
+    texts = [block for block in blocks.values() if not isinstance(block, Image)]
+    if len(texts) == len(blocks):
+        return lead + _joined(texts)
+    return [{"type": "text", "text": lead}] * bool(lead) + [
+        {"type": "image_url", "image_url": block.source.url, "place": f"{place}.content[{at}]"}
+        if isinstance(block, Image)
+        else {"type": "text", "text": block.text}
+        for at, block in blocks.items()
+    ]
 
 
 def _reply(blocks: list[object]) -> Turn:

@@ -61,6 +61,9 @@ class Gemma4Config(ModelConfig, frozen=True, kw_only=True):
 
     normalizes_values: ClassVar[bool] = True
     has_layer_scalars: ClassVar[bool] = True
+    takes_media: ClassVar[bool] = True
+    sees_ahead: ClassVar[tuple[Kind, ...]] = ("sliding_attention",)
+    """The layers in which an image's tokens may all see each other."""
 
     def __post_init__(self) -> None:
         kinds = self.kinds

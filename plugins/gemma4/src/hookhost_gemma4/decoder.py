@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -168,6 +169,7 @@ class Decoder:
         self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
     ) -> Tensor:
         hidden = self.embedding.rows(token_ids).mul_(self.config.hidden_size**0.5)
+        hidden = state[0].with_media(hidden)
         inputs = self.per_layer(token_ids, hidden) if self.per_layer else None
         own, layers = self.config.own_kv_layers, range(len(self.layers))
         if every_row or len(token_ids) == len(state[0].chunks):
@@ -185,6 +187,8 @@ class Decoder:
         self, hidden: Tensor, inputs: Tensor | None, state: Sequence[PagedBatch], layers: range
     ) -> None:
         batches = {group.name: batch for group, batch in zip(self.state_groups, state, strict=True)}
+        for kind in batches.keys() - self.config.sees_ahead:
+            batches[kind] = replace(batches[kind], ahead=None)
         slices = () if inputs is None else inputs.unbind(1)
         for index in layers:
             layer = self.layers[index]

@@ -29,6 +29,7 @@ class Gemma3Config(Gemma4Config, frozen=True, kw_only=True):
 
     normalizes_values: ClassVar[bool] = False
     has_layer_scalars: ClassVar[bool] = False
+    sees_ahead: ClassVar[tuple[Kind, ...]] = KINDS
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -147,7 +147,8 @@ class ResponseBody(Struct, frozen=True, kw_only=True):
         return [stored(one.id) if isinstance(one, ItemReference) else one for one in items]
 
     def messages(self, items: list[Item], toolbox: Toolbox) -> list[Message]:
-        if not (messages := to_messages(items, toolbox)):
+        earlier = len(items) - (1 if isinstance(self.input, str) else len(self.input))
+        if not (messages := to_messages(items, toolbox, earlier)):
             raise RequestError("input is empty", "input")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return [*system, *messages]

@@ -8,16 +8,30 @@ from msgspec import Struct
 from hookhost_openai_responses.tools import INPUT, SEARCH, Tool, Toolbox
 
 Message = dict[str, Any]
+TextType = Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
 
 
 class Text(Struct, frozen=True):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    type: TextType
     text: str
+
+
+class Part(Struct, frozen=True, omit_defaults=True):
+    """A text or an image."""
+
+    type: Literal[TextType, "input_image"]
+    text: str | None = None
+    image_url: str | None = None
+
+    def __post_init__(self) -> None:
+        needed = "image_url" if self.type == "input_image" else "text"
+        if getattr(self, needed) is None:
+            raise ValueError(f"{needed} is required")
 
 
 class MessageItem(Struct, frozen=True, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Text]
+    content: str | list[Part]
 
 
 class CallItem(Struct, frozen=True, tag="function_call"):
@@ -41,7 +55,7 @@ class SearchCallItem(Struct, frozen=True, tag="tool_search_call"):
 
 class ResultItem(Struct, frozen=True, tag="function_call_output"):
     call_id: str
-    output: str | list[Text]
+    output: str | list[Part]
 
 
 class CustomResultItem(ResultItem, frozen=True, tag="custom_tool_call_output"):
@@ -84,8 +98,8 @@ def tools_in(items: Iterable[Item], kind: type[ToolsItem]) -> list[Tool]:
     return [tool for item in items if type(item) is kind for tool in item.tools]
 
 
-def to_messages(items: Iterable[Item], toolbox: Toolbox) -> list[Message]:
-    """An assistant's reasoning, text and calls are one message."""
+def to_messages(items: Iterable[Item], toolbox: Toolbox, earlier: int = 0) -> list[Message]:
+    """An assistant's reasoning, text and calls are one message. `earlier` items were stored."""
     messages: list[Message] = []
 
     def assistant(join: bool = True) -> Message:
@@ -97,18 +111,21 @@ def to_messages(items: Iterable[Item], toolbox: Toolbox) -> list[Message]:
         function = {"name": toolbox.function_name(namespace, name), "arguments": arguments}
         assistant().setdefault("tool_calls", []).append({"id": id or "", "function": function})
 
-    def add_result(id: str | None, text: str) -> None:
-        messages.append({"role": "tool", "content": text, "tool_call_id": id or ""})
+    def add_result(id: str | None, content: object) -> None:
+        messages.append({"role": "tool", "content": content, "tool_call_id": id or ""})
 
-    for item in items:
+    for number, item in enumerate(items, -earlier):
+        place = f"input[{number}]" if number >= 0 else f"previous_response_id[{number + earlier}]"
         match item:
             case MessageItem("assistant", content):
                 join = bool(messages) and "content" not in messages[-1]
-                assistant(join)["content"] = _text(content)
+                assistant(join)["content"] = _content(content, f"{place}.content")
             case MessageItem(role, content):
-                messages.append({"role": role, "content": _text(content)})
+                messages.append({"role": role, "content": _content(content, f"{place}.content")})
             case ReasoningItem(content, summary):
-                assistant(join=False)["reasoning"] = _text(content or summary or [])
+                assistant(join=False)["reasoning"] = "\n".join(
+                    part.text for part in content or summary or []
+                )
             case CallItem(call_id, name, arguments, namespace):
                 add_call(call_id, namespace, name, arguments)
             case CustomCallItem(call_id, name, text, namespace):
@@ -116,11 +133,18 @@ def to_messages(items: Iterable[Item], toolbox: Toolbox) -> list[Message]:
             case SearchCallItem(arguments, call_id):
                 add_call(call_id, None, SEARCH, arguments)
             case ResultItem(call_id, output):
-                add_result(call_id, _text(output))
+                add_result(call_id, _content(output, f"{place}.output"))
             case SearchResultItem(tools, call_id):
                 add_result(call_id, toolbox.describe(tools))
     return messages
 
 
-def _text(content: str | list[Text]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+def _content(content: str | list[Part], place: str) -> object:
+    if isinstance(content, str):
+        return content
+    return [
+        {"type": "image_url", "image_url": part.image_url, "place": f"{place}[{at}]"}
+        if part.type == "input_image"
+        else {"type": "text", "text": part.text}
+        for at, part in enumerate(content)
+    ]

@@ -4,6 +4,7 @@ Their norms store each weight less one, except the delta net's own.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Literal, TypeVar
@@ -63,6 +64,8 @@ class HybridConfig(ModelConfig, frozen=True, kw_only=True):
             raise ValueError("layer_types must have both linear_attention and another type")
         if self.rotary_dim % 2 or not self.rotary_dim:
             raise ValueError("partial_rotary_factor does not leave whole pairs of head_dim")
+        if len(self.rope.mrope_section) not in (0, 3):
+            raise ValueError("mrope_section does not have three entries")
         if self.rope.scaling == "proportional":
             raise ValueError("rope_type proportional is not supported in this family")
 
@@ -99,8 +102,11 @@ class Layout:
         self._floats = 0
         self._strips: list[Strip] = []
         self.attention_layers = 0
-        # Multimodal RoPE has three positions for a token. In text they are equal: this is plain.
         self.rope = build.rope(config.rope, config.rope_theta, config.rotary_dim)
+        # A token has three positions, which are equal in text. The pairs take them in turn.
+        counts, pairs = config.rope.mrope_section or (11, 11, 10), range(config.rotary_dim // 2)
+        axes = [pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in pairs]
+        self.axis_of_column = torch.tensor(axes * 2, device=build.ops.device)
 
     def take_layer(self) -> int:
         self.attention_layers += 1
@@ -191,7 +197,7 @@ class GatedAttention:
         parts = {f"{name}.{p}_proj": n for p, n in widths.items()}
         hidden, own_heads = config.hidden_size, heads // layout.shards
 
-        self.ops = build.ops
+        self.ops, self.rope, self.axis_of_column = build.ops, layout.rope, layout.axis_of_column
         self.widths = own_heads * dim, (own_heads + 2 * layout.kv_heads) * dim
         self.input = build.linear(
             hidden, parts, bias=bias, split=layout.split("outputs"), head_dim=dim
@@ -213,7 +219,11 @@ class GatedAttention:
     def mix(self, x: Tensor, norm: Norm | None, state: Sequence[PagedBatch]) -> Tensor:
         """The input of `output`."""
         gates, qkv = self.input(x, norm).split_with_sizes(self.widths, 1)
-        mixed = self.ops.attention(qkv, self.layer, state[KV], self.visible(x, norm, state))
+        layer = self.layer
+        if (axes := state[KV].axes) is not None:
+            rope = self.rope.gather(0, axes[:, self.axis_of_column].long())
+            layer = replace(layer, rope=rope, rope_by_row=True)
+        mixed = self.ops.attention(qkv, layer, state[KV], self.visible(x, norm, state))
         return self.ops.activate(gates, "sigmoid", times=mixed)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from hookspecs.ops import PagedBatch
 class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
     intermediate_size: Count
     partial_rotary_factor: Share = 0.25
+
+    takes_media: ClassVar[bool] = True
 
     @property
     def most_ranks(self) -> int:
@@ -66,7 +69,7 @@ class Decoder:
     def forward(
         self, token_ids: Tensor, state: Sequence[PagedBatch], every_row: bool = True
     ) -> Tensor:
-        hidden = self.embedding.rows(token_ids)
+        hidden = state[0].with_media(self.embedding.rows(token_ids))
         for layer in self.layers:
             layer.add_to(hidden, state)
         return hidden
