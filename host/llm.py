@@ -61,7 +61,10 @@ Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 REQUEST_FIELDS = ("model", "priority", "cache_salt", "session_id", "session_final", "extensions")
 CHAT_FIELDS = {*Chat.__struct_fields__} - {"messages"}
-SHARED_OPTIONS = {*EngineConfig.__struct_fields__, *ADDED_OPTIONS} - {"node_rank", "sse_keep_alive_interval"}
+SHARED_OPTIONS = {*EngineConfig.__struct_fields__, *ADDED_OPTIONS} - {
+    "node_rank",
+    "sse_keep_alive_interval",
+}
 SERVER_ONLY = set(Config.__struct_fields__) - SHARED_OPTIONS
 
 

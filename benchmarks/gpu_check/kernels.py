@@ -79,6 +79,7 @@ def attention(
     normed=False,
     sparse=False,
     sunk=False,
+    media=False,
     steps=STEPS,
     skipped=0,
     **more,
@@ -86,6 +87,7 @@ def attention(
     """Through shuffled blocks that are full of NaN, and then again as a layer that shares KV.
 
     On the back end's side, so many blocks are `skipped`, for offsets that do not fit 32 bits.
+    With `media`, a chunk's rows see each other in runs of 30, and RoPE goes by row.
     """
     torch.manual_seed(0)
     weights = [Norm(1 + torch.randn(dim) / 4, 1e-6) if normed else None for _ in range(3)]
@@ -96,6 +98,9 @@ def attention(
         q, k, v = (moved(norm, each) for norm in weights)
         rope = rope_table(RopeParameters(), 1e4, turned, 4096, each.device) if turned else None
         layer = AttentionLayer(1, heads, dim, rope, qk_norms=q and (q, k), v_norm=v, **more)
+        layer = (
+            replace(layer, rope=rope[: max(map(sum, steps))], rope_by_row=True) if media else layer
+        )
         layer = replace(layer, sinks=sinks.to(each.device)) if sunk else layer
         block = each.kv_block(2, kv_heads, dim, dtype)
         first = skipped if each is ops else 0
@@ -114,11 +119,13 @@ def attention(
         done = [before + n for before, n in zip(done, step, strict=True)]
         wider = torch.randn(sum(step), 16 + (heads + 2 * kv_heads) * dim)
         words = torch.randint(-(2**31), 2**31, (sum(step), max(counts))).int() | 1
+        ahead = torch.tensor([min(29 - at % 30, n - 1 - at) for n in step for at in range(n)]).int()
         for shared in [False, True] if steps[1:] and step is steps[-1] else [False]:
             pairs.append([])
             for each, layer, cache, ids in sides:
                 there = partial(torch.Tensor.to, device=each.device)
                 batch = PagedBatch(cache, there(torch.tensor(chunks).int()), ids)
+                batch = replace(batch, ahead=there(ahead)) if media else batch
                 qkv = there(wider)[:, 16 : 16 + heads * dim if shared else None]
                 visible = there(words) if sparse else None
                 pairs[-1].append(each.attention(qkv, replace(layer, shared=shared), batch, visible))
@@ -219,6 +226,7 @@ CHECKS = {
     "attention, freed": _attention(torch.bfloat16, 2, 1, 32, window=4, skipped=3),
     "attention, wide": _attention(torch.bfloat16, 1, 1, 512, normed=True, scale=0.03, window=50),
     "attention, sinks": _attention(torch.float32, 4, 2, 16, sunk=True, window=40, steps=STEPS[:3]),
+    "attention, media": _attention(torch.float32, 2, 1, 16, turned=16, media=True, window=40),
     "attention, crowded": _attention(torch.float32, 1, 1, 8, turned=4, steps=CROWD),
     "indexer": indexer,
     "sampling": sampling,

@@ -17,7 +17,6 @@ from host.cli.values import key_from_environment
 from host.common.logs import configure_logging
 from host.common.options import LISTS, Option, flag, options_of, split_list
 from host.common.vllm_options import SHORT_FLAGS, advise
-from host.plugins.claims import installed_claims
 from host.plugins.discovery import host_options, load_plugins
 from host.plugins.settings import Settings, build_settings
 from host.runtime.launcher import Launcher
@@ -64,15 +63,6 @@ def parse_settings(argv: list[str], more_flags: Iterable[str] = ()) -> Settings:
     if advice := advise(flags):
         raise ConfigError(advice)
     if flags and (owner := owner_of(flags[0])):
-        claims, names = (
-            installed_claims(lambda one: "model_type." in one),
-            [p.name for p in plugins],
-        )
-        if owner not in names and owner in (
-            claim.plugin for claim in claims
-        ):  # A model implies it.
-            more = [owner] if early.plugins else [*names, owner]
-            return parse_settings([*argv, "--plugins", ",".join(more)], more_flags)
         advice = f"it is a flag of plugin {owner}, so add --plugins {owner}"
         raise ConfigError(f"unknown argument {flags[0]}; {advice}")
     parser.refuse(unknown, more_flags, "a plugin flag needs its --plugins")

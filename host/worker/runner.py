@@ -227,10 +227,11 @@ class Runner:
 
     def _paged(self, group: int, work: Pass) -> PagedBatch:
         tensors = inputs.pages(work.spans, [tables[group] for tables in work.block_ids])
-        # Even if there are none, so that no kernel is compiled for the first checkpoint.
-        saves = [inputs.saves(work, len(work.token_ids))] if group == self._recurrent else []
-        there = (upload(tensor, self._ops.device) for tensor in [*tensors, *saves])
-        return PagedBatch(self._caches[group], *there)
+        chunks, block_ids = (upload(tensor, self._ops.device) for tensor in tensors)
+        saves = None
+        if group == self._recurrent:  # Even for none, so that no checkpoint compiles a kernel.
+            saves = upload(inputs.saves(work, len(work.token_ids)), self._ops.device)
+        return PagedBatch(self._caches[group], chunks, block_ids, saves)
 
     def _upload(self, values: Sequence[object]) -> Tensor:
         return upload(inputs.int32(values), self._ops.device)

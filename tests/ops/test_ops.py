@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
@@ -110,6 +111,27 @@ def test_attention(ops, lengths, kv_heads, group, head_dim, window, normed, dtyp
     tolerance = 2e-5 if dtype == torch.float32 else 1e-3
     torch.testing.assert_close(whole, expected, atol=tolerance, rtol=0)
     assert torch.equal(whole, attend(ops, layer, kv_heads, dtype, sequences, step))
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+def test_attention_that_sees_ahead_and_rotates_by_row(ops, heads):
+    torch.manual_seed(0)
+    runs, rope = [1, 1, 150, 1, 7, 70, 1], rope_table(RopeParameters(), 1e4, 16, 231)
+    ahead = int32([left for run in runs for left in reversed(range(run))])
+    qkv, rope = torch.randn(231, (heads + 2) * 16), rope[torch.randperm(231)]
+
+    def run(ops, *ends):
+        block, outputs = ops.kv_block(1, 1, 16, torch.float32), []
+        cache = torch.full((8, *block.shape), 1e4)
+        for start, end in pairwise([0, *ends]):
+            layer = AttentionLayer(0, heads, 16, rope[start:end], 100, rope_by_row=True)
+            chunks, blocks = int32([[0, end - start, start, 0]]), int32(range(8))
+            batch = PagedBatch(cache, chunks, blocks, ahead=ahead[start:end])
+            outputs.append(ops.attention(qkv[start:end].clone(), layer, batch))
+        return torch.cat(outputs)
+
+    torch.testing.assert_close(run(ops, 231), run(REFERENCE, 231), atol=2e-5, rtol=0)
+    assert torch.equal(run(ops, 231), run(ops, 1, 152, 160, 231))
 
 
 def test_the_16_bit_cache_keeps_15_bits_of_a_vector_of_any_size(ops):

@@ -54,12 +54,13 @@ def _gemma4(attention):
 
 
 def _qwen(kind):
+    sizes = {"out_hidden_size": 64, "num_position_embeddings": 64}
     return _family(
         "Qwen2VL", "<begin><image><end>",
         {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 4096}},
         model_type=kind, image_token_id=IMAGE, vision_start_token_id=BEGIN, vision_end_token_id=END,
         text_config=TEXT | tiny.FAMILIES[kind],
-        vision_config=TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 64},
+        vision_config=TOWER | {"depth": 2, "num_heads": 2} | sizes,
     )  # fmt: skip
 
 

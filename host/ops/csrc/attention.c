@@ -1,4 +1,4 @@
-// Attention over the paged cache, for prefill and decode alike. It is causal, unless rows see `ahead`.
+// Attention over the paged cache, for prefill and decode alike: causal, unless rows see `ahead`.
 //
 // A query is one head of one token. A task takes a run of a chunk's queries that share a KV head,
 // and walks the context in spans that begin at fixed positions, with a running softmax. Positions

@@ -23,7 +23,7 @@ class Vision(Plugin):
 
     requires_api = (1, 1)
 
-    class Options(Options):
+    class Options(Options, frozen=True):
         allowed_media_domains: Annotated[
             tuple[str, ...], option("The hosts, as HOST or HOST:PORT, to fetch images from.")
         ] = ()

@@ -1,4 +1,4 @@
-"""Runs transformers' vision tower in the worker, with its linear layers on the host's kernels."""
+"""Runs transformers' vision tower in the worker, with its heavy layers on the host's kernels."""
 
 from typing import Any
 
@@ -6,20 +6,11 @@ import torch
 import transformers
 from safetensors.torch import load
 from torch import Tensor, nn
+from transformers.activations import GELUTanh
 
 from hookhost_vision.families import Family
+from hookhost_vision.layers import ATTENTION, HostGelu, HostLinear, colours_last
 from hookspecs.models import Builder
-from hookspecs.ops import Linear
-
-
-class HostLinear(nn.Module):
-    def __init__(self, layer: Linear, device: torch.device) -> None:
-        super().__init__()
-        self._layer = layer
-        self.weight = torch.empty(0, device=device)  # Some towers cast their input to its type.
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._layer(x.flatten(0, -2).contiguous()).unflatten(0, x.shape[:-1])
 
 
 class Tower:
@@ -29,7 +20,7 @@ class Tower:
         self._builder, _ = builder, family.processor
         with torch.device("meta"):
             self._model = model = transformers.AutoModel.from_config(
-                family.config, dtype=torch.float32
+                family.config, dtype=torch.float32, attn_implementation={"vision_config": ATTENTION}
             )
         for part in family.text_model, "audio_tower", "embed_audio":
             setattr(model, part, None)
@@ -50,6 +41,12 @@ class Tower:
                 bias = module.bias is not None
                 layer = builder.linear(module.in_features, parts, bias=bias, exact=True)
                 self._put(name, HostLinear(layer, builder.ops.device))
+            elif type(module) is GELUTanh:
+                self._put(name, HostGelu(builder.ops))
+            elif type(module) is nn.Conv2d:
+                module.register_forward_hook(colours_last)
+            elif hasattr(module, "is_causal"):  # It attends.
+                module.host_ops = builder.ops
         for name, empty in model.state_dict(keep_vars=True).items():
             tensor = builder.tensor(self._stored[name], *empty.shape)
             is_parameter = isinstance(empty, nn.Parameter)

@@ -51,7 +51,7 @@ class Family:
         own = self._folder / "preprocessor_config.json"
         whole = self._folder / "processor_config.json"
         nested = whole.exists() and read_json(whole).get("image_processor")
-        return kind.from_dict((nested or read_json(own)) | self._settings)
+        return kind.from_dict({**(nested or read_json(own)), **self._settings})
 
     @property
     def causal(self) -> bool:

@@ -50,6 +50,8 @@ def _require_allowed(url: httpx.URL, domains: Collection[str]) -> None:
     """It reads the very object that is then fetched, so no two parsers can disagree."""
     if url.scheme not in PORTS:
         raise RequestError("the image's URL must begin with data:, http: or https:")
+    if not 0 <= (url.port or 0) < 2**16:
+        raise httpx.InvalidURL("httpx leaves a port's range to the socket")
     names = {url.host, f"{url.host}:{url.port or PORTS[url.scheme]}", url.netloc.decode()}
     if not (url.host and names & {domain.lower() for domain in domains}):
         raise RequestError(
