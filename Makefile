@@ -8,8 +8,8 @@ HOST_SOURCES := setup.py constraints.txt pyproject.toml $(wildcard host/ops/csrc
 # Idle compute threads sleep, or two test processes' would spin on each other's cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install serve test test-slow soak lint surface install-check client-check gpu-check \
-	sanitize check-arm check-avx512
+.PHONY: install serve test test-slow test-exhaustive soak lint surface install-check \
+	client-check gpu-check sanitize check-arm check-avx512
 
 install: $(DONE)/all
 
@@ -20,10 +20,13 @@ serve: $(DONE)/host
 	$(BIN)/host serve $(ARGS)
 
 test: install
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
 test-slow: install
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
+
+test-exhaustive: install
+	$(PYTEST) -m exhaustive $(ARGS)
 
 soak: install
 	OMP_WAIT_POLICY=passive PYTHONPATH=tests:benchmarks $(BIN)/python -m support.soak $(ARGS)

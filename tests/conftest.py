@@ -20,10 +20,14 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     seen = Counter()
     for item in items:
-        if mark := item.get_closest_marker("slow_after"):
-            seen[item.function] += 1
-            if seen[item.function] > mark.args[0]:
-                item.add_marker(pytest.mark.slow)
+        seen[item.function] += 1
+        for tier in "slow", "exhaustive":
+            mark = item.get_closest_marker(f"{tier}_after")
+            if mark and seen[item.function] > mark.args[0]:
+                item.add_marker(tier)
+        mark = item.get_closest_marker("exhaustive_with")
+        if mark and any(word in item.callspec.id for word in mark.args):
+            item.add_marker("exhaustive")
 
 
 @pytest.fixture(scope="session")

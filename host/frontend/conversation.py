@@ -107,7 +107,8 @@ class Chat(Struct, frozen=True, kw_only=True):
     continue_final_message: bool = False
     add_special_tokens: bool = False
 
-    def render(self, renderer: ChatRenderer, images: Images) -> str:
+    def render(self, renderer: ChatRenderer, images: Images | None = None) -> str:
+        images = Images(None) if images is None else images
         variables = renderer.effort_variables(self.reasoning_effort)
         for name, value in self.chat_template_kwargs.items():
             if variables.setdefault(name, value) != value:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec.structs import replace
+from prometheus_client import Counter
 
-from hookspecs import MediaEncoder, Metrics, RequestError
+from hookspecs import MediaEncoder, RequestError
 from host.ops.device import upload
 from host.worker.inputs import int32
 from host.worker.logits import failing_request
@@ -21,10 +22,10 @@ CACHE_BYTES = 256 * 2**20
 class Embeddings:
     """A plugin's encoder, behind a cache that drops what was used least recently."""
 
-    def __init__(self, plugin: str, encoder: MediaEncoder, metrics: Metrics) -> None:
+    def __init__(self, plugin: str, encoder: MediaEncoder, encoded: Counter) -> None:
         self._plugin, self._encoder = plugin, encoder
         self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()
-        self._encoded = metrics.counter("media_encoded", "Images, or tiles of them, encoded.")
+        self._encoded = encoded
 
     def forget(self) -> None:
         self._cache.clear()

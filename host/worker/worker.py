@@ -154,8 +154,9 @@ class Worker:
         self._kind += f" {family.package}" if family.package else ""
         self._kind += f" {checkpoint.package}" if checkpoint else ""
         self.embeddings = None
+        encoded = services.metrics.counter("media_encoded", "Images, or tiles of them, encoded.")
         if loaded.encoder:
-            self.embeddings = Embeddings(*loaded.encoder, services.metrics)
+            self.embeddings = Embeddings(*loaded.encoder, encoded)
             package = self._plugins.classes[loaded.encoder[0]].distribution
             # A family's repr covers only the text model.
             self._kind += f" {package} {json.dumps(raw, sort_keys=True)}"

@@ -111,6 +111,7 @@ def test_valid_requests_cause_no_fault(server, schema):
     require_unharmed(server)
 
 
+@pytest.mark.slow
 def test_invalid_requests_cause_no_fault(server, schema):
     for operation in (result.ok() for result in schema.get_all_operations()):
         if operation.body or operation.query:  # Any text is valid in a path.

@@ -85,6 +85,7 @@ def test_a_full_queue_refuses_until_there_is_room(server):
     wait_until(lambda: status(n=3).is_success)
 
 
+@pytest.mark.slow
 def test_a_stream_waits_for_a_client_that_does_not_read_and_loses_nothing(server):
     body = ENDLESS | {"logprobs": 20, "return_tokens_as_token_ids": True, "n": 3, "seed": 1}
     body |= {"top_k": 0, "max_tokens": 2500}

@@ -59,6 +59,7 @@ def test_two_servers_are_measured_in_alternating_rounds(serve, server, model, tm
     assert "had a prompt in its cache" in only_error(run_host(*again))
 
 
+@pytest.mark.slow
 def test_real_text_is_never_answered_from_the_cache(server, capsys):
     names = "prompt_tokens_total", "prefix_cache_hits_total"
     prompts, hits = map(server.metric, names)

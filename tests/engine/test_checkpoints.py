@@ -118,6 +118,7 @@ def family(request):
     return request.param
 
 
+@pytest.mark.slow_after(2)
 def test_the_bits_are_the_same_wherever_the_cached_prefix_ends(tiny_checkpoint, family):
     """ik_llama.cpp#2460. An end of text, where n-gram history restarts, lies on the way."""
     prompt = [*random_prompt(30), 2, *random_prompt(39)]

@@ -197,6 +197,7 @@ ON_THE_DEVICE = [
 
 
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma4"] * 2)))
+@pytest.mark.slow_after(2)
 def test_a_real_model_gives_the_same_bits(padded, tiny_checkpoint, seed, family):
     rng = random.Random(seed)
     requests = [

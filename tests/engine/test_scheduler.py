@@ -29,6 +29,7 @@ def wild_plan(rng):
     "seed", [*range(175), *(pytest.param(n, marks=pytest.mark.slow) for n in range(175, 300))]
 )
 @pytest.mark.slow_after(40)
+@pytest.mark.exhaustive_after(150)
 def test_nothing_leaks_and_every_request_ends_rightly(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.randint(3, 24), rng.randint(1, 8)

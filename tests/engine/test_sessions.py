@@ -94,6 +94,7 @@ def test_tenants_with_one_id_neither_share_nor_displace(rig):
     assert (turn(rig), turn(rig, HISTORY[:9], cache_salt="another")) == (16, 8)
 
 
+@pytest.mark.slow
 def test_ever_new_ids_leave_memory_flat():
     rig = Rig(max_sessions=100)
 
@@ -161,6 +162,7 @@ def test_a_bad_id_is_refused(server):
         assert (response.status_code, response.json()["error"]["param"]) == (400, "session_id")
 
 
+@pytest.mark.slow
 def test_behind_the_real_router_each_session_keeps_its_hits(server, serve):
     other = serve("--kv-cache-tokens", "1024", "--max-sessions", "50")
     servers = server, other

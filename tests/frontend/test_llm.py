@@ -101,6 +101,7 @@ def test_closing_ends_the_engine(tiny_checkpoint):
         llm.generate("a")
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_no_close(tiny_checkpoint, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

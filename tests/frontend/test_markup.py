@@ -43,6 +43,7 @@ def models(tiny_checkpoint, tmp_path_factory):
         return SimpleNamespace(
             tokenizer=tokenizer,
             renderer=renderer_of(tokenizer),
+            media_reader=None,
             prompts=Prompts(tokenizer, Validator(VOCAB_SIZE, 2**20), wrapped=False),
             start=cache(Grammars(tokenizer.vocabulary(), VOCAB_SIZE).start),
         )

@@ -68,7 +68,10 @@ def prompts(seed=0):
     return [*(random_prompt(n, seed) for n in lengths), texts + random_prompt(120, seed)]
 
 
-@pytest.mark.parametrize(("family", "seed"), [*product(FAMILIES, [0, 1, 2]), *product(LATER, [0])])
+@pytest.mark.slow_after(len(FAMILIES) + len(LATER))
+@pytest.mark.parametrize(
+    ("family", "seed"), [*product([*FAMILIES, *LATER], [0]), *product(FAMILIES, [1, 2])]
+)
 def test_each_family_matches_transformers(tiny_checkpoint, family, seed):
     folder = tiny_checkpoint(family, seed)
     model = reference(folder)

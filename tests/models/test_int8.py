@@ -63,6 +63,7 @@ def test_other_back_ends_refuse_it(tiny_checkpoint):
         Engine(tiny_checkpoint(), quantization="int8", ops="reference")
 
 
+@pytest.mark.slow
 def test_the_fallback_refuses_it():
     with pytest.raises(ConfigError, match="gpt2 runs through the fallback"):
         Engine(find_model("openai-community/gpt2"), quantization="int8")

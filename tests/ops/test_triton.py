@@ -22,9 +22,17 @@ pytestmark = pytest.mark.triton
 TESTS = Path(__file__).parent
 CHECKS = kernels.CHECKS | matmuls.CHECKS | recurrent.CHECKS | encoders.CHECKS
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+SLOW = "attention, ", "indexer", "packed, mixed parts", "convolution"
+QUICK = "attention, window"
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n.startswith(SLOW) and n != QUICK))
+        for n in CHECKS
+    ],
+)
 def test_a_kernel_matches_the_reference(name):
     assert CHECKS[name](select_ops("triton", 1))
 
@@ -43,6 +51,7 @@ def test_a_batch_invariant_kernel_matches_the_reference(name):
         for one in models.INVARIANT
     ],
 )
+@pytest.mark.exhaustive_with("qwen4_exp", "glm4_moe", "gpt_oss", "lfm2")
 def test_batch_invariant_gives_equal_bits_alone_cached_batched_and_chunked(family, monkeypatch):
     # The interpreter's products go through BLAS, whose rounding depends on a row's place in a tile.
     monkeypatch.setattr("numpy.matmul", lambda a, b, dtype: (a[..., None] * b).sum(1, dtype))

@@ -81,6 +81,7 @@ def test_every_family_runs_quantized_matrices(tiny_checkpoint, tmp_path, family)
 @pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gemma4"])
+@pytest.mark.exhaustive_after(1)
 def test_the_triton_kernels_run_them_as_they_are(tiny_checkpoint, tmp_path, family, caplog):
     wide = {"hidden_size_per_layer_input": 16} if family == "gemma4" else {}
     source = convert(tiny_checkpoint(family, **wide), tmp_path)

@@ -65,6 +65,9 @@ def worst_error(folder, ops, prefill_ranks, decode_ranks, **options):
     ],
 )
 @pytest.mark.slow_after(3)
+@pytest.mark.exhaustive_with(
+    "triton-gemma4", "triton-qwen4", "triton-gpt", "triton-lfm2", "triton-qwen3_5-(2"
+)
 def test_decoding_goes_on_from_another_server_s_kv(tiny_checkpoint, ops, family, sizes):
     assert worst_error(tiny_checkpoint(family, **MODELS[family]), ops, *sizes) < 0.002
 

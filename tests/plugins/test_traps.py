@@ -23,6 +23,7 @@ def test_a_model_that_a_plugin_registers_with_transformers_is_served(server):
     assert server.complete("a", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
 
 
+@pytest.mark.slow
 def test_its_info_lines_are_logged_from_every_process(server):
     assert "INFO Novice's engine" in server.log and "INFO Novice's routes" in server.log
 

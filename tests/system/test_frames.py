@@ -95,6 +95,7 @@ def peer(tiny_checkpoint):
 @settings(max_examples=150)
 @given(frames=TO_ENGINE)
 @example(frames=AWKWARD)
+@pytest.mark.slow
 def test_the_engine_serves_on_after_any_frames(peer, frames):
     peer.socket.send_multipart(frames)
     assert peer.generate() == peer.expected

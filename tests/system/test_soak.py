@@ -12,6 +12,6 @@ def test_a_crowd_gets_the_answers_of_an_idle_server(tiny_checkpoint):
     assert sum(soak.counts[fate] for fate in set(FATES)) == 400
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_stream_keeps_its_bits_beside_clients_and_faults_that_could_stall_it(tiny_checkpoint):
     assert beside_nuisances(tiny_checkpoint()) == []

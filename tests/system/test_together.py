@@ -53,6 +53,7 @@ def pair(model):
         yield prefill, decode
 
 
+@pytest.mark.slow
 def test_all_four_plugins_together_give_a_plain_server_s_bits(pair, alone):
     (prefill, decode), prompt = pair, fresh()
     first = prefill.complete(prompt, kv_transfer_params={"do_remote_decode": True}, **ASKED)

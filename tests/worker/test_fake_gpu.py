@@ -98,6 +98,7 @@ def costs_of_a_decode(gpu, engine):
 
 
 @pytest.mark.parametrize("name", slow_except("qwen2", names=FAMILIES))
+@pytest.mark.exhaustive_with("qwen3_next", "gemma4_moe", "gemma3", "phi3", "ministral3", "glm4_moe")
 def test_a_family_matches_the_reference(gpu, name):
     family, dtype, changes = FAMILIES[name]
     limits = LIMITS | {"max_num_seqs": 2, "kv_cache_tokens": 128}
@@ -150,6 +151,7 @@ def test_a_padded_graph_matches_the_reference(gpu):
 
 
 @pytest.mark.parametrize("name", slow_except("qwen2", names=["qwen2", "qwen3_5", "fallback"]))
+@pytest.mark.exhaustive_with("qwen3_5")
 def test_steps_with_several_tokens_of_a_sequence_replay_graphs_too(gpu, name):
     family, _, changes = FAMILIES[name]
     limits = LIMITS | {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_tokens": 128}
@@ -159,6 +161,7 @@ def test_steps_with_several_tokens_of_a_sequence_replay_graphs_too(gpu, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen4_exp", "gemma4"])
+@pytest.mark.exhaustive_with("qwen4_exp")
 def test_verifying_drafts_replays_a_graph(gpu, name):
     family, _, changes = FAMILIES[name]
     config, found = models.config_of(family, **changes), []
@@ -177,6 +180,7 @@ def test_verifying_drafts_replays_a_graph(gpu, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2", "qwen3_5"])
+@pytest.mark.exhaustive_with("qwen3_5")
 def test_a_draft_model_runs_in_graphs_beside_the_served_one(gpu, tiny_checkpoint, name):
     family, _, changes = FAMILIES[name]
     folder, options = tiny_checkpoint(family, **changes), LIMITS | {"kv_cache_tokens": 64}

@@ -107,6 +107,7 @@ def test_int8_gives_the_values_that_the_kernels_multiply(tiny_checkpoint):
         *(pytest.param("qwen3_5", form, "native", marks=slow) for form in FORMS),
     ],
 )
+@pytest.mark.exhaustive_with("triton")
 def test_quantized_matrices_read_back_dequantized(tiny_checkpoint, family, form, ops):
     folder = tiny_checkpoint(family, **MODELS[family])
     checkpoint = PartlyQuantized(folder, form, "model.layers.1." if family != "qwen3_5" else "proj")

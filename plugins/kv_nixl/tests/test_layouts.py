@@ -48,6 +48,7 @@ def one_rank_and_two(node, model):
         *(pytest.param(one, marks=pytest.mark.slow) for one in ("llama", "gemma4", "qwen4_exp")),
     ],
 )
+@pytest.mark.exhaustive_after(2)
 def test_one_rank_and_two_reuse_each_other_s_kv(node, tiny_checkpoint, family):
     model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family))
     with one_rank_and_two(node, tiny_checkpoint(family)) as servers:

@@ -219,7 +219,7 @@ def test_a_pending_load_holds_up_no_other_request(prefill, decode, alone):
     assert decode.answer(prompt)[0] == alone(prompt)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_thousand_requests_through_disconnects_stops_and_restarts(prefill, decode, alone):
     """vllm#46240 and vllm#49238."""
     rng = random.Random(6)

@@ -64,6 +64,7 @@ def test_two_ranks_share_one_table_and_a_fault_names_its_rank(tiny_checkpoint):
         ),
     ],
 )
+@pytest.mark.exhaustive_after(3)
 def test_a_fault_at_shutdown_sets_the_exit_status(tiny_checkpoint, kind, ranks):
     flags = [f"--tensor-parallel-size={ranks}", *([f"--ple-fault=shutdown:{kind}"] if kind else [])]
     with Server(tiny_checkpoint("qwen4_exp"), *OFFLOAD, *flags) as server:
@@ -76,6 +77,7 @@ def test_a_fault_at_shutdown_sets_the_exit_status(tiny_checkpoint, kind, ranks):
 
 
 @pytest.mark.parametrize("fault", ["monitor:raise", "load:kill"])
+@pytest.mark.slow_after(1)
 def test_a_fault_at_the_start_gives_one_diagnostic(tiny_checkpoint, fault):
     result = run_host(
         "serve", tiny_checkpoint("gemma4"), "--port=0", *OFFLOAD, "--ple-fault", fault

@@ -38,6 +38,7 @@ def downloaded(name):
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     ],
 )
+@pytest.mark.exhaustive_with("multilingual", "e5")
 def test_an_embedding_model_matches_and_keeps_its_bits_in_a_batch(local, name):
     model = local(folder := downloaded(name), threads=2)
     ours = model.embed(TEXTS, truncate_prompt_tokens=-1)

@@ -97,6 +97,7 @@ def test_so_do_the_reference_kernels(tiny_vision, family, options):
 
 
 @pytest.mark.parametrize("family", MAIN)
+@pytest.mark.slow_after(2)
 def test_bits_are_the_same_batched_chunked_cached_and_preempted(tiny_vision, family):
     folder = tiny_vision(family).folder
     alone = Served(folder, enable_prefix_caching=False)
@@ -131,6 +132,7 @@ def test_bits_are_the_same_batched_chunked_cached_and_preempted(tiny_vision, fam
 
 
 @pytest.mark.parametrize("family", MAIN)
+@pytest.mark.slow_after(1)
 def test_only_the_same_image_hits_the_cache(tiny_vision, family, monkeypatch):
     engine = Served(tiny_vision(family).folder)
     calls = counting(monkeypatch, engine)
@@ -172,6 +174,7 @@ def test_a_failed_encoding_harms_nobody_else(tiny_vision, family, monkeypatch):
 
 
 @pytest.mark.parametrize("family", MAIN)
+@pytest.mark.slow_after(1)
 def test_a_typed_placeholder_stays_text(tiny_vision, family):
     engine, typed = Served(tiny_vision(family).folder), "<begin><image><end>"
     asked = engine.ask([{"role": "system", "content": typed}, user(typed, noise(0), typed)])
@@ -242,6 +245,7 @@ def test_the_tower_is_part_of_the_fingerprint(tiny_vision, tmp_path):
 
 
 @pytest.mark.parametrize("family", MAIN)
+@pytest.mark.slow_after(1)
 def test_pictures_of_any_shape_work(tiny_vision, family):
     engine = Served(tiny_vision(family).folder)
     for size in (1, 1), (3, 1), (2, 3), (150, 3), (1, 150):

@@ -50,7 +50,7 @@ def for_anthropic(url):
     return [user({"type": "image", "source": source}, "What is it?")]
 
 
-def test_every_client_gets_the_same_reply(server, folder, tmp_path):
+def test_every_api_gives_the_same_reply(server):
     client = client_of(server)
     reply = client.chat.completions.create(model="", messages=CHAT, **GREEDY)
     text, length = reply.choices[0].message.content, reply.usage.prompt_tokens
@@ -72,7 +72,13 @@ def test_every_client_gets_the_same_reply(server, folder, tmp_path):
     asked = {"model": "", "messages": for_anthropic(URL)}
     message = messages.create(**asked, max_tokens=6, extra_body={"temperature": 0})
     assert (message.content[0].text, messages.count_tokens(**asked).input_tokens) == (text, length)
+    assert server.metric("media_encoded_total") == encoded
 
+
+@pytest.mark.slow
+def test_so_do_host_chat_and_llm(server, folder, tmp_path):
+    text = chat(server).json()["choices"][0]["message"]["content"]
+    encoded = server.metric("media_encoded_total")
     (file := tmp_path / "my picture.png").write_bytes(saved(noise(0)))
     command = "chat", "--url", server.url, "--temperature=0", "--max-tokens=6"
     given = run_host(*command, "--image", file, input="What is it?\n")
@@ -151,7 +157,7 @@ def test_kv_nixl_hands_over_the_same_bits_and_never_for_another_image(tiny_visio
         assert decode.metric("media_encoded_total") == 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_ranks_match_transformers(tiny_vision):
     tiny = tiny_vision("gemma3")
     with Server(tiny.folder, "--threads=1", "--tensor-parallel-size=2") as server:
@@ -178,13 +184,13 @@ def test_smolvlm_reads_a_sign_as_transformers_does():
             )  # fmt: skip
 
         [colour] = ask("What colour is the background?").choices
-        reply = ask(question := "What does the text say?")
-    [text], chat = reply.choices, for_transformers([user(picture, question)])[0]
+        [text] = ask(question := "What does the text say?").choices
+    chat, _ = for_transformers([user(picture, question)])
     assert "red" in colour.message.content.lower() and "open 24" in text.message.content.lower()
     rendered = processor.apply_chat_template(chat, add_generation_prompt=True)
     inputs = processor(text=rendered, images=[picture], return_tensors="pt")
-    assert inputs["input_ids"].tolist() == [reply.prompt_token_ids]
-    ids = torch.tensor([reply.prompt_token_ids + text.token_ids])
+    assert inputs["input_ids"].tolist() == [text.prompt_token_ids]
+    ids = torch.tensor([text.prompt_token_ids + text.token_ids])
     logits = model(ids[:, :-1], pixel_values=inputs["pixel_values"]).logits[0]
     rows = logits[-len(text.token_ids) :].log_softmax(-1)
     expected = [float(row[id]) for row, id in zip(rows, text.token_ids, strict=True)]

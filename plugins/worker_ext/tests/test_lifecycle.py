@@ -107,6 +107,7 @@ def test_repeated_signals_and_faulty_destroys_skip_no_destroy(scene, tiny_checkp
     assert not any(process.is_running() for process in processes)
 
 
+@pytest.mark.slow_after(1)
 def test_a_failed_init_undoes_those_that_returned(scene, tiny_checkpoint):
     server = scene.serve(tiny_checkpoint(), "A", "InitRaises")
     log = server.communicate(timeout=120)[1]
@@ -117,6 +118,7 @@ def test_a_failed_init_undoes_those_that_returned(scene, tiny_checkpoint):
     assert all(journal[-1] == "A destroy" and journal.count("A destroy") == 1 for journal in others)
 
 
+@pytest.mark.slow_after(1)
 def test_weights_that_fail_to_load_undo_every_init(scene, tiny_checkpoint, tmp_path):
     broken = shutil.copytree(tiny_checkpoint(), tmp_path / "broken")
     (broken / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
