@@ -29,6 +29,17 @@ class EngineConfig(Options, frozen=True):
         Literal["int8"] | None,
         option("Quantize the weights as they load. CPU only.", changes_results=True),
     ] = None
+    precision: Annotated[
+        Literal["exact", "fast"],
+        option(
+            "fast multiplies 16-bit weights as 16-bit integers, on CPUs where that is faster.",
+            changes_results=True,
+        ),
+    ] = "exact"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "int8"],
+        option("int8 about halves the KV cache. CPU only.", changes_results=True),
+    ] = "auto"
     generation_config: Annotated[
         Literal["auto", "none"],
         option("auto takes sampling defaults from the model's generation_config.json."),

@@ -28,7 +28,7 @@ ADVICE = {
         f"{NEEDLESS}: that is always on"
     ),
     "block_size": f"{NEEDLESS}: a KV block always has 32 tokens",
-    "calculate_kv_scales kv_cache_dtype": "is not supported: the KV cache follows --dtype",
+    "calculate_kv_scales": f"{NEEDLESS}: --kv-cache-dtype int8 scales each vector by itself",
     "chat_template_content_format": f"{NEEDLESS}: a message's text parts are joined",
     "compilation_config max_seq_len_to_capture O": (
         f"{NEEDLESS}: the host does not use torch.compile, and captures steps where it can"

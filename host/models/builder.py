@@ -33,6 +33,8 @@ class ModelBuilder:
     """Of one pass."""
     ranks: Ranks
     quantized: bool = False
+    in_int16: bool = False
+    """Whether matrices are held in int16, for `--precision fast`."""
     packs: bool = False
     """Whether the checkpoint has quantized matrices, and the back end keeps them so."""
     rounds: bool = True
@@ -250,7 +252,9 @@ class ModelBuilder:
     def _matrix_dtype(self, exact: bool = False) -> torch.dtype | None:
         if self.packs:
             return None
-        return torch.int8 if self.quantized and not exact else self.dtype
+        if exact or not (self.quantized or self.in_int16):
+            return self.dtype
+        return torch.int8 if self.quantized else torch.int16
 
     def _vocabulary(self, name: str, tokens: int, width: int) -> Linear:
         """An embedding table or a head. It is split across the ranks, but gives whole results."""

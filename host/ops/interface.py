@@ -85,8 +85,12 @@ class HostOps(Ops, Protocol):
     """Whether calls are asynchronous, so that overlapping steps pays."""
     quantizes: bool = False
     """Whether matrices may be of the type int8, which still loads and gives floats."""
+    int16_pays: bool = False
+    """Whether they may likewise be int16, and then multiply faster than floats do."""
     packs: bool = False
     """Whether their type may be None. Each part then stays as it is first loaded."""
+    int8_kv: bool = False
+    """Whether `kv_block` gives int8 for a 16-bit type. Set it only if the back end `quantizes`."""
     dtype: torch.dtype = torch.bfloat16
     """The model's. A GPU rounds the inputs of quantized matrices to it."""
     factor_panel: int = 1

@@ -93,7 +93,7 @@ class PackedLinear:
         return rows + sum(self._parts[:part])
 
     def load(self, part: int, weight: Tensor) -> None:
-        dtype = torch.float32 if self._matrix.dtype == torch.int8 else self._matrix.dtype
+        dtype = self._matrix.dtype if self._matrix.is_floating_point() else torch.float32
         for rows, outputs in zip(
             weight.split(WIDENED_ROWS), self._outputs(part).split(WIDENED_ROWS), strict=True
         ):
@@ -165,6 +165,7 @@ class NativeOps(HostOps):
         self.name = f"native ({variant})"
         self.kernels = importlib.import_module(f"host.ops._{variant}")
         self.kernels.set_threads(threads)
+        self.int16_pays = self.kernels.int16_pays()
         self.factor_panel = self.kernels.PANEL
         self._arena = Arena()
         self._buffers: tape.Buffers = defaultdict(list)
@@ -176,9 +177,9 @@ class NativeOps(HostOps):
         panel, group = self.kernels.PANEL, self.kernels.PANEL_GROUP
         panels = math.ceil(outputs / (panel * group)) * group
         length = inputs * panel
-        if dtype == torch.int8:
+        if not dtype.is_floating_point:
             _require_at_most("a matrix's input width", inputs, self.kernels.MAX_INT8_INPUTS)
-            length = self.kernels.int8_panel_bytes(inputs)
+            length = self.kernels.rounded_panel_bytes(inputs, dtype.itemsize) // dtype.itemsize
         return self._arena.zeros((count, panels, length), dtype)
 
     def linear(
@@ -242,8 +243,9 @@ class NativeOps(HostOps):
 
     def kv_block(self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Block:
         _require_at_most("head_dim", head_dim, self.kernels.MAX_HEAD_DIM)
-        stored = torch.float32 if dtype == torch.float32 else torch.int16
-        head = self.kernels.head_bytes(head_dim, dtype == torch.float32) // stored.itemsize
+        narrow = torch.int8 if self.int8_kv else torch.int16
+        stored = torch.float32 if dtype == torch.float32 else narrow
+        head = self.kernels.head_bytes(head_dim, stored.itemsize) // stored.itemsize
         return Block((layers, kv_heads, head), stored).in_rows(layers)
 
     def attention(

@@ -24,6 +24,7 @@ from host.worker.family import Family
 from host.worker.offload import Ask, provide
 from host.worker.orders import Place
 from host.worker.poolers import without_missing_head
+from host.worker.precision import choose_precision, require_kernels
 from host.worker.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -65,10 +66,7 @@ def load_model(
     `given` is a plugin's checkpoint, in place of the folder's safetensors files. `find_poolers`
     and `find_encoder` are given if a plugin has that hook.
     """
-    if config.quantization and not ops.quantizes:
-        raise ConfigError(
-            f"--quantization needs the CPU's native kernels, and these are {ops.name}"
-        )
+    require_kernels(config, ops)
     model_config = family.config
     embedding, head = model_config.embedding_names
     checkpoint = headless = None
@@ -93,7 +91,7 @@ def load_model(
     ops.dtype = dtype
     positions = config.max_model_len or model_config.max_position_embeddings
     builder = ModelBuilder(ops, dtype, positions, config.max_num_batched_tokens, ranks)
-    builder.quantized = bool(config.quantization)
+    choose_precision(builder, config, model_config, quantized, log=not place.rank)
     if checkpoint:
         builder.stored = checkpoint.stored
         builder.packs = quantized and ops.packs and model_config.keeps_quantized

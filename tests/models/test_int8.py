@@ -12,15 +12,7 @@ from hookspecs import ConfigError
 from host.common.model_source import find_model
 from support import REAL_MODEL, Engine, random_prompt
 from support.families import FIRST, families
-from support.oracle import forward, load, new_caches, reference
-
-
-def logprobs(folder, prompts, **options):
-    model, found = load(folder, **options), []
-    for tokens in prompts:
-        blocks = range(len(tokens) // 32 + 1)
-        found.append(forward(model, new_caches(model, blocks=len(blocks)), (tokens, 0, blocks)))
-    return torch.stack(found).log_softmax(-1)
+from support.oracle import load, logprobs, reference
 
 
 def divergence(expected, found):
@@ -37,6 +29,8 @@ def test_the_real_model_stays_close_to_float32_on_prose_and_code():
         expected = reference(folder)(torch.tensor(prompts)).logits.log_softmax(-1)
     found = divergence(expected, logprobs(folder, prompts, quantization="int8"))
     assert ((found > 1e-4) & (found <= 0.005)).all(), found
+    found = divergence(expected, logprobs(folder, prompts, kv_cache_dtype="int8"))
+    assert ((found > 1e-6) & (found <= 0.001)).all(), found
 
 
 @pytest.mark.parametrize("family", families(*FIRST))

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from host.common.model_source import find_model
+from in_process import int16_paying
 from support import REAL_MODEL, Engine, random_prompt, request
 
 SAMPLING = [
@@ -21,30 +22,33 @@ def bits(outputs):
 
 RECURRENT = ["qwen3_5", "qwen4_exp", "lfm2", "qwen3_5_moe", "qwen3_next"]
 NEWER = ["qwen3_moe", "gemma4", "gpt_oss", "glm4_moe", "gemma3", "phi3", "ministral3", *RECURRENT]
-QUICK = {"llama", "gemma4", "qwen3_5", "qwen3_moe", "llama int8"}
+QUICK = {"llama", "gemma4", "qwen3_5", "qwen3_moe", "llama int8", "qwen3 narrow"}
 YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 64}
 CHANGES = {
     # With a narrow window, the requests would all fit the smallest pool, and none be preempted.
     "mistral": {"sliding_window": 130},
     "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},
 }
-INT8 = ["llama int8", "qwen4_exp int8"]
+MODES = {"": {}, "int8": {"quantization": "int8"}}
+MODES["narrow"] = {"precision": "fast", "kv_cache_dtype": "int8"}
+ROUNDED = ["llama int8", "qwen4_exp int8", "qwen3 narrow", "qwen4_exp narrow"]
 
 
 @pytest.fixture(
     scope="module",
     params=[
         pytest.param(one, marks=[pytest.mark.slow] * (one not in QUICK))
-        for one in ["llama", "mistral", "qwen2", "qwen3", *NEWER, "real", *INT8]
+        for one in ["llama", "mistral", "qwen2", "qwen3", *NEWER, "real", *ROUNDED]
     ],
 )
 def case(request, tiny_checkpoint):
     """A way to run the requests under any settings, and check them against runs alone."""
-    return make_case(request.param, tiny_checkpoint)
+    with int16_paying():
+        yield make_case(request.param, tiny_checkpoint)
 
 
 def make_case(name, tiny_checkpoint):
-    family, _, quantization = name.partition(" ")
+    family, _, mode = name.partition(" ")
     real = family == "real"
     folder = find_model(REAL_MODEL) if real else tiny_checkpoint(family, **CHANGES.get(family, {}))
     dtype = {"qwen2": "float16", "qwen3": "bfloat16", "qwen4_exp": "bfloat16"}.get(family, "auto")
@@ -62,7 +66,7 @@ def make_case(name, tiny_checkpoint):
         )
         for i, n in enumerate(lengths)
     ]
-    start = partial(Engine, folder, dtype=dtype, quantization=quantization or None)
+    start = partial(Engine, folder, dtype=dtype, **MODES[mode])
     solo = start(enable_prefix_caching=False)
     alone = [bits(solo.run(one)[0]) for one in requests]
 

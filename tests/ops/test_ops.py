@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import Counter
+from copy import copy
 from itertools import pairwise
 
 import pytest
@@ -111,6 +112,35 @@ def test_attention(ops, lengths, kv_heads, group, head_dim, window, normed, dtyp
     tolerance = 2e-5 if dtype == torch.float32 else 1e-3
     torch.testing.assert_close(whole, expected, atol=tolerance, rtol=0)
     assert torch.equal(whole, attend(ops, layer, kv_heads, dtype, sequences, step))
+
+
+@given(
+    lengths=st.lists(st.integers(1, 200), min_size=1, max_size=2),
+    group=st.sampled_from([1, 3]),
+    head_dim=st.sampled_from([2, 9, 24, 64, 80]),
+    window=st.none() | st.integers(1, 200),
+    step=st.integers(1, 70),
+    seed=seeds,
+)
+def test_attention_in_int8(ops, lengths, group, head_dim, window, step, seed):
+    torch.manual_seed(seed)
+    (narrow := copy(ops)).int8_kv = True
+    layer = AttentionLayer(1, 2 * group, head_dim, None, window)
+    sequences = [torch.randn(n, (group + 2) * 2 * head_dim) for n in lengths]
+    whole = attend(narrow, layer, 2, torch.float16, sequences, 300)
+    expected = attend(REFERENCE, layer, 2, torch.float32, sequences, 300)
+    assert 0 < (whole - expected).norm() < 0.015 * expected.norm()
+    assert torch.equal(whole, attend(narrow, layer, 2, torch.float16, sequences, step))
+
+
+def test_int8_keys_survive_a_huge_element_that_they_all_share(ops):
+    torch.manual_seed(0)
+    (narrow := copy(ops)).int8_kv = True
+    layer, qkv = AttentionLayer(0, 1, 128, None), torch.randn(100, 3 * 128)
+    qkv[:, 128 + 5] = 100  # Rounded as they stand, the others would have three or four levels.
+    found = attend(narrow, layer, 1, torch.float16, [qkv], 100)
+    expected = attend(REFERENCE, layer, 1, torch.float32, [qkv], 100)
+    assert (found - expected).norm() < 0.03 * expected.norm()
 
 
 @pytest.mark.parametrize("heads", [1, 3])

@@ -82,3 +82,11 @@ def forward(loaded, caches, *chunks, every_row=True, before=()):
         spans = [(start, len(own)) for own, start, _ in chunks]
         table.prefetch(grams(Pass(tokens.tolist(), spans, [], [], history), table.context))
     return loaded.model.logits(loaded.model.forward(tokens, state, every_row))
+
+
+def logprobs(folder, prompts, **options):
+    model, found = load(folder, **options), []
+    for tokens in prompts:
+        blocks = range(len(tokens) // 32 + 1)
+        found.append(forward(model, new_caches(model, blocks=len(blocks)), (tokens, 0, blocks)))
+    return torch.stack(found).log_softmax(-1)

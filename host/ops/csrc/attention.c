@@ -9,7 +9,7 @@
 #include "tile.h"
 
 enum { SPAN_BLOCKS = 4, SPAN = SPAN_BLOCKS * BLOCK_TOKENS, TASK_QUERIES = 16 * TILE_ROWS };
-enum { WIDEN_FROM_TILES = 3 };  // Fewer tiles are quicker to widen int16 each for itself.
+enum { WIDEN_FROM_TILES = 3 };  // Fewer tiles are quicker to widen integers each for itself.
 enum { ROW = MAX_HEAD_DIM + PANEL };  // Padded, or a tile's rows would share their cache sets.
 
 enum { BLOCK_VECS = BLOCK_TOKENS / LANES };
@@ -146,14 +146,15 @@ INLINE void run_tile(const Tile *t, int rows, Type type) {
 
 static void float32_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, FLOAT32)); }
 static void int16_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, INT16)); }
+static void int8_tile(const Tile *t, int rows) { WITH_ROWS(rows, run_tile(t, ROWS, INT8)); }
 
 // Points a block at a float32 copy of its keys and values, which gives the same bits.
-static void widen(const Attention *a, Block *block, float *to, const char *next) {
+INLINE void widen(const Attention *a, Block *block, float *to, const char *next, Type type) {
     const int keys = BLOCK_TOKENS * a->head_dim, all = keys + BLOCK_TOKENS * value_width(a->head_dim);
     for (int i = 0; i < all; i += PANEL) {
-        __builtin_prefetch(next + i * sizeof(int16_t), 0, 2);
+        __builtin_prefetch(next + i * type_size(type), 0, 2);
         UNROLL for (int v = 0; v < PANEL_VECS; v++)
-            store(to + i + v * LANES, load_panel(block->keys + i * sizeof(int16_t), v, INT16));
+            store(to + i + v * LANES, load_panel(block->keys + i * type_size(type), v, type));
     }
     block->keys = (char *)to;
     block->values = (char *)(to + keys);
@@ -200,15 +201,18 @@ static void run_task(const void *argument, int index) {
         if (a->visible) queries.visible[i] = a->visible + batch_row(a, task, i) * a->words;
     }
     const size_t block_floats = BLOCK_TOKENS * (dim + value_width(dim));
-    const bool worth_widening = a->cache_type == INT16 && tiles >= WIDEN_FROM_TILES && !a->visible;
+    const bool worth_widening = a->cache_type != FLOAT32 && tiles >= WIDEN_FROM_TILES && !a->visible;
     float *wide = worth_widening ? scratch(SPAN_BLOCKS * block_floats * sizeof(float)) : NULL;
+    const Type type = wide ? FLOAT32 : a->cache_type;
     const int *position = queries.position, last = queries.last_seen[count - 1];
     for (int span = first_seen(a, position_of(a, task, 0)) / SPAN * SPAN; span <= last; span += SPAN) {
         Block blocks[2 * SPAN_BLOCKS];
         for (int i = 0; i < 2 * SPAN_BLOCKS; i++)
             blocks[i] = block_at(a, task->chunk, task->head, min(span + i * BLOCK_TOKENS, last));
         for (int i = 0; wide && i < SPAN_BLOCKS && span + i * BLOCK_TOKENS <= last; i++) {
-            widen(a, &blocks[i], wide + i * block_floats, blocks[SPAN_BLOCKS + i].keys);
+            const char *next = blocks[SPAN_BLOCKS + i].keys;
+            if (a->cache_type == INT8) widen(a, &blocks[i], wide + i * block_floats, next, INT8);
+            else widen(a, &blocks[i], wide + i * block_floats, next, INT16);
             blocks[SPAN_BLOCKS + i] = blocks[i];
         }
         for (int i = 0; i < tiles; i++) {
@@ -216,7 +220,7 @@ static void run_task(const void *argument, int index) {
             const int begin = max(first_seen(a, position[first]) - span, 0);
             const int end = min(queries.last_seen[first + rows - 1] + 1 - span, SPAN);
             const Tile tile = {a, blocks, &queries, first, span, begin, end, scores};
-            if (begin < end) (wide || a->cache_type == FLOAT32 ? float32_tile : int16_tile)(&tile, rows);
+            if (begin < end) (type == FLOAT32 ? float32_tile : type == INT16 ? int16_tile : int8_tile)(&tile, rows);
         }
     }
     for (int i = 0; i < count; i++) {

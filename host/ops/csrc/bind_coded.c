@@ -41,7 +41,7 @@ bool is_matrix(const MatrixArgument *m, int inputs, int64_t outputs) {
     const int panels = t.shape[t.dims - 2];
     const size_t bytes = t.type == CODED ? coded_panel_bytes(&m->coding) : panel_bytes(inputs, t.type);
     return panels % PANEL_GROUP == 0 && panels <= INT32_MAX / PANEL && outputs <= panels * PANEL &&
-           (type_size(t.type) > 1 || inputs <= MAX_INT8_INPUTS) &&
+           ((t.type != CODED && !is_rounded(t.type)) || inputs <= MAX_INT8_INPUTS) &&
            (t.type != CODED || inputs <= m->coding.groups * GROUP) &&
            (size_t)t.shape[t.dims - 1] * type_size(t.type) == bytes;
 }

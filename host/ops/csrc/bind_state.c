@@ -47,7 +47,7 @@ static Outcome run_attention(const void *argument) {
 }
 
 static PyObject *py_attention(PyObject *self, PyObject *args) {
-    Tensor out = {2, F32}, qkv = {2, F32 | SLICE}, cache = {4, F32 | I16}, rope = {2, F32 | NONE};
+    Tensor out = {2, F32}, qkv = {2, F32 | SLICE}, cache = {4, F32 | I16 | BYTES}, rope = {2, F32 | NONE};
     Tensor q_norm = {1, F32 | NONE}, k_norm = q_norm, v_norm = q_norm, sinks = q_norm, visible = {2, I32 | NONE};
     Tensor ahead = {1, I32 | NONE};
     Batch batch = NEW_BATCH;
@@ -107,10 +107,10 @@ static PyObject *py_encoder_attention(PyObject *self, PyObject *args) {
 }
 
 static PyObject *py_head_bytes(PyObject *self, PyObject *args) {
-    int dim, exact;
-    if (!PyArg_ParseTuple(args, "ip", &dim, &exact)) return NULL;
-    REQUIRE(dim >= 1 && dim <= MAX_HEAD_DIM);
-    return PyLong_FromLong(head_bytes(dim, exact ? FLOAT32 : INT16));
+    int dim, size;
+    if (!PyArg_ParseTuple(args, "ii", &dim, &size)) return NULL;
+    REQUIRE(dim >= 1 && dim <= MAX_HEAD_DIM && (size == 1 || size == 2 || size == 4));
+    return PyLong_FromLong(head_bytes(dim, size == 4 ? FLOAT32 : size == 2 ? INT16 : INT8));
 }
 
 static PyObject *py_pick_positions(PyObject *self, PyObject *args) {
@@ -213,7 +213,7 @@ PyMethodDef state_methods[] = {
      "attention(out, qkv, cache, chunks, block_ids, layer, head_dim, rope, window, scale, shared, visible, "
      "q_norm, k_norm, v_norm, eps[, sinks])"},
     {"encoder_attention", py_encoder_attention, METH_VARARGS, "encoder_attention(out, qkv, chunks, heads, scale, bias)"},
-    {"head_bytes", py_head_bytes, METH_VARARGS, "head_bytes(head_dim, float32): a head's part of a block"},
+    {"head_bytes", py_head_bytes, METH_VARARGS, "head_bytes(head_dim, element_bytes): a head's part of a block"},
     {"pick_positions", py_pick_positions, METH_VARARGS,
      "pick_positions(visible, qk, cache, chunks, block_ids, layer, rope, group, budget, q_norm, k_norm, eps)"},
     {"convolve", py_convolve, METH_VARARGS,

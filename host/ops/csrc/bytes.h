@@ -38,6 +38,24 @@ INLINE uvec add_products(uvec sums, uvec weights, uvec inputs) {
 #endif
 }
 
+// The same for lanes of two 16-bit values, whose sum always has 32 bits.
+INLINE uvec add_pair_products(uvec sums, uvec weights, uvec inputs) {
+#if defined(__AVX512VNNI__)
+    return (uvec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+#elif defined(__AVX512BW__)
+    sums += (uvec)_mm512_madd_epi16((__m512i)weights, (__m512i)inputs);
+#elif defined(__AVX2__)
+    // From intrinsics, the compiler would copy most sums to other registers in each round.
+    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)weights, (__m256i)inputs)));
+    return sums;
+#else
+    sums += (uvec)(((ivec)(weights << 16) >> 16) * ((ivec)(inputs << 16) >> 16));
+    sums += (uvec)(((ivec)weights >> 16) * ((ivec)inputs >> 16));
+#endif
+    HIDE(sums);
+    return sums;
+}
+
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 enum { WIDE_SUMS = true };
 #else

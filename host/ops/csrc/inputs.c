@@ -8,7 +8,7 @@ typedef struct {
     char *out;
 } Work;
 
-static bool is_plain(Matrix matrix) { return matrix.type != INT8 && matrix.type != CODED; }
+static bool is_plain(Matrix matrix) { return !is_rounded(matrix.type) && matrix.type != CODED; }
 
 static void run_task(const void *argument, int index) {
     const Work *work = argument;
@@ -24,6 +24,7 @@ static void run_task(const void *argument, int index) {
         float normed[in->norm ? width : 1];
         if (in->norm) rms_norm(normed, x, in->norm, in->eps, width);
         if (in->matrix.type == CODED) code_inputs(out, in->norm ? normed : x, &in->matrix);
+        else if (in->matrix.type == INT16) round_to_words(out, in->norm ? normed : x, width);
         else quantize_inputs(out, in->norm ? normed : x, width);
     }
 }

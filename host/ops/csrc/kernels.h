@@ -50,6 +50,13 @@ void quantize_inputs(Group *groups, const float *row, int inputs);
 void quantize_weights(Group *groups, const float *row, int inputs);  // Their scales fit bfloat16.
 void restore_weights(float *row, const Group *groups, int inputs);
 
+// words.c: a row in int16 is cut into runs of inputs. A run is stored as words of 32 bits: its
+// scale, and then its values in pairs.
+enum { RUN_INPUTS = 256, RUN_WORDS = 1 + RUN_INPUTS / 2 };
+static inline int words_of(int inputs) { return ceil_div(inputs, RUN_INPUTS) + ceil_div(inputs, 2); }
+void round_to_words(uint32_t *words, const float *row, int inputs);
+void restore_words(float *row, const uint32_t *words, size_t step, int inputs);
+
 // coded.h has the layout of a matrix that stays as its checkpoint has quantized it.
 typedef struct {
     int bits;    // 4, 5, 6 or 8
@@ -75,7 +82,8 @@ static inline size_t coded_panel_bytes(const Coding *c) {
     return (size_t)ceil_div(c->groups, c->block_groups) * header_bytes(c) + (size_t)c->groups * group_bytes(c);
 }
 
-// pack.c: a matrix of floats is stored as [panels][inputs][PANEL], one in int8 as [panels][groups].
+// pack.c: a matrix of floats is stored as [panels][inputs][PANEL], one in int8 as [panels][groups],
+// and one in int16 as [panels][words][PANEL].
 typedef struct {
     uint32_t quads[QUADS][PANEL];
     uint16_t scales[PANEL];  // bfloat16
@@ -86,14 +94,16 @@ typedef struct {
     int panels, inputs;
     Coding coding;  // If its type is CODED.
 } Matrix;
+static inline bool is_rounded(Type type) { return type == INT8 || type == INT16; }
 static inline size_t panel_bytes(int inputs, Type type) {
+    if (type == INT16) return (size_t)words_of(inputs) * PANEL * sizeof(uint32_t);
     return type == INT8 ? ceil_div(inputs, GROUP) * sizeof(GroupPanel) : (size_t)inputs * PANEL * type_size(type);
 }
 static inline char *panel_at(Matrix matrix, int panel) {
     const size_t bytes = matrix.type == CODED ? coded_panel_bytes(&matrix.coding) : panel_bytes(matrix.inputs, matrix.type);
     return (char *)matrix.data + panel * bytes;
 }
-// `rows` are of the matrix's type, but float32 for one in int8.
+// `rows` are of the matrix's type, but float32 for one that `is_rounded`.
 void pack_rows(Matrix matrix, const void *rows, const int32_t *outputs, int count);
 void unpack_rows(Matrix matrix, float *rows, const int32_t *outputs, int count);
 
@@ -151,7 +161,7 @@ typedef enum { STORE, ADD, SILU_GATE, GELU_GATE, SILU_TIMES, GELU_TIMES, ENDINGS
 static inline bool is_gate(Ending ending) { return ending == SILU_GATE || ending == GELU_GATE; }
 typedef struct {
     Matrix matrix;
-    const void *x;      // [rows][inputs] floats, or [rows][groups] for a matrix of integers.
+    const void *x;      // [rows][inputs] floats, or their groups or words for a matrix of integers.
     const float *bias;  // [panels][PANEL], or NULL
     Slice out;          // [rows][width]
     int rows, width;
@@ -181,6 +191,7 @@ typedef struct {
 } Inputs;
 static inline size_t input_bytes(Matrix m) {
     if (m.type == CODED) return m.coding.groups * (m.coding.fp8 ? GROUP * sizeof(float) : sizeof(CodedInputs));
+    if (m.type == INT16) return words_of(m.inputs) * sizeof(uint32_t);
     return m.type == INT8 ? ceil_div(m.inputs, GROUP) * sizeof(Group) : m.inputs * sizeof(float);
 }
 const void *prepare_inputs(const Inputs *work);  // It may be `scratch`.
@@ -237,8 +248,8 @@ void match_streams(float *out, Streams streams, const float *keys);
 
 // rope.c and attention.c: a head's part of a block holds its keys as [head_dim][BLOCK_TOKENS],
 // then its values as [BLOCK_TOKENS][head_dim rounded up to whole panels], then a float for each
-// key and for each value, by which it is multiplied. Elements are float32 or int16. With its own
-// scale, an int16 vector makes a seventh of float16's error in logprobs, and cannot overflow.
+// key and for each value, by which it is multiplied. Elements are float32, int16 or int8. With
+// its own scale, an int16 vector makes a seventh of float16's error in logprobs, and cannot overflow.
 typedef struct {
     int32_t first_row, rows;  // Its place in the batch.
     int32_t start;            // The position of its first row.

@@ -31,8 +31,9 @@ static void finish(const Linear *l, Sums sums, int row, int rows, int panel) {
 // Rows from `row` on, times a panel. It is tile `index` of `tiles` that share the next panel's
 // prefetching. A further tile prefetches this panel's share of the `spans`.
 INLINE void tile(const Linear *l, int rows, Type type, int row, int panel, int index, int tiles, const Spans *spans) {
-    const int depth = type == INT8 ? ceil_div(l->matrix.inputs, GROUP) : l->matrix.inputs;
-    const size_t step = panel_bytes(1, type), share = ceil_div(step, tiles);
+    const int inputs = l->matrix.inputs;
+    const int depth = type == INT8 ? ceil_div(inputs, GROUP) : type == INT16 ? words_of(inputs) : inputs;
+    const size_t step = type == INT16 ? PANEL * sizeof(uint32_t) : panel_bytes(1, type), share = ceil_div(step, tiles);
     const char *at = (char *)l->matrix.data + panel * step * depth;
     Operand w = {at, step, 0, at + (tiles == 1 && !spans ? AHEAD_BYTES : (step + index * share) * depth), share};
     if (index == tiles) {
@@ -44,6 +45,7 @@ INLINE void tile(const Linear *l, int rows, Type type, int row, int panel, int i
     Sums sums;
     FOR_SUMS(rows, 1) sums[r][p][v] = l->bias ? load(l->bias + panel * PANEL + v * LANES) : splat(0);
     if (type == INT8) accumulate_groups(sums, rows, (const Group *)l->x + (size_t)row * depth, w, depth);
+    else if (type == INT16) accumulate_words(sums, rows, (const uint32_t *)l->x + (size_t)row * depth, w, depth);
     else accumulate(sums, rows, 1, type, (const float *)l->x + (size_t)row * depth, depth, w, depth);
 
     Sums done;  // A copy, so that `sums` never needs an address.
@@ -81,12 +83,13 @@ static void float32_task(const void *work, int index) { run_task(work, index, FL
 static void float16_task(const void *work, int index) { run_task(work, index, FLOAT16); }
 static void bfloat16_task(const void *work, int index) { run_task(work, index, BFLOAT16); }
 static void int8_task(const void *work, int index) { run_task(work, index, INT8); }
+static void int16_task(const void *work, int index) { run_task(work, index, INT16); }
 static void coded_task(const void *work, int index) { run_task(work, index, CODED); }
 
 void linear(const Linear *linears, int count) {
     static void (*const TASKS[])(const void *, int) = {
         [FLOAT32] = float32_task, [FLOAT16] = float16_task, [BFLOAT16] = bfloat16_task, [INT8] = int8_task,
-        [CODED] = coded_task};
+        [INT16] = int16_task, [CODED] = coded_task};
     int first_tasks[count], tasks = 0;
     for (int i = 0; i < count; i++) {
         first_tasks[i] = tasks;

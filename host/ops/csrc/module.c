@@ -38,7 +38,7 @@ static PyObject *move_rows(PyObject *args, bool packing) {
     Tensor rows = {2, FLOATS}, outputs = {1, I32};
     if (!PyArg_ParseTuple(args, "O&O&O&", to_matrix, &packed, ARG(rows), ARG(outputs))) return NULL;
     REQUIRE(is_matrix(&packed, rows.shape[1], 0) && rows.shape[0] == outputs.shape[0]);
-    REQUIRE(rows.type == (packing && packed.tensor.type != INT8 ? packed.tensor.type : FLOAT32));
+    REQUIRE(rows.type == (packing && !is_rounded(packed.tensor.type) ? packed.tensor.type : FLOAT32));
     const Move work = {as_matrix(&packed, rows.shape[1]), rows.data, outputs.data, rows.shape[0], packing};
     RETURN_LAUNCH(run_move, work);
 }
@@ -91,11 +91,20 @@ static PyObject *py_low_rank(PyObject *self, PyObject *args) {
     RETURN_LAUNCH(run_low_rank, work);
 }
 
-static PyObject *py_int8_panel_bytes(PyObject *self, PyObject *args) {
-    int inputs;
-    if (!PyArg_ParseTuple(args, "i", &inputs)) return NULL;
-    REQUIRE(inputs >= 1 && inputs <= MAX_INT8_INPUTS);
-    return PyLong_FromSize_t(panel_bytes(inputs, INT8));
+// AMD's cores before Zen 3 have half as many integer multipliers as they have for floats.
+static PyObject *py_int16_pays(PyObject *self, PyObject *unused) {
+#if defined(__AVX2__)
+    return PyBool_FromLong(!__builtin_cpu_is("amdfam15h") && !__builtin_cpu_is("amdfam17h"));
+#else
+    Py_RETURN_FALSE;
+#endif
+}
+
+static PyObject *py_rounded_panel_bytes(PyObject *self, PyObject *args) {
+    int inputs, size;
+    if (!PyArg_ParseTuple(args, "ii", &inputs, &size)) return NULL;
+    REQUIRE(inputs >= 1 && inputs <= MAX_INT8_INPUTS && (size == 1 || size == 2));
+    return PyLong_FromSize_t(panel_bytes(inputs, size == 1 ? INT8 : INT16));
 }
 
 static PyObject *py_log_softmax(PyObject *self, PyObject *args) {
@@ -163,7 +172,8 @@ static PyMethodDef methods[] = {
     {"unpack", py_unpack, METH_VARARGS, "unpack(matrix, rows, outputs)"},
     {"linear", py_linear, METH_VARARGS, "linear(out, x, matrix, bias, norm, eps, ending[, start, stop, extra, column]), into out[:, start:stop] and adding extra[:, column:]"},
     {"low_rank", py_low_rank, METH_VARARGS, "low_rank(out, x, norm, eps, slots, table, half)"},
-    {"int8_panel_bytes", py_int8_panel_bytes, METH_VARARGS, "int8_panel_bytes(inputs)"},
+    {"rounded_panel_bytes", py_rounded_panel_bytes, METH_VARARGS, "rounded_panel_bytes(inputs, element_bytes)"},
+    {"int16_pays", py_int16_pays, METH_NOARGS, "int16_pays(): whether it multiplies faster than float32 here"},
     {"log_softmax", py_log_softmax, METH_VARARGS, "log_softmax(out, logits)"},
     {"sample", py_sample, METH_VARARGS, "sample(tokens, logits, settings)"},
     {"set_threads", py_set_threads, METH_VARARGS, "set_threads(count), for calls from this thread"},

@@ -45,6 +45,12 @@ static void unpack_int8(const GroupPanel *panel, int column, float *row, int inp
     restore_weights(row, groups, inputs);
 }
 
+static void pack_int16(uint32_t *column, const float *row, int inputs) {
+    uint32_t words[words_of(inputs)];
+    round_to_words(words, row, inputs);
+    scatter((char *)column, (const char *)words, words_of(inputs), sizeof *words);
+}
+
 static void pack_task(const void *argument, int index) {
     const Rows *work = argument;
     const Matrix matrix = work->matrix;
@@ -53,6 +59,7 @@ static void pack_task(const void *argument, int index) {
         const int column = work->outputs[i] % PANEL;
         const size_t at = (size_t)i * matrix.inputs;
         if (matrix.type == INT8) pack_int8((GroupPanel *)panel, column, (float *)work->rows + at, matrix.inputs);
+        else if (matrix.type == INT16) pack_int16((uint32_t *)panel + column, (float *)work->rows + at, matrix.inputs);
         else pack_floats(matrix, panel, column, (char *)work->rows + at * type_size(matrix.type));
     }
 }
@@ -66,6 +73,7 @@ static void unpack_task(const void *argument, int index) {
         float *row = (float *)work->rows + (size_t)i * matrix.inputs;
         if (matrix.type == CODED) unpack_coded_row(&matrix, work->outputs[i], row);
         else if (matrix.type == INT8) unpack_int8((const GroupPanel *)panel, column, row, matrix.inputs);
+        else if (matrix.type == INT16) restore_words(row, (const uint32_t *)panel + column, PANEL, matrix.inputs);
         else unpack_floats(matrix, panel, column, row);
     }
 }

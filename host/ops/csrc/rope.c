@@ -19,6 +19,22 @@ static void normalize(const Attention *a, float *head, const float *norm) {
     if (norm) rms_norm(head, head, norm, a->eps, a->head_dim);
 }
 
+// Some models' keys have a few huge elements, beside which int8 would lose the rest. A Hadamard
+// transform spreads them over the head. Done to the queries too, it changes no score.
+static void spread(const Attention *a, float *head) {
+    if (a->cache_type != INT8) return;
+    const int dim = a->head_dim, size = dim & -dim;
+    for (int half = 1; half < size; half *= 2)
+        for (int first = 0; first < dim; first += 2 * half)
+            for (int i = first; i < first + half; i++) {
+                const float one = head[i], other = head[i + half];
+                head[i] = one + other;
+                head[i + half] = one - other;
+            }
+    const float scale = 1 / __builtin_sqrtf(size);
+    for (int i = 0; i < dim; i++) head[i] *= scale;
+}
+
 // Writes element i of `head` as element `first + i * step` of `to`, and returns their scale.
 INLINE float write_head(const Attention *a, void *to, int first, int step, const float *head) {
     const int count = a->head_dim;
@@ -29,11 +45,14 @@ INLINE float write_head(const Attention *a, void *to, int first, int step, const
     vec tops = splat(SMALLEST_RANGE);
     for (int i = 0; i < count; i += LANES) tops = larger(magnitude(load_some(head + i, count - i, 0)), tops);
     const float top = lane_max(tops);
+    const bool narrow = a->cache_type == INT8;
     for (int i = 0; i < count; i += LANES) {
-        const uvec whole = (uvec)(load_some(head + i, count - i, 0) * (INT16_MAX / top) + ROUNDER);
-        for (int j = 0; j < min(LANES, count - i); j++) ((uint16_t *)to)[slot_of(first + (i + j) * step, INT16)] = whole[j];
+        const uvec whole = (uvec)(load_some(head + i, count - i, 0) * ((narrow ? INT8_MAX : INT16_MAX) / top) + ROUNDER);
+        for (int j = 0; j < min(LANES, count - i); j++)
+            if (narrow) ((uint8_t *)to)[first + (i + j) * step] = whole[j];
+            else ((uint16_t *)to)[slot_of(first + (i + j) * step, INT16)] = whole[j];
     }
-    return top / INT16_MAX / 65536;
+    return narrow ? top / INT8_MAX : top / INT16_MAX / 65536;
 }
 
 static void rows_task(const void *argument, int index) {
@@ -47,6 +66,7 @@ static void rows_task(const void *argument, int index) {
         for (int h = 0; h < a->heads; h++) {
             normalize(a, q + h * dim, a->q_norm);
             rotate(q + h * dim, a->rope, entry);
+            spread(a, q + h * dim);
         }
         for (int i = 0; i < a->heads * dim; i++) q[i] *= a->scale;
         if (a->shared) continue;
@@ -55,6 +75,7 @@ static void rows_task(const void *argument, int index) {
             normalize(a, k + h * dim, a->k_norm);
             normalize(a, v + h * dim, a->v_norm);
             rotate(k + h * dim, a->rope, entry);
+            spread(a, k + h * dim);
             const Block block = block_at(a, chunk, h, position);
             const int slot = position % BLOCK_TOKENS;
             block.key_scales[slot] = write_head(a, block.keys, slot, BLOCK_TOKENS, k + h * dim);

@@ -10,7 +10,7 @@ enum { MAX_DIMS = 4 };
 // Sets of types that an argument may have. NONE admits None, which leaves `data` NULL.
 // SLICE admits some neighbouring columns of a wider matrix.
 enum { F32 = 1 << FLOAT32, I16 = 1 << INT16, I32 = 1 << INT32, NONE = 2 * I32, SLICE = 4 * I32 };
-enum { FLOATS = F32 | 1 << FLOAT16 | 1 << BFLOAT16, BYTES = 1 << INT8, WEIGHTS = FLOATS | BYTES };
+enum { FLOATS = F32 | 1 << FLOAT16 | 1 << BFLOAT16, BYTES = 1 << INT8, WEIGHTS = FLOATS | BYTES | I16 };
 
 typedef struct {
     int dims, types;  // The caller sets these two, to say what it expects.

@@ -37,6 +37,7 @@ INLINE int tile_start(int rows, int tiles, int index) { return rows * index / ti
 // Vector `v` of the PANEL values at `at`. An int16 comes out 65,536 times as large.
 INLINE vec load_panel(const char *at, int v, Type type) {
     if (type == FLOAT32) return load(at + v * sizeof(vec));
+    if (type == INT8) return __builtin_convertvector(load_bytes(at + v * LANES, true), vec);
     if (type == FLOAT16) return load_half(at + v * sizeof(hvec));
     const uvec pairs = (uvec)load(at + v % (PANEL_VECS / 2) * sizeof(vec));
     const uvec word = v < PANEL_VECS / 2 ? pairs << 16 : pairs & 0xffff0000;
@@ -89,6 +90,31 @@ INLINE void accumulate_groups(Sums sums, int rows, const Group *x, Operand w, in
         FOR_SUMS(rows, 1) {
             const vec scale = load_panel((const char *)panel->scales, v, BFLOAT16) * x[r * groups + g].scale;
             sums[r][p][v] = fused(total_of(whole[r][p][v]), scale, sums[r][p][v]);
+        }
+    }
+}
+
+INLINE void prefetch_words(Operand w, long k) {
+    UNROLL for (int line = 0; line < ceil_div(PANEL * sizeof(uint32_t), CACHE_LINE); line++)
+        __builtin_prefetch(w.ahead + k * w.ahead_step + line * CACHE_LINE, 0, 2);
+}
+
+// The same in int16, for one panel. Within a run the sums are exact too.
+INLINE void accumulate_words(Sums sums, int rows, const uint32_t *x, Operand w, int words) {
+    for (int first = 0; first < words; first += RUN_WORDS) {
+        const char *scales = w.at + first * w.step;
+        prefetch_words(w, first);
+        uvec whole[TILE_ROWS][1][PANEL_VECS];
+        FOR_SUMS(rows, 1) whole[r][p][v] = (uvec){0};
+        _Pragma("GCC unroll 2") for (long k = first + 1, end = min(first + RUN_WORDS, words); k < end; k++) {
+            prefetch_words(w, k);
+            uvec weights[PANEL_VECS];
+            UNROLL for (int v = 0; v < PANEL_VECS; v++) weights[v] = (uvec)load(w.at + k * w.step + v * sizeof(vec));
+            FOR_SUMS(rows, 1) whole[r][p][v] = add_pair_products(whole[r][p][v], weights[v], x[(long)r * words + k] + (uvec){0});
+        }
+        FOR_SUMS(rows, 1) {
+            const vec scale = load(scales + v * sizeof(vec)) * (vec)(x[(long)r * words + first] + (uvec){0});
+            sums[r][p][v] = fused(__builtin_convertvector((ivec)whole[r][p][v], vec), scale, sums[r][p][v]);
         }
     }
 }
