@@ -7,6 +7,7 @@
 
 enum { BAND_BYTES = 192 << 10, MIN_BAND_ROWS = 8 * TILE_ROWS };
 enum { TASK_PANELS = PANEL_GROUP / 2, AHEAD_BYTES = 1280 };
+enum { INT16_AHEAD_BYTES = 640 };  // Its loop is quicker, and from further ahead it ran 15% slower.
 
 typedef struct {
     const Linear *linears;
@@ -35,7 +36,8 @@ INLINE void tile(const Linear *l, int rows, Type type, int row, int panel, int i
     const int depth = type == INT8 ? ceil_div(inputs, GROUP) : type == INT16 ? words_of(inputs) : inputs;
     const size_t step = type == INT16 ? PANEL * sizeof(uint32_t) : panel_bytes(1, type), share = ceil_div(step, tiles);
     const char *at = (char *)l->matrix.data + panel * step * depth;
-    Operand w = {at, step, 0, at + (tiles == 1 && !spans ? AHEAD_BYTES : (step + index * share) * depth), share};
+    const size_t near = type == INT16 ? INT16_AHEAD_BYTES : AHEAD_BYTES;
+    Operand w = {at, step, 0, at + (tiles == 1 && !spans ? near : (step + index * share) * depth), share};
     if (index == tiles) {
         const int span = panel % spans->count, pieces = ceil_div(l->matrix.panels - span, spans->count);
         w.ahead_step = ceil_div(spans->bytes[span], pieces * depth);

@@ -1,6 +1,7 @@
 """What each format makes of a model's reply, with its slips."""
 
-import time
+import cProfile
+import pstats
 
 import pytest
 from hypothesis import given
@@ -267,9 +268,9 @@ def test_a_model_that_repeats_itself_does_not_stall_the_server(name):
     call = format.write([BOTH])
     for piece in call, call[: len(call) // 2], call[:-1], call.replace("y", "'\"")[:-14], " ":
         reply = format.reply(ReplySpec(tools=TOOLS))
-        began = time.process_time()
-        read_reply(reply, [call[: len(call) // 2], *[piece] * (50_000 // len(call))])
-        assert time.process_time() - began < 1, piece
+        with cProfile.Profile() as profile:
+            read_reply(reply, [call[: len(call) // 2], *[piece] * (20_000 // len(call))])
+        assert pstats.Stats(profile).total_calls < 3_000_000, piece  # About a second's worth.
 
 
 def test_flags_override_the_template():

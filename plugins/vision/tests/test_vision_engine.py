@@ -149,6 +149,15 @@ def test_only_the_same_image_hits_the_cache(tiny_vision, family, monkeypatch):
     assert len(calls) == len(set(calls)) == 2 * len(first.media)
 
 
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("family", MAIN)
+def test_int8_rounds_the_tower_too(tiny_vision, family):
+    engines = [Served(tiny_vision(family).folder, quantization=q) for q in (None, "int8")]
+    item = engines[0].ask([user(noise(0))]).media[0]
+    exact, rounded = (one.worker.embeddings._encoder.encode(item.data) for one in engines)
+    assert 0 < (exact - rounded).norm() < 0.1 * exact.norm()
+
+
 def test_a_step_encodes_one_tile_and_the_caches_are_bounded(tiny_vision, monkeypatch):
     monkeypatch.setattr(media, "CACHE_BYTES", 2 * 36 * 64 * 4)
     monkeypatch.setattr(reader, "CACHE_BYTES", 30_000)

@@ -39,7 +39,7 @@ class Tower:
                     self._stored[f"{name}.weight"].removesuffix(".weight"): module.out_features
                 }
                 bias = module.bias is not None
-                layer = builder.linear(module.in_features, parts, bias=bias, exact=True)
+                layer = builder.linear(module.in_features, parts, bias=bias)
                 self._put(name, HostLinear(layer, builder.ops.device))
             elif type(module) is GELUTanh:
                 self._put(name, HostGelu(builder.ops))
