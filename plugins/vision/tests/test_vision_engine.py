@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from hookhost_vision import Vision, reader
-from hookspecs import RequestError
+from hookspecs import ConfigError, RequestError
 from hookspecs.validation import convert
 from host.frontend.conversation import Chat
 from host.frontend.prompts import Prompts
@@ -243,6 +243,11 @@ def test_a_checkpoint_without_its_tower_serves_the_same_text(tiny_vision, tmp_pa
     asked = request([*random_prompt(40, 0), IMAGE], max_tokens=4, seed=1, logprobs=5)
     first, *others = (bits(one.run(asked)[0]) for one in engines)
     assert others == [first, first]
+
+
+def test_a_mistyped_setting_stops_the_start(tiny_vision):
+    with pytest.raises(ConfigError, match="--mm-processor-kwargs: it has no setting sise"):
+        Engine(tiny_vision("gemma3").folder, ["vision"], mm_processor_kwargs={"sise": 1})
 
 
 def test_the_tower_is_part_of_the_fingerprint(tiny_vision, tmp_path):

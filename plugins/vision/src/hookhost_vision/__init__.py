@@ -11,7 +11,16 @@ from msgspec import Meta
 
 from hookhost_vision.families import Family, find_family
 from hookhost_vision.idefics3 import text_family
-from hookspecs import MediaEncoder, MediaReader, Options, Plugin, Tokenizer, hookimpl, option
+from hookspecs import (
+    ConfigError,
+    MediaEncoder,
+    MediaReader,
+    Options,
+    Plugin,
+    Tokenizer,
+    hookimpl,
+    option,
+)
 from hookspecs.models import Builder, ModelConfig
 from hookspecs.validation import describe
 
@@ -51,8 +60,8 @@ class Vision(Plugin):
             return Reader(
                 family, tokenizer, self.options.allowed_media_domains, self.options.max_images
             )
-        except Exception as error:  # The model can still serve text.
-            logger.warning("Serving only text: the image processor failed: %s", describe(error))
+        except Exception as error:
+            self._serve_text("image processor", error)
             return None
 
     @hookimpl
@@ -64,10 +73,16 @@ class Vision(Plugin):
         try:
             tower = Tower(family, builder)
         except Exception as error:
-            logger.warning("Serving only text: the vision tower failed: %s", describe(error))
+            self._serve_text("vision tower", error)
             return None
         return Encoder(family, tower.declare(), builder.ops.device)
 
     def _family(self, folder: Path) -> Family | None:
         options = self.options
         return find_family(folder, options.mm_processor_kwargs) if options.max_images else None
+
+    def _serve_text(self, part: str, error: Exception) -> None:
+        """A checkpoint still starts without its tower, unless the flags have asked for images."""
+        if self.options.mm_processor_kwargs or self.options.allowed_media_domains:
+            raise ConfigError(f"the {part} failed: {describe(error)}") from error
+        logger.warning("Serving only text: the %s failed: %s", part, describe(error))
