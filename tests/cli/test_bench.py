@@ -36,7 +36,7 @@ def test_speedups_are_taken_round_by_round_and_above_one_means_better():
     assert wait.rounds == [0.5, 0.25, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_servers_are_measured_in_alternating_rounds(serve, server, model, tmp_path):
     first, second = server, serve("--threads=1", "--max-num-seqs=8", model=model)
     path = tmp_path / "results.json"

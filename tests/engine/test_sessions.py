@@ -94,7 +94,7 @@ def test_tenants_with_one_id_neither_share_nor_displace(rig):
     assert (turn(rig), turn(rig, HISTORY[:9], cache_salt="another")) == (16, 8)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ever_new_ids_leave_memory_flat():
     rig = Rig(max_sessions=100)
 

@@ -51,7 +51,7 @@ def test_a_batch_invariant_kernel_matches_the_reference(name):
         for one in models.INVARIANT
     ],
 )
-@pytest.mark.exhaustive_with("qwen4_exp", "glm4_moe", "gpt_oss", "lfm2")
+@pytest.mark.exhaustive_with("gemma4", "qwen4_exp", "glm4_moe", "gpt_oss", "lfm2")
 def test_batch_invariant_gives_equal_bits_alone_cached_batched_and_chunked(family, monkeypatch):
     # The interpreter's products go through BLAS, whose rounding depends on a row's place in a tile.
     monkeypatch.setattr("numpy.matmul", lambda a, b, dtype: (a[..., None] * b).sum(1, dtype))
@@ -105,7 +105,7 @@ def test_a_server_runs_a_bare_config_through_them(tmp_path):
     assert f"<{max(choice['token_ids'])}>" in choice["text"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gpu_check_runs_from_the_checkout():
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", "ARGS=--tiny streams speed"]
     printed = subprocess.check_output(command, cwd=TESTS.parents[1], text=True)

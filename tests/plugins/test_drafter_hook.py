@@ -12,8 +12,8 @@ pytestmark = pytest.mark.usefixtures("samples")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FIRST)
-@pytest.mark.exhaustive_with("mistral", "qwen2", "qwen3_moe", "gemma4", "qwen4_exp")
+@pytest.mark.parametrize("family", ["qwen3_5", *(one for one in FIRST if one != "qwen3_5")])
+@pytest.mark.exhaustive_after(1)
 def test_right_wrong_and_random_drafts_change_no_bit_on_two_ranks(tiny_checkpoint, family):
     others = "scheduler_compute_share,worker_ext" + ",ple_offload" * (family == "qwen4_exp")
     flags = tiny_checkpoint(family), "--threads=1", "--tensor-parallel-size=2"

@@ -28,6 +28,7 @@ def test_its_info_lines_are_logged_from_every_process(server):
     assert "INFO Novice's engine" in server.log and "INFO Novice's routes" in server.log
 
 
+@pytest.mark.slow
 def test_a_connector_without_a_transport_is_told_so(server):
     server.complete("a long enough prompt", export=True)
     wait_until(lambda: "Plugin novice could not export" in server.log, 60)

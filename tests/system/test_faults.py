@@ -236,6 +236,7 @@ def test_an_idle_rank_that_is_suspended_fails_health_until_it_goes_on(scene, ran
     wait_until(lambda: not scene.complaint(), ERROR_SECONDS)
 
 
+@pytest.mark.slow
 def test_a_policy_that_hangs_fails_health_until_it_returns(scene):
     with scene.braking("hang"):
         reply = scene.pool.submit(scene.server.complete, "abc", max_tokens=1)

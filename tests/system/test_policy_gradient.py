@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_example_s_reward_rises():
     example = Path(__file__).parents[2] / "examples/policy_gradient.py"
     lines = subprocess.check_output([sys.executable, example], text=True, timeout=300).splitlines()

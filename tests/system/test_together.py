@@ -61,6 +61,7 @@ def test_all_four_plugins_together_give_a_plain_server_s_bits(pair, alone):
     assert answer(decode, prompt, first["kv_transfer_params"]) == (alone(prompt), 101)
 
 
+@pytest.mark.slow
 def test_a_pending_load_holds_no_lane_and_is_not_billed(pair, alone):
     (prefill, decode), prompt, other = pair, fresh(), fresh(600)
     expected, params = [alone(prompt), alone(other)], export(prefill, prompt)

@@ -122,7 +122,7 @@ def test_two_ranks_match_transformers(tiny_checkpoint):
         assert worst_error(server, folder, prompts) < 0.002
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_real_model_runs_on_three_ranks_with_the_same_bits_in_any_batch():
     prompts = [random_prompt(length, vocab=49152) for length in (5, 40, 70)]
     with Server(REAL_MODEL, "--tensor-parallel-size", "3") as server:

@@ -21,7 +21,7 @@ def two_ranks(node, tiny_checkpoint):
         yield prefill, decode, channel
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_equal_sizes_give_equal_bits(two_ranks):
     prefill, decode, _ = two_ranks
     prompt = random_prompt(100)
@@ -49,6 +49,7 @@ def one_rank_and_two(node, model):
     ],
 )
 @pytest.mark.exhaustive_after(2)
+@pytest.mark.slow
 def test_one_rank_and_two_reuse_each_other_s_kv(node, tiny_checkpoint, family):
     model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family))
     with one_rank_and_two(node, tiny_checkpoint(family)) as servers:

@@ -180,7 +180,7 @@ def test_kv_nixl_transfers_only_between_equal_adapters(model, folders):
         assert load(decode, "c", folders[0]).status_code == 404  # It has no --admin.
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_trained_adapter_matches_peft_on_released_weights():
     script = Path(__file__).parents[1] / "measure_accuracy.py"
     subprocess.run([sys.executable, script, "--seconds=4", "--prompts=2"], check=True)

@@ -33,6 +33,7 @@ def create(name, kind="generate"):
     ],
     ids=lambda kinds: "+".join(kinds.values()),
 )
+@pytest.mark.exhaustive_with("kv-connector", "route")
 def test_the_packages_install_and_pass_their_own_tests(kinds):
     for name, kind in kinds.items():
         create(name, kind)

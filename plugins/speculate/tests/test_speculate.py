@@ -168,7 +168,7 @@ def streamed(server, **fields):
         pytest.param("qwen4_exp", ["--tensor-parallel-size=2"], False, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.exhaustive_after(2)
+@pytest.mark.exhaustive_after(1)
 def test_a_server_answers_as_one_without_it(tiny_checkpoint, family, flags, with_model):
     """With three letters to choose from, many drafts are right. Stops fall within accepted runs."""
     others = "scheduler_compute_share" + ",ple_offload" * (family == "qwen4_exp")

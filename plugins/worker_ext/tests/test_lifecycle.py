@@ -87,7 +87,7 @@ def test_engines_in_one_process_see_only_their_own_extensions(scene, tiny_checkp
     assert scene.journals() == [expected] * scene.ranks
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_repeated_signals_and_faulty_destroys_skip_no_destroy(scene, tiny_checkpoint):
     server = scene.serve(tiny_checkpoint(), "A", "DestroyRaises", "DestroyHangs", "B")
     assert "Serving" in server.stderr.readline()

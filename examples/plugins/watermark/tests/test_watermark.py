@@ -33,7 +33,7 @@ class TestConformance(LogitsSuite, RouteSuite):
         assert (error["code"], error["param"]) == (400, "watermark")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_real_model_s_marked_text_is_detected_and_its_plain_text_is_not():
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     asked = {"max_tokens": 120, "min_tokens": 120, "temperature": 0.8, "seed": 1, "n": 3}
