@@ -39,6 +39,8 @@ PLUGINS = {
     "kv_disk": ["llama", "--kv-disk-path=kv"],
     "watermark": ["llama", "--watermark-key=secret"],
 }
+TESTED_IN_A_CLONE = "lora", "pooling", "vision"
+"""Their tests need a clone's helpers, and the peers in the `dev` extra."""
 FOLDERS = {
     file.parent.name: file.parent.relative_to(ROOT)
     for place in ("plugins", "examples/plugins")
@@ -199,7 +201,7 @@ def test_a_plugin_serves(environment, source, clone, plugin):
 
 
 @pytest.mark.parametrize("source", ["wheel"], indirect=True)
-@pytest.mark.parametrize("plugin", PLUGINS)
+@pytest.mark.parametrize("plugin", [name for name in PLUGINS if name not in TESTED_IN_A_CLONE])
 def test_a_plugin_passes_its_own_tests_alone(environment, source, clone, plugin, tmp_path):
     environment.install(source(plugin))
     assert environment.plugins() == {plugin: None}
