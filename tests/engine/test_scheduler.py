@@ -25,9 +25,7 @@ def wild_plan(rng):
     return plan
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(175), *(pytest.param(n, marks=pytest.mark.slow) for n in range(175, 300))]
-)
+@pytest.mark.parametrize("seed", range(300))
 @pytest.mark.slow_after(40)
 @pytest.mark.exhaustive_after(150)
 def test_nothing_leaks_and_every_request_ends_rightly(seed):

@@ -7,15 +7,9 @@ from hypothesis import strategies as st
 
 from gpu_check.encoders import packed
 from hookspecs.ops import LayerNorm
-from host.ops import native
 from host.ops.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()
-
-
-@pytest.fixture(scope="module", params=native.variants())
-def ops(request):
-    return native.NativeOps(request.param, threads=2)
 
 
 @pytest.mark.parametrize("width", [1, 37, 384])

@@ -20,7 +20,6 @@ from hookspecs.ops import (
     Routes,
 )
 from host.models.rope import rope_table
-from host.ops import native
 from host.ops.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()
@@ -29,11 +28,6 @@ few = settings(max_examples=20)
 seeds = st.integers(0, 2**16)
 lengths = st.lists(st.integers(1, 70) | st.just(LONGEST), min_size=1, max_size=3)
 steps = st.integers(1, 40)
-
-
-@pytest.fixture(scope="module", params=native.variants())
-def ops(request):
-    return native.NativeOps(request.param, threads=2)
 
 
 def int32(values):

@@ -1,22 +1,15 @@
 """The int16 matmul of every build that this processor runs, against the reference in float32."""
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hookspecs.ops import Norm
-from host.ops import native
 from host.ops.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()
 RUN = 256
 seeds = st.integers(0, 2**16)
-
-
-@pytest.fixture(scope="module", params=native.variants())
-def ops(request):
-    return native.NativeOps(request.param, threads=2)
 
 
 def loaded(ops, dtype, weights, gate=None, biased=False):

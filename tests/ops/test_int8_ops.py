@@ -7,17 +7,11 @@ from hypothesis import strategies as st
 
 from hookspecs import ConfigError
 from hookspecs.ops import Norm, Routes
-from host.ops import native
 from host.ops.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()
 GROUP = 32
 seeds = st.integers(0, 2**16)
-
-
-@pytest.fixture(scope="module", params=native.variants())
-def ops(request):
-    return native.NativeOps(request.param, threads=2)
 
 
 def loaded(ops, dtype, weights, biases=(), gate=None):

@@ -8,17 +8,11 @@ from hypothesis import strategies as st
 from gpu_check.matmuls import factor_table
 from gpu_check.quantized import random_matrix
 from hookspecs.ops import Norm
-from host.ops import native
 from host.ops.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()
 few = settings(max_examples=min(settings().max_examples, 40))
 seeds = st.integers(0, 2**16)
-
-
-@pytest.fixture(scope="module", params=native.variants())
-def ops(request):
-    return native.NativeOps(request.param, threads=2)
 
 
 def bits(tensor):

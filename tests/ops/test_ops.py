@@ -15,17 +15,12 @@ from hookspecs import ConfigError
 from hookspecs.models import RopeParameters
 from hookspecs.ops import BLOCK_TOKENS, AttentionLayer, Norm, PagedBatch
 from host.models.rope import rope_table
-from host.ops import native, select_ops
+from host.ops import select_ops
 from host.ops.interface import Sampling
 from host.ops.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()
 seeds = st.integers(0, 2**16)
-
-
-@pytest.fixture(scope="module", params=native.variants())
-def ops(request):
-    return native.NativeOps(request.param, threads=2)
 
 
 def int32(values):

@@ -125,7 +125,7 @@ def test_a_decode_replays_a_graph_and_waits_once(gpu, monkeypatch, name, ranks):
         assert costs_of_a_decode(gpu, engine) == (1, 1, 1)
 
 
-@pytest.mark.parametrize("name", slow_except("gemma4", names=["gemma4", "qwen4_exp"]))
+@pytest.mark.parametrize("name", ["gemma4", "qwen4_exp"])
 @pytest.mark.slow
 def test_with_ple_offload_each_replay_reads_its_own_rows(gpu, tiny_checkpoint, name):
     folder, found = tiny_checkpoint(name, **FAMILIES[name][2]), []

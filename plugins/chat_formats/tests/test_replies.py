@@ -269,7 +269,7 @@ def test_a_model_that_repeats_itself_does_not_stall_the_server(name):
     for piece in call, call[: len(call) // 2], call[:-1], call.replace("y", "'\"")[:-14], " ":
         reply = format.reply(ReplySpec(tools=TOOLS))
         with cProfile.Profile() as profile:
-            read_reply(reply, [call[: len(call) // 2], *[piece] * (20_000 // len(call))])
+            read_reply(reply, [call[: len(call) // 2], *[piece] * (50_000 // len(call))])
         assert pstats.Stats(profile).total_calls < 3_000_000, piece  # About a second's worth.
 
 

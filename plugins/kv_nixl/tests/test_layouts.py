@@ -45,7 +45,9 @@ def one_rank_and_two(node, model):
     "family",
     [
         "qwen3_5",
-        *(pytest.param(one, marks=pytest.mark.slow) for one in ("llama", "gemma4", "qwen4_exp")),
+        "llama",
+        "gemma4",
+        "qwen4_exp",
     ],
 )
 @pytest.mark.exhaustive_after(2)

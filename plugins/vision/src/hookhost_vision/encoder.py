@@ -17,7 +17,8 @@ class Tower:
     """transformers' model without its text and audio parts. It raises if tensors are missing."""
 
     def __init__(self, family: Family, builder: Builder) -> None:
-        self._builder, _ = builder, family.processor
+        self._builder = builder
+        _ = family.processor  # If it fails, it must do so before any weight is declared.
         with torch.device("meta"):
             self._model = model = transformers.AutoModel.from_config(
                 family.config, dtype=torch.float32, attn_implementation={"vision_config": ATTENTION}
