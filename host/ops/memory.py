@@ -12,6 +12,8 @@ from host.ops.device import CPU
 
 ARENA_BYTES = 1 << 30
 ALIGNMENT = 64
+MAP_NORESERVE = 0x4000
+"""Without it, Linux refuses to fork once the untouched pages exceed the machine's memory."""
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 KEPT_BYTES, LARGEST_KEPT_BYTES = 256 << 20, 32 << 20
 
@@ -26,7 +28,7 @@ def keep_freed_memory() -> None:
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
     if device != CPU:  # Its memory is taken at once.
         return torch.zeros(shape, dtype=dtype, device=device)
-    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
     with suppress(AttributeError, OSError):  # Not every kernel has huge pages.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)

@@ -289,7 +289,13 @@ def test_crowded_requests_equal_the_same_ones_alone(server):
 
     before = server.metric("num_preemptions_total")
     with ThreadPoolExecutor(16) as pool:
-        crowded = list(pool.map(ask, [None] * 4 + [*range(12)]))[4:]
+        server.http.post("/pause")  # Or early requests may end before the late ones arrive.
+        try:
+            replies = pool.map(ask, [None] * 4 + [*range(12)])
+            wait_until(lambda: server.metric("num_requests_waiting") == 16, 60)
+        finally:
+            server.http.post("/resume")
+        crowded = list(replies)[4:]
     assert server.metric("num_preemptions_total") > before
     assert crowded == [ask(seed) for seed in range(12)]
 
