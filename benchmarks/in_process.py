@@ -1,11 +1,9 @@
 """The real core and worker in this process, for benchmarks and tests."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest import mock
 
 from hookspecs.metrics import Registry
 from hookspecs.model_files import read_json
@@ -50,14 +48,3 @@ class InProcess:
 
     def __exit__(self, *_):
         self._teardown.close()
-
-
-@contextmanager
-def int16_paying(pays: bool = True) -> Iterator[None]:
-    """Decide whether `--precision fast` multiplies in int16, whatever the processor."""
-    from host.ops import native
-
-    with ExitStack() as stack:
-        for variant in native.variants():
-            stack.enter_context(mock.patch(f"host.ops._{variant}.int16_pays", lambda: pays))
-        yield

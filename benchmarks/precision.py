@@ -1,7 +1,7 @@
 """The accuracy and the speed of each flag that trades one for the other, in the engine's process.
 
 Accuracy is the mean KL divergence from transformers in float32, on prose and code. Speed is the
-ratio to the default, in alternating rounds. `fast` multiplies in int16 here on any processor.
+ratio to the default, in alternating rounds.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hookspecs.testing import make_request
 from host.common.model_source import find_model
 from host.plugins.settings import build_settings
-from in_process import InProcess, int16_paying
+from in_process import InProcess
 
 MODES = {
     "default": {},
@@ -87,11 +87,8 @@ def main():
     error = divergence(expected.flatten(0, 1), tops.indices, tops.values)
     print(f"{'transformers in bfloat16':26} KL {error:.1e}", flush=True)
 
-    with int16_paying():
-        sizes = {"kv_cache_tokens": args.depth + 2 * TOKENS, "enable_prefix_caching": False}
-        engines = {
-            n: InProcess(build_settings(sizes | one, []), folder) for n, one in MODES.items()
-        }
+    sizes = {"kv_cache_tokens": args.depth + 2 * TOKENS, "enable_prefix_caching": False}
+    engines = {n: InProcess(build_settings(sizes | one, []), folder) for n, one in MODES.items()}
     errors = {
         name: statistics.mean(
             divergence(rows, *logprobs(engine, prompt))

@@ -32,7 +32,7 @@ class EngineConfig(Options, frozen=True):
     precision: Annotated[
         Literal["exact", "fast"],
         option(
-            "fast multiplies 16-bit weights as 16-bit integers, on CPUs where that is faster.",
+            "fast runs attention and 16-bit matmuls in 16-bit integers, on x86 CPUs with AVX2.",
             changes_results=True,
         ),
     ] = "exact"

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+NODES = Path("/sys/devices/system/node")
 RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 
 
@@ -31,6 +32,19 @@ def usable_cores(root: Path = CGROUPS) -> int:
     quotas.append(_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us"))
     limits = [math.ceil(int(q[0]) / int(q[1])) for q in quotas if len(q) == 2 and q[0].isdigit()]
     return min([cores or 1, *limits])
+
+
+def node_cores(local_rank: int, local_ranks: int, root: Path = NODES) -> set[int]:
+    """The usable cores of a rank's NUMA node, if the ranks divide evenly among nodes of one size.
+
+    Otherwise, all of them.
+    """
+    usable = os.sched_getaffinity(0)
+    listed = ({int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} for node in root.glob("node*"))
+    nodes = sorted((own for cores in listed if (own := cores & usable)), key=min)
+    if len(set(map(len, nodes))) != 1 or local_ranks % len(nodes):
+        return usable
+    return nodes[local_rank * len(nodes) // local_ranks]
 
 
 def free_memory(root: Path = CGROUPS) -> int:

@@ -87,6 +87,8 @@ class HostOps(Ops, Protocol):
     """Whether matrices may be of the type int8, which still loads and gives floats."""
     int16_pays: bool = False
     """Whether they may likewise be int16, and then multiply faster than floats do."""
+    int16_attention: bool = False
+    """Whether attention multiplies in int16, unless the cache is float32. Set it if that pays."""
     packs: bool = False
     """Whether their type may be None. Each part then stays as it is first loaded."""
     int8_kv: bool = False

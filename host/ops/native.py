@@ -35,6 +35,8 @@ from host.ops.low_rank import FactorTable
 from host.ops.memory import Arena
 
 NO_WINDOW = 2**31 - 1
+INT16_VARIANTS = "avx2", "avx512bw", "avx512"
+"""The builds that have an instruction for the products of two pairs of int16."""
 WIDENED_ROWS = 1024
 """Rows of a weight that are held in float32 at once, to be quantized."""
 
@@ -165,7 +167,7 @@ class NativeOps(HostOps):
         self.name = f"native ({variant})"
         self.kernels = importlib.import_module(f"host.ops._{variant}")
         self.kernels.set_threads(threads)
-        self.int16_pays = self.kernels.int16_pays()
+        self.int16_pays = variant in INT16_VARIANTS
         self.factor_panel = self.kernels.PANEL
         self._arena = Arena()
         self._buffers: tape.Buffers = defaultdict(list)
@@ -269,6 +271,7 @@ class NativeOps(HostOps):
             layer.sinks,
             batch.ahead,
             layer.rope_by_row,
+            self.int16_attention,
         )
         return out
 

@@ -34,14 +34,14 @@ def choose_precision(
         builder.choices.add("int8_kv")
     if config.precision == "exact":
         return
-    if quantized or builder.quantized or builder.dtype == torch.float32:
-        outcome = "changes nothing: the weights do not have 16 bits"
-    elif not model.keeps_quantized:
-        outcome = "changes nothing: this model's family needs float inputs"
+    if builder.dtype == torch.float32:
+        outcome = "changes nothing: the model is in float32"
     elif not ops.int16_pays:
         outcome = f"changes nothing: ops {ops.name} have nothing faster on this processor"
     else:
-        outcome, builder.in_int16 = "multiplies in int16", True
-        builder.choices.add("int16")
+        ops.int16_attention = True
+        builder.in_int16 = model.keeps_quantized and not (quantized or builder.quantized)
+        builder.choices.add("int16_attention")
+        outcome = f"runs {'matmuls and ' * builder.in_int16}attention in int16"
     if log:
         logger.info("--precision fast %s", outcome)

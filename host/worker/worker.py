@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import zlib
 from collections.abc import Callable
 from functools import partial, wraps
@@ -119,6 +120,8 @@ class Worker:
 
         threads = config.threads or max(machine.usable_cores() // place.local_ranks, 1)
         device = select_device(config.device, config.ops, place.local_rank, place.local_ranks)
+        if device == CPU:  # Threads inherit this, and a page goes to the node that first writes it.
+            os.sched_setaffinity(0, machine.node_cores(place.local_rank, place.local_ranks))
         ops = select_ops(
             config.ops,
             threads,

@@ -1,11 +1,12 @@
 """Same request, same bits: tokens and logprobs are compared with ==."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 
 from host.common.model_source import find_model
-from in_process import int16_paying
+from host.ops import native
 from support import REAL_MODEL, Engine, random_prompt, request
 
 SAMPLING = [
@@ -31,7 +32,8 @@ CHANGES = {
 }
 MODES = {"": {}, "int8": {"quantization": "int8"}}
 MODES["narrow"] = {"precision": "fast", "kv_cache_dtype": "int8"}
-ROUNDED = ["llama int8", "qwen4_exp int8", "qwen3 narrow", "qwen4_exp narrow"]
+MODES["fast"] = {"precision": "fast", "quantization": "int8"}
+ROUNDED = ["llama int8", "qwen4_exp int8", "qwen3 narrow", "qwen4_exp narrow", "qwen2 fast"]
 
 
 @pytest.fixture(
@@ -43,7 +45,7 @@ ROUNDED = ["llama int8", "qwen4_exp int8", "qwen3 narrow", "qwen4_exp narrow"]
 )
 def case(request, tiny_checkpoint):
     """A way to run the requests under any settings, and check them against runs alone."""
-    with int16_paying():
+    with mock.patch.object(native, "INT16_VARIANTS", native.variants()):
         yield make_case(request.param, tiny_checkpoint)
 
 

@@ -128,6 +128,35 @@ def test_attention_in_int8(ops, lengths, group, head_dim, window, step, seed):
     assert torch.equal(whole, attend(narrow, layer, 2, torch.float16, sequences, step))
 
 
+@given(
+    lengths=st.lists(st.integers(1, 300), min_size=1, max_size=2),
+    group=st.sampled_from([1, 3, 7]),
+    head_dim=st.sampled_from([2, 24, 64, 100]),
+    window=st.none() | st.integers(1, 200),
+    narrow=st.booleans(),
+    step=st.integers(1, 70),
+    seed=seeds,
+)
+def test_attention_in_int16(ops, lengths, group, head_dim, window, narrow, step, seed):
+    torch.manual_seed(seed)
+    (floats := copy(ops)).int8_kv = narrow
+    (fast := copy(floats)).int16_attention = True
+    layer = AttentionLayer(1, 2 * group, head_dim, None, window)
+    sequences = [torch.randn(n, (group + 2) * 2 * head_dim) for n in lengths]
+    whole, expected = (attend(o, layer, 2, torch.float16, sequences, 300) for o in (fast, floats))
+    assert (whole - expected).norm() < 0.002 * expected.norm()
+    assert torch.equal(whole, attend(fast, layer, 2, torch.float16, sequences, step))
+
+
+@pytest.mark.parametrize("head_dim", [64, 512])
+def test_no_sum_of_int16_attention_overflows_where_all_elements_are_alike(ops, head_dim):
+    (fast := copy(ops)).int16_attention = True
+    layer, qkv = AttentionLayer(0, 1, head_dim, None), torch.ones(140, 3 * head_dim)
+    qkv[::2, head_dim:] = -1  # These score lowest, unless a sum wraps round.
+    found = attend(fast, layer, 1, torch.float16, [qkv], 140)[1:]
+    assert 0 < (found - 1).abs().max() < 0.002
+
+
 def test_int8_keys_survive_a_huge_element_that_they_all_share(ops):
     torch.manual_seed(0)
     (narrow := copy(ops)).int8_kv = True

@@ -51,11 +51,11 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     Tensor q_norm = {1, F32 | NONE}, k_norm = q_norm, v_norm = q_norm, sinks = q_norm, visible = {2, I32 | NONE};
     Tensor ahead = {1, I32 | NONE};
     Batch batch = NEW_BATCH;
-    int layer, dim, window, shared, by_row = false;
+    int layer, dim, window, shared, by_row = false, in_pairs = false;
     float scale, eps;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&iiO&ifpO&O&O&O&f|O&O&p", ARG(out), ARG(qkv), ARG(cache), BATCH_ARGS(batch),
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&iiO&ifpO&O&O&O&f|O&O&pp", ARG(out), ARG(qkv), ARG(cache), BATCH_ARGS(batch),
                           &layer, &dim, ARG(rope), &window, &scale, &shared, ARG(visible), ARG(q_norm),
-                          ARG(k_norm), ARG(v_norm), &eps, ARG(sinks), ARG(ahead), &by_row))
+                          ARG(k_norm), ARG(v_norm), &eps, ARG(sinks), ARG(ahead), &by_row, &in_pairs))
         return NULL;
     REQUIRE(dim >= 1 && dim <= MAX_HEAD_DIM && window >= 1);
     REQUIRE(rope.shape[1] % 2 == 0 && rope.shape[1] <= dim);
@@ -76,7 +76,7 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
         .v_norm = v_norm.data, .eps = eps, .scale = scale, .shared = shared, .visible = visible.data,
         .words = visible.shape[1], .rows = rows, .num_chunks = batch.chunks.shape[0], .heads = heads,
         .kv_heads = kv_heads, .head_dim = dim, .window = window, .sinks = sinks.data,
-        .ahead = ahead.data, .rope_by_row = by_row,
+        .ahead = ahead.data, .rope_by_row = by_row, .in_pairs = in_pairs && cache.type != FLOAT32 && dim % 2 == 0,
     };
     const CheckedAttention work = {attention, batch, covered(by_row ? (Tensor){0} : rope, visible), cache.shape[0]};
     RETURN_LAUNCH(run_attention, work);
@@ -211,7 +211,7 @@ static PyObject *py_matrix_floats(PyObject *self, PyObject *args) {
 PyMethodDef state_methods[] = {
     {"attention", py_attention, METH_VARARGS,
      "attention(out, qkv, cache, chunks, block_ids, layer, head_dim, rope, window, scale, shared, visible, "
-     "q_norm, k_norm, v_norm, eps[, sinks])"},
+     "q_norm, k_norm, v_norm, eps[, sinks, ahead, rope_by_row, in_pairs])"},
     {"encoder_attention", py_encoder_attention, METH_VARARGS, "encoder_attention(out, qkv, chunks, heads, scale, bias)"},
     {"head_bytes", py_head_bytes, METH_VARARGS, "head_bytes(head_dim, element_bytes): a head's part of a block"},
     {"pick_positions", py_pick_positions, METH_VARARGS,

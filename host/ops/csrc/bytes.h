@@ -56,6 +56,23 @@ INLINE uvec add_pair_products(uvec sums, uvec weights, uvec inputs) {
     return sums;
 }
 
+// In each lane, a's low 16 bits and then b's.
+INLINE uvec low_halves(uvec a, uvec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return (uvec)_mm256_blend_epi16((__m256i)a, (__m256i)(b << 16), 0xaa);
+#else
+    return (a & 0xffff) | b << 16;
+#endif
+}
+
+INLINE uvec high_halves(uvec a, uvec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return (uvec)_mm256_blend_epi16((__m256i)(a >> 16), (__m256i)b, 0xaa);
+#else
+    return a >> 16 | (b & 0xffff0000);
+#endif
+}
+
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 enum { WIDE_SUMS = true };
 #else

@@ -6,6 +6,7 @@ enum { TASK_ROWS = 4 };
 typedef struct {
     const Inputs *inputs;
     char *out;
+    int task_rows;
 } Work;
 
 static bool is_plain(Matrix matrix) { return !is_rounded(matrix.type) && matrix.type != CODED; }
@@ -14,7 +15,7 @@ static void run_task(const void *argument, int index) {
     const Work *work = argument;
     const Inputs *in = work->inputs;
     const int width = in->matrix.inputs;
-    for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, in->rows); row++) {
+    for (int row = index * work->task_rows; row < min((index + 1) * work->task_rows, in->rows); row++) {
         const float *x = in->x + (size_t)row * width;
         void *out = work->out + row * input_bytes(in->matrix);
         if (is_plain(in->matrix)) {
@@ -32,6 +33,7 @@ static void run_task(const void *argument, int index) {
 const void *prepare_inputs(const Inputs *in) {
     if (!in->norm && is_plain(in->matrix)) return in->x;
     char *out = scratch(in->rows * input_bytes(in->matrix));
-    if (out) for_each_task(ceil_div(in->rows, TASK_ROWS), run_task, &(Work){in, out});
+    const int task_rows = rows_per_task(in->rows, TASK_ROWS);
+    if (out) for_each_task(ceil_div(in->rows, task_rows), run_task, &(Work){in, out, task_rows});
     return out;
 }

@@ -28,6 +28,9 @@ static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 enum { MAX_THREADS = 1024 };
 int thread_count(void);
 unsigned long jobs_done(void);  // Calls of `for_each_task` so far. Any thread may ask.
+enum { RECENT_JOBS = 64 };
+int tasks_of(unsigned long job);  // How many one of the last RECENT_JOBS had.
+int rows_per_task(int rows, int most);  // Fewer than `most`, if threads would be left without a task.
 void for_each_task(int count, void (*task)(const void *work, int index), const void *work);
 void with_team(void (*lead)(void *argument), void *argument);  // Keeps the threads at hand meanwhile.
 void *scratch(size_t bytes);  // It lasts until this thread's next call. NULL if out of memory.
@@ -277,6 +280,7 @@ typedef struct {
     const uint32_t *visible;  // [rows][words]: a bit for each position that a row may see, or NULL.
     const int32_t *ahead;     // [rows]: how many of its chunk's later rows a row sees, or NULL.
     bool rope_by_row;         // Whether the table has an entry for each row, and not each position.
+    bool in_pairs;            // Whether the products are in int16; see pairs.h.
     int words;
     int rows, num_chunks, heads, kv_heads, head_dim;
     int window;  // Positions that a token sees, itself included.

@@ -91,15 +91,6 @@ static PyObject *py_low_rank(PyObject *self, PyObject *args) {
     RETURN_LAUNCH(run_low_rank, work);
 }
 
-// AMD's cores before Zen 3 have half as many integer multipliers as they have for floats.
-static PyObject *py_int16_pays(PyObject *self, PyObject *unused) {
-#if defined(__AVX2__)
-    return PyBool_FromLong(!__builtin_cpu_is("amdfam15h") && !__builtin_cpu_is("amdfam17h"));
-#else
-    Py_RETURN_FALSE;
-#endif
-}
-
 static PyObject *py_rounded_panel_bytes(PyObject *self, PyObject *args) {
     int inputs, size;
     if (!PyArg_ParseTuple(args, "ii", &inputs, &size)) return NULL;
@@ -151,6 +142,13 @@ static PyObject *py_probe_products(PyObject *self, PyObject *args) {
 
 static PyObject *py_jobs_done(PyObject *self, PyObject *unused) { return PyLong_FromUnsignedLong(jobs_done()); }
 
+static PyObject *py_tasks_of(PyObject *self, PyObject *args) {
+    unsigned long job;
+    if (!PyArg_ParseTuple(args, "k", &job)) return NULL;
+    REQUIRE(job < jobs_done() && jobs_done() - job <= RECENT_JOBS);
+    return PyLong_FromLong(tasks_of(job));
+}
+
 static PyObject *py_variants(PyObject *self, PyObject *unused) {
 #if defined(__x86_64__)
     // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
@@ -173,13 +171,13 @@ static PyMethodDef methods[] = {
     {"linear", py_linear, METH_VARARGS, "linear(out, x, matrix, bias, norm, eps, ending[, start, stop, extra, column]), into out[:, start:stop] and adding extra[:, column:]"},
     {"low_rank", py_low_rank, METH_VARARGS, "low_rank(out, x, norm, eps, slots, table, half)"},
     {"rounded_panel_bytes", py_rounded_panel_bytes, METH_VARARGS, "rounded_panel_bytes(inputs, element_bytes)"},
-    {"int16_pays", py_int16_pays, METH_NOARGS, "int16_pays(): whether it multiplies faster than float32 here"},
     {"log_softmax", py_log_softmax, METH_VARARGS, "log_softmax(out, logits)"},
     {"sample", py_sample, METH_VARARGS, "sample(tokens, logits, settings)"},
     {"set_threads", py_set_threads, METH_VARARGS, "set_threads(count), for calls from this thread"},
     {"probe_reads", py_probe_reads, METH_VARARGS, "probe_reads(memory): the bytes read"},
     {"probe_products", py_probe_products, METH_VARARGS, "probe_products(steps, int8): the operations done"},
     {"jobs_done", py_jobs_done, METH_NOARGS, "jobs_done(): a count that rises while kernels run"},
+    {"tasks_of", py_tasks_of, METH_VARARGS, "tasks_of(job): into how many tasks a recent job was cut"},
     {"variants", py_variants, METH_NOARGS, "variants(): the builds that this processor runs, best first"},
     {NULL},
 };

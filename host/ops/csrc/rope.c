@@ -55,23 +55,30 @@ INLINE float write_head(const Attention *a, void *to, int first, int step, const
     return narrow ? top / INT8_MAX : top / INT16_MAX / 65536;
 }
 
+typedef struct {
+    const Attention *attention;
+    int parts;  // Of the KV heads.
+} Work;
+
 static void rows_task(const void *argument, int index) {
-    const Attention *a = argument;
+    const Work *work = argument;
+    const Attention *a = work->attention;
     const Chunk *chunk = a->chunks;
-    const int dim = a->head_dim;
-    for (int row = index * TASK_ROWS; row < min((index + 1) * TASK_ROWS, a->rows); row++) {
+    const int dim = a->head_dim, group = a->heads / a->kv_heads, part = index % work->parts, first_row = index / work->parts * TASK_ROWS;
+    const int first = a->kv_heads * part / work->parts, end = a->kv_heads * (part + 1) / work->parts;
+    for (int row = first_row; row < min(first_row + TASK_ROWS, a->rows); row++) {
         while (row >= chunk->first_row + chunk->rows) chunk++;
         const int position = chunk->start + row - chunk->first_row, entry = a->rope_by_row ? row : position;
         float *q = row_of(a->qkv, row), *k = q + a->heads * dim;
-        for (int h = 0; h < a->heads; h++) {
+        for (int h = first * group; h < end * group; h++) {
             normalize(a, q + h * dim, a->q_norm);
             rotate(q + h * dim, a->rope, entry);
             spread(a, q + h * dim);
         }
-        for (int i = 0; i < a->heads * dim; i++) q[i] *= a->scale;
+        for (int i = first * group * dim; i < end * group * dim; i++) q[i] *= a->scale;
         if (a->shared) continue;
         float *v = k + a->kv_heads * dim;
-        for (int h = 0; h < a->kv_heads; h++) {
+        for (int h = first; h < end; h++) {
             normalize(a, k + h * dim, a->k_norm);
             normalize(a, v + h * dim, a->v_norm);
             rotate(k + h * dim, a->rope, entry);
@@ -84,4 +91,8 @@ static void rows_task(const void *argument, int index) {
     }
 }
 
-void rotate_and_cache(const Attention *a) { for_each_task(ceil_div(a->rows, TASK_ROWS), rows_task, a); }
+// Neighbouring rows' keys share cache lines, so few rows are shared out by their heads.
+void rotate_and_cache(const Attention *a) {
+    const int runs = ceil_div(a->rows, TASK_ROWS), parts = min(ceil_div(thread_count(), runs), a->kv_heads);
+    for_each_task(runs * parts, rows_task, &(Work){a, parts});
+}

@@ -35,10 +35,15 @@ typedef struct {
 
 static _Thread_local Team *led;
 static atomic_ulong jobs;
+static atomic_int recent_tasks[RECENT_JOBS];
 
 unsigned long jobs_done(void) { return jobs; }
 
+int tasks_of(unsigned long job) { return recent_tasks[job % RECENT_JOBS]; }
+
 int thread_count(void) { return min(omp_get_max_threads(), MAX_THREADS); }
+
+int rows_per_task(int rows, int most) { return max(min(rows / thread_count(), most), 1); }
 
 static bool any_left(uint64_t tasks) { return (uint32_t)tasks < tasks >> 32; }
 
@@ -103,7 +108,8 @@ void for_each_task(int count, void (*task)(const void *work, int index), const v
     if (count > 1 && thread_count() > 1) with_team(share_out, &(Job){count, task, work});
     else
         for (int index = 0; index < count; index++) task(work, index);
-    atomic_fetch_add_explicit(&jobs, 1, memory_order_relaxed);
+    const unsigned long job = atomic_fetch_add_explicit(&jobs, 1, memory_order_relaxed);
+    atomic_store_explicit(&recent_tasks[job % RECENT_JOBS], count, memory_order_relaxed);
 }
 
 // Kept from call to call: fresh memory would cost a page fault every few rows.
