@@ -9,7 +9,7 @@ HOST_SOURCES := setup.py constraints.txt pyproject.toml $(wildcard host/ops/csrc
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: install serve test test-slow test-exhaustive soak lint surface install-check \
-	client-check gpu-check sanitize check-arm check-avx512
+	client-check gpu-check peers sanitize check-arm check-avx512
 
 install: $(DONE)/all
 
@@ -44,12 +44,17 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/mypy scripts
+	$(BIN)/mypy benchmarks/peers --disable-error-code import-not-found
 	$(BIN)/lint-imports --no-logo
 
 # It runs from the checkout, on the packages that PYTHON has: by default those of .venv, if any.
 CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
 gpu-check:
 	PYTHONPATH=.:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -u -m gpu_check $(ARGS)
+
+# It needs a package index, CMake, a C++ compiler, `unshare` and `ip`.
+peers: install
+	PYTHONPATH=benchmarks $(BIN)/python -m peers $(ARGS)
 
 sanitize check-arm check-avx512: install
 	OMP_WAIT_POLICY=passive $(BIN)/python tests/kernels/$(@:check-%=%).py $(ARGS)

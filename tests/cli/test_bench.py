@@ -1,19 +1,23 @@
 """`host bench`, and `host simulate --fit`, which measures the same server."""
 
+import asyncio
 import html
 import json
 import os
 import re
 import socket
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from hookspecs import ConfigError
 from host.cli import bench, simulate
 from host.perf.bench.limits import Limits, Machine, Shape
+from host.perf.bench.load import Stream
 from host.perf.bench.report import summarize
 from host.perf.bench.texts import PASSAGES
-from host.perf.bench.workloads import Figure
+from host.perf.bench.workloads import WORKLOADS, Figure
 from host.perf.simulate.costs import read_costs
 from support import only_error, run_host
 
@@ -82,6 +86,12 @@ def test_named_servers_are_plotted_and_reported(server, model, tmp_path):
     assert "<th>$[&lt;mine&gt;]$</th>" in page and "<mine>" not in page
     assert page.count("data:image/png") == 3
     assert len(re.findall(r"<td>\d+%</td>", page)) == 1  # Only D0 has a limit.
+
+
+def test_a_long_context_times_the_prompt_and_the_decodes_apart():
+    stream = Stream(8000, sent=1, arrivals=[11, 13, 19], output_tokens=33)
+    load = SimpleNamespace(start=lambda *_: stream, finish=AsyncMock())
+    assert list(asyncio.run(WORKLOADS["LH"].run(load)).values()) == [10, 4]
 
 
 def test_a_server_that_is_not_there_gives_one_line():

@@ -11,7 +11,7 @@ from host.perf.bench.load import Load, Traces
 from host.perf.bench.report import Report, Server, summarize
 from host.perf.bench.workloads import WORKLOADS, Figure, warm_up
 
-SILENCE_SECONDS = 600
+SILENCE_SECONDS = 3600
 
 
 async def measure(

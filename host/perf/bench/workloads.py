@@ -56,6 +56,13 @@ async def long_prompt(tokens: int, load: Load) -> dict[Figure, float]:
     return {FIRST_TOKEN: stream.first_token_seconds}
 
 
+async def long_context(load: Load) -> dict[Figure, float]:
+    stream = load.start(LONGEST, 33)
+    await load.finish(stream)
+    rate = (stream.output_tokens - 1) / (stream.arrivals[-1] - stream.arrivals[0])
+    return {FIRST_TOKEN: stream.first_token_seconds, DECODE: rate}
+
+
 async def real_text(prompts: Sequence[str], reply: int, load: Load) -> dict[Figure, float]:
     for prompt in prompts:
         await load.finish(load.chat(prompt, reply))
@@ -146,6 +153,10 @@ def _one_prompt(tokens: int) -> Workload:
     return Workload(summary, run, lambda limits: {FIRST_TOKEN: limits.prefill(tokens)})
 
 
+def _at_depth(limits: Limits) -> dict[Figure, float]:
+    return {FIRST_TOKEN: limits.prefill(LONGEST), DECODE: 1 / limits.decode(1, LONGEST)}
+
+
 def _both_prefills(limits: Limits) -> dict[Figure, float]:
     return {LATER_FIRST_TOKEN: limits.prefill(LONG, 2)}
 
@@ -165,6 +176,7 @@ WORKLOADS = {
     "LA": _clients("for larger models: 1 client, 32 tokens in and 64 out", 1, 32, 64),
     "LB": _clients("for larger models: 16 clients, 32 tokens in and 48 out", 16, 32, 48),
     "LC": _one_prompt(1024),
+    "LH": Workload("one prompt of 8,000 tokens, and 32 decode steps", long_context, _at_depth),
     "SE": Workload("1 client edits code, then a letter", partial(real_text, texts.EDITING, 256)),
     "SP": Workload("1 client asks about two passages", partial(real_text, texts.PASSAGES, 128)),
     "SC": Workload("1 client asks two open questions", partial(real_text, texts.CHAT, 96)),
