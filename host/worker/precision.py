@@ -42,6 +42,8 @@ def choose_precision(
         ops.int16_attention = True
         builder.in_int16 = model.keeps_quantized and not (quantized or builder.quantized)
         builder.choices.add("int16_attention")
+        if builder.in_int16:
+            builder.choices.add("int16_matmuls")
         outcome = f"runs {'matmuls and ' * builder.in_int16}attention in int16"
     if log:
         logger.info("--precision fast %s", outcome)

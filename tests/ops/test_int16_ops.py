@@ -65,6 +65,15 @@ def test_no_sum_overflows_where_inputs_line_up_with_weights(ops, kept, level, si
     )
 
 
+@given(places=st.lists(st.integers(0, 7), min_size=1, max_size=2), seed=seeds)
+def test_no_sum_overflows_where_a_large_input_lies_beside_a_large_weight(ops, places, seed):
+    torch.manual_seed(seed)
+    weight = torch.cat([torch.eye(8), -torch.eye(8)])
+    x = torch.zeros(1, 8)
+    x[0, places] = torch.randn(len(places)).sign()
+    torch.testing.assert_close(loaded(ops, torch.int16, [weight])(x), x @ weight.T)
+
+
 def test_zeros_stay_zeros_and_a_nan_spoils_only_its_row(ops):
     x = torch.zeros(3, 300)
     x[1, 299] = torch.nan

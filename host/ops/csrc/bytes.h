@@ -56,6 +56,13 @@ INLINE uvec add_pair_products(uvec sums, uvec weights, uvec inputs) {
     return sums;
 }
 
+// Whether `add_pair_products` is two instructions, of which the multiply has the fewer units.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+enum { FEW_MULTIPLIERS = true };
+#else
+enum { FEW_MULTIPLIERS = false };
+#endif
+
 // In each lane, a's low 16 bits and then b's.
 INLINE uvec low_halves(uvec a, uvec b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)

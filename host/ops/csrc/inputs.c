@@ -25,7 +25,7 @@ static void run_task(const void *argument, int index) {
         float normed[in->norm ? width : 1];
         if (in->norm) rms_norm(normed, x, in->norm, in->eps, width);
         if (in->matrix.type == CODED) code_inputs(out, in->norm ? normed : x, &in->matrix);
-        else if (in->matrix.type == INT16) round_to_words(out, in->norm ? normed : x, width);
+        else if (in->matrix.type == INT16) round_to_words(out, in->norm ? normed : x, width, LARGEST_INPUT);
         else quantize_inputs(out, in->norm ? normed : x, width);
     }
 }

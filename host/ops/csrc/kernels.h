@@ -54,10 +54,12 @@ void quantize_weights(Group *groups, const float *row, int inputs);  // Their sc
 void restore_weights(float *row, const Group *groups, int inputs);
 
 // words.c: a row in int16 is cut into runs of inputs. A run is stored as words of 32 bits: its
-// scale, and then its values in pairs.
-enum { RUN_INPUTS = 256, RUN_WORDS = 1 + RUN_INPUTS / 2 };
-static inline int words_of(int inputs) { return ceil_div(inputs, RUN_INPUTS) + ceil_div(inputs, 2); }
-void round_to_words(uint32_t *words, const float *row, int inputs);
+// scale, its term of Winograd's inner product, and an even number of pairs of values.
+enum { RUN_INPUTS = 256, RUN_HEADER = 2, RUN_WORDS = RUN_HEADER + RUN_INPUTS / 2 };
+static inline int words_of(int inputs) { return RUN_HEADER * ceil_div(inputs, RUN_INPUTS) + 2 * ceil_div(inputs, 4); }
+// That product adds a weight to an input. Inputs have the larger outliers, and so most of the range.
+enum { LARGEST_WEIGHT = 8191, LARGEST_INPUT = INT16_MAX - LARGEST_WEIGHT };
+void round_to_words(uint32_t *words, const float *row, int inputs, int largest);
 void restore_words(float *row, const uint32_t *words, size_t step, int inputs);
 
 // coded.h has the layout of a matrix that stays as its checkpoint has quantized it.

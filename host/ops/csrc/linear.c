@@ -18,6 +18,8 @@ typedef struct {
 
 _Thread_local Spans wanted_soon;
 
+INLINE int tile_rows(Type type) { return type == INT16 ? INT16_TILE_ROWS : TILE_ROWS; }
+
 static int bands_of(const Linear *l) {
     const int rows = max(BAND_BYTES / input_bytes(l->matrix), MIN_BAND_ROWS);
     if (l->matrix.type != CODED) return ceil_div(l->rows, rows);
@@ -68,7 +70,7 @@ INLINE void run_task(const Work *work, int index, Type type) {
     const int all_tiles = ceil_div(l->rows, TILE_ROWS), band = index / groups;
     const int first_row = tile_start(all_tiles, bands, band) * TILE_ROWS;
     const int rows = min(tile_start(all_tiles, bands, band + 1) * TILE_ROWS, l->rows) - first_row;
-    const int first = index % groups * TASK_PANELS, tiles = ceil_div(rows, TILE_ROWS);
+    const int first = index % groups * TASK_PANELS, tiles = ceil_div(rows, tile_rows(type));
     const Spans *spans = work->spans->count && tiles > 1 && band == 0 ? work->spans : NULL;
 
     for (int panel = first; panel < first + TASK_PANELS; panel++) {
@@ -76,7 +78,7 @@ INLINE void run_task(const Work *work, int index, Type type) {
         for (int t = 0; t < tiles && type != CODED; t++) {
             const int row = tile_start(rows, tiles, t);
             WITH_ROWS(tile_start(rows, tiles, t + 1) - row,
-                      tile(l, ROWS, type, first_row + row, panel, t, tiles - !!spans, spans));
+                      if (ROWS <= tile_rows(type)) tile(l, ROWS, type, first_row + row, panel, t, tiles - !!spans, spans));
         }
     }
 }

@@ -47,7 +47,7 @@ static void unpack_int8(const GroupPanel *panel, int column, float *row, int inp
 
 static void pack_int16(uint32_t *column, const float *row, int inputs) {
     uint32_t words[words_of(inputs)];
-    round_to_words(words, row, inputs);
+    round_to_words(words, row, inputs, LARGEST_WEIGHT);
     scatter((char *)column, (const char *)words, words_of(inputs), sizeof *words);
 }
 

@@ -9,8 +9,6 @@
 static const float PAIRS_TOTAL = 32500;  // Rounding adds at most MAX_HEAD_DIM / 2.
 static const float SMALLEST_TOTAL = 1e-25f;
 
-typedef uvec Wholes[TILE_ROWS][PANEL_GROUP][PANEL_VECS];
-
 // Replaces floats `from` to `to` - 1 of a row with int16 values `from` to `to` - 1, and returns
 // their scale. Both are multiples of PANEL. The lanes of `totals` add up to the floats' magnitudes.
 INLINE float round_to_pairs(float *row, int from, int to, vec totals) {

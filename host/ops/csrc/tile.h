@@ -6,8 +6,10 @@
 #include "kernels.h"
 
 enum { PANEL_VECS = PANEL / LANES, TILE_ROWS = ACCUMULATORS / PANEL_VECS, CACHE_LINE = 64 };
+enum { INT16_TILE_ROWS = FEW_MULTIPLIERS ? 4 : TILE_ROWS };  // Winograd's inner product needs more registers.
 
 typedef vec Sums[TILE_ROWS][PANEL_GROUP][PANEL_VECS];
+typedef uvec Wholes[TILE_ROWS][PANEL_GROUP][PANEL_VECS];
 
 // Runs `statement` with ROWS as a constant that equals `rows`.
 #define ROWS_CASE(count, statement)                                                                \
@@ -94,23 +96,37 @@ INLINE void accumulate_groups(Sums sums, int rows, const Group *x, Operand w, in
     }
 }
 
+// whole[r] += x[r][0] * w[0] + x[r][1] * w[1], where each factor is a pair of int16.
+//
+// Winograd's inner product takes one multiply for the two: (x[0] + w[1]) * (x[1] + w[0]). That is too
+// large by x[0] * x[1] + w[0] * w[1], which the terms in the runs' headers take off again.
+INLINE void add_two_words(Wholes whole, int rows, const uint32_t *x, long x_step, const uvec (*w)[PANEL_VECS]) {
+    UNROLL for (int r = 0; r < rows; r++) {
+        const uvec first = x[r * x_step] + (uvec){0}, second = x[r * x_step + 1] + (uvec){0};
+        UNROLL for (int v = 0; v < PANEL_VECS; v++) {
+            const uvec a = (uvec)load(&w[0][v]), b = (uvec)load(&w[1][v]), sum = whole[r][0][v];
+            if (!FEW_MULTIPLIERS) whole[r][0][v] = add_pair_products(add_pair_products(sum, a, first), b, second);
+            else whole[r][0][v] = add_pair_products(sum, (uvec)((usvec)first + (usvec)b), (uvec)((usvec)second + (usvec)a));
+        }
+    }
+}
+
 INLINE void prefetch_words(Operand w, long k) {
-    UNROLL for (int line = 0; line < ceil_div(PANEL * sizeof(uint32_t), CACHE_LINE); line++)
+    UNROLL for (int line = 0; line < 2 * PANEL * sizeof(uint32_t) / CACHE_LINE; line++)
         __builtin_prefetch(w.ahead + k * w.ahead_step + line * CACHE_LINE, 0, 2);
 }
 
-// The same in int16, for one panel. Within a run the sums are exact too.
+// The same as `accumulate` in int16, for one panel. Within a run the sums are exact too.
 INLINE void accumulate_words(Sums sums, int rows, const uint32_t *x, Operand w, int words) {
     for (int first = 0; first < words; first += RUN_WORDS) {
         const char *scales = w.at + first * w.step;
         prefetch_words(w, first);
-        uvec whole[TILE_ROWS][1][PANEL_VECS];
-        FOR_SUMS(rows, 1) whole[r][p][v] = (uvec){0};
-        _Pragma("GCC unroll 2") for (long k = first + 1, end = min(first + RUN_WORDS, words); k < end; k++) {
+        Wholes whole;
+        FOR_SUMS(rows, 1)
+            whole[r][p][v] = FEW_MULTIPLIERS ? (uvec)load(scales + w.step + v * sizeof(vec)) + x[(long)r * words + first + 1] : (uvec){0};
+        for (long k = first + RUN_HEADER, end = min(first + RUN_WORDS, words); k < end; k += 2) {
             prefetch_words(w, k);
-            uvec weights[PANEL_VECS];
-            UNROLL for (int v = 0; v < PANEL_VECS; v++) weights[v] = (uvec)load(w.at + k * w.step + v * sizeof(vec));
-            FOR_SUMS(rows, 1) whole[r][p][v] = add_pair_products(whole[r][p][v], weights[v], x[(long)r * words + k] + (uvec){0});
+            add_two_words(whole, rows, x + k, words, (const void *)(w.at + k * w.step));
         }
         FOR_SUMS(rows, 1) {
             const vec scale = load(scales + v * sizeof(vec)) * (vec)(x[(long)r * words + first] + (uvec){0});
