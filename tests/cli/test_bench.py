@@ -13,6 +13,7 @@ import pytest
 
 from hookspecs import ConfigError
 from host.cli import bench, simulate
+from host.common.http_client import RemoteError
 from host.perf.bench.limits import Limits, Machine, Shape
 from host.perf.bench.load import Stream
 from host.perf.bench.report import summarize
@@ -92,6 +93,9 @@ def test_a_long_context_times_the_prompt_and_the_decodes_apart():
     stream = Stream(8000, sent=1, arrivals=[11, 13, 19], output_tokens=33)
     load = SimpleNamespace(start=lambda *_: stream, finish=AsyncMock())
     assert list(asyncio.run(WORKLOADS["LH"].run(load)).values()) == [10, 4]
+    stream.arrivals = [11]
+    with pytest.raises(RemoteError, match="in one piece"):
+        asyncio.run(WORKLOADS["LH"].run(load))
 
 
 def test_a_server_that_is_not_there_gives_one_line():

@@ -56,11 +56,18 @@ async def long_prompt(tokens: int, load: Load) -> dict[Figure, float]:
     return {FIRST_TOKEN: stream.first_token_seconds}
 
 
+def _decode_rate(streams: Sequence[Stream]) -> float:
+    if not (seconds := sum(one.arrivals[-1] - one.arrivals[0] for one in streams)):
+        raise RemoteError(
+            "every reply came in one piece; use a chat model on a server that streams"
+        )
+    return sum(one.output_tokens - 1 for one in streams) / seconds
+
+
 async def long_context(load: Load) -> dict[Figure, float]:
     stream = load.start(LONGEST, 33)
     await load.finish(stream)
-    rate = (stream.output_tokens - 1) / (stream.arrivals[-1] - stream.arrivals[0])
-    return {FIRST_TOKEN: stream.first_token_seconds, DECODE: rate}
+    return {FIRST_TOKEN: stream.first_token_seconds, DECODE: _decode_rate([stream])}
 
 
 async def real_text(prompts: Sequence[str], reply: int, load: Load) -> dict[Figure, float]:
@@ -68,9 +75,7 @@ async def real_text(prompts: Sequence[str], reply: int, load: Load) -> dict[Figu
         await load.finish(load.chat(prompt, reply))
     tokens = sum(stream.output_tokens for stream in load.streams)
     seconds = sum(stream.arrivals[-1] - stream.sent for stream in load.streams)
-    if not (decoding := sum(one.arrivals[-1] - one.arrivals[0] for one in load.streams)):
-        raise RemoteError("every reply ended with its first token; use a chat model")
-    return {OUTPUT: tokens / seconds, DECODE: (tokens - len(prompts)) / decoding}
+    return {OUTPUT: tokens / seconds, DECODE: _decode_rate(load.streams)}
 
 
 async def _two_long_prompts(load: Load) -> list[Stream]:
