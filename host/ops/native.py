@@ -1,7 +1,9 @@
 """The tuned CPU back end: a thin layer over the C kernels in `csrc/`."""
 
 import importlib
+import logging
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -33,6 +35,8 @@ from host.ops.gating import run_with_gating
 from host.ops.interface import HostOps, LoadableExperts, LoadableLinear, Sampling, gate_parts
 from host.ops.low_rank import FactorTable
 from host.ops.memory import Arena
+
+logger = logging.getLogger(__name__)
 
 NO_WINDOW = 2**31 - 1
 INT16_VARIANTS = "avx2", "avx512bw", "avx512"
@@ -167,6 +171,8 @@ class NativeOps(HostOps):
         self.name = f"native ({variant})"
         self.kernels = importlib.import_module(f"host.ops._{variant}")
         self.kernels.set_threads(threads)
+        if unit := self.kernels.use_matrix_unit(os.environ.get("HOOKHOST_MATRIX_UNIT") != "0"):
+            logger.info("Integer matmuls use %s; HOOKHOST_MATRIX_UNIT=0 turns that off", unit)
         self.int16_pays = variant in INT16_VARIANTS
         self.factor_panel = self.kernels.PANEL
         self._arena = Arena()

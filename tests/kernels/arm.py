@@ -131,6 +131,8 @@ def main():
         sys.modules[extension.name] = server.load(f"_{variant}")
     if set(native.variants()) != set(known):
         sys.exit(f"Of {list(known)}, the emulated processor is offered only {native.variants()}")
+    if sys.modules["host.ops._dotprod"].use_matrix_unit(True) != "i8mm":
+        sys.exit("The kernels do not find the emulated processor's i8mm")
     run_tests(native.variants(), "emulated")
 
 

@@ -1,6 +1,7 @@
 // Lends this processor AVX-512. At an instruction that it lacks, the registers move to a Bochs
 // processor, which runs on this process's own memory until the code leaves its shared library.
 // That is a call or a return, where the ABI keeps nothing alive in the registers AVX-512 adds.
+// An instruction of AMX goes to amx.c, from either processor.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <setjmp.h>
@@ -23,6 +24,8 @@ uint32_t cpu_get_mxcsr(uint32_t cpu);
 uint64_t cpu_get_pc(uint32_t cpu);
 uint64_t cpu_get_reg64(uint32_t cpu, uint32_t index);
 void cpu_get_zmm(uint32_t cpu, uint32_t index, uint64_t *value);
+
+int run_amx(const uint8_t *code, const uint64_t registers[16]);
 
 #if !__GLIBC_PREREQ(2, 38)  // The wheel needs these two, whatever its tag says.
 unsigned long long __isoc23_strtoull(const char *text, char **end, int base) { return strtoull(text, end, base); }
@@ -47,6 +50,8 @@ static const int REGISTERS[16] = {REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, R
 
 static struct dl_find_object library;
 static jmp_buf left;
+enum { RETURNED = 1, RESUMING };
+static uint64_t current;  // The instruction's address. An exception finds the counter past it.
 
 // Physical addresses have too few bits to equal ours, so each gigabyte of ours gets a physical one
 // at its first use. The first holds the page tables, whose entries are made up as they are read.
@@ -81,36 +86,51 @@ void *cannon_lake(void *cpu) { return ice_lake(cpu); }
 
 // The hooks of bochscpu would stop a processor that it had not started itself.
 #define IGNORE(hook) void bx_instr_##hook(void) {}
-IGNORE(opcode) IGNORE(before_execution) IGNORE(after_execution) IGNORE(repeat_iteration)
+IGNORE(opcode) IGNORE(after_execution) IGNORE(repeat_iteration)
 IGNORE(lin_access) IGNORE(phy_access) IGNORE(prefetch_hint)
 IGNORE(cnear_branch_taken) IGNORE(cnear_branch_not_taken)
 
 void bx_instr_ucnear_branch(uint32_t cpu, uint32_t kind, char *from, char *to) {
-    if (to < (char *)library.dlfo_map_start || to >= (char *)library.dlfo_map_end) longjmp(left, 1);
+    if (to < (char *)library.dlfo_map_start || to >= (char *)library.dlfo_map_end) longjmp(left, RETURNED);
 }
 
+void bx_instr_before_execution(uint32_t cpu, void *instruction) { current = cpu_get_pc(cpu); }
+
 void bx_instr_exception(uint32_t cpu, uint32_t vector, uint32_t error) {
-    fprintf(stderr, "The emulated processor raised exception %u near offset %#lx\n", vector,
-            cpu_get_pc(cpu) - (uint64_t)library.dlfo_map_start);
+    uint64_t registers[16];
+    for (int i = 0; i < 16; i++) registers[i] = cpu_get_reg64(cpu, i);
+    const int length = run_amx((const uint8_t *)current, registers);
+    if (length) {
+        cpu_set_pc(cpu, current + length);
+        longjmp(left, RESUMING);
+    }
+    fprintf(stderr, "The emulated processor raised exception %u at offset %#lx\n", vector,
+            current - (uint64_t)library.dlfo_map_start);
     abort();
 }
 
 static void emulate(int signal, siginfo_t *info, void *context) {
     mcontext_t *real = &((ucontext_t *)context)->uc_mcontext;
     const char *xsave = (char *)real->fpregs;
+    uint64_t registers[16];
+    for (int i = 0; i < 16; i++) registers[i] = real->gregs[REGISTERS[i]];
+    const int length = run_amx(info->si_addr, registers);
+    real->gregs[REG_RIP] += length;
+    if (length) return;
+
     if (_dl_find_object(info->si_addr, &library)) abort();
     for (int i = 0; i < 16; i++) {
         uint64_t zmm[8] = {0};
         memcpy(zmm, &real->fpregs->_xmm[i], 16);
         if (xsave[XSAVE_IN_USE] & YMM_IN_USE) memcpy(zmm + 2, xsave + XSAVE_YMM + 16 * i, 16);
         cpu_set_zmm(0, i, zmm);
-        cpu_set_reg64(0, i, real->gregs[REGISTERS[i]]);
+        cpu_set_reg64(0, i, registers[i]);
     }
     cpu_set_eflags(0, real->gregs[REG_EFL]);
     cpu_set_mxcsr(0, real->fpregs->mxcsr);
     cpu_set_pc(0, real->gregs[REG_RIP]);
 
-    if (!setjmp(left))
+    if (setjmp(left) != RETURNED)
         for (;;) cpu_loop(0);
 
     for (int i = 0; i < 16; i++) {

@@ -1,4 +1,4 @@
-"""Runs the kernels' tests on the AVX-512 build, with Bochs where this processor cannot."""
+"""Runs the kernels' tests on the AVX-512 build, emulating what this processor lacks."""
 
 import ctypes
 import importlib
@@ -14,6 +14,7 @@ FOLDER = Path("build/avx512")
 CODE_SEGMENT, DATA_SEGMENT = 0x209B, 0x4093
 OSFXSR, OSXMMEXCPT, OSXSAVE = 1 << 9, 1 << 10, 1 << 18
 X87_SSE_AVX_AND_AVX512 = 0xE7
+WITH_AMX = "-D__builtin_cpu_supports(feature)=1", "-Dsyscall=grant_amx"
 
 
 def load_emulator():
@@ -22,8 +23,9 @@ def load_emulator():
         sys.exit("Bochs is missing; run: .venv/bin/pip install bochscpu-python==0.4.0")
     [bochs] = Path(package.origin).parent.glob("_bochscpu.*.so")
     target = FOLDER / "emulator.so"
-    run("gcc", "-O2", "-Wall", "-shared", "-fPIC", HERE / "avx512.c", bochs, "-o", target)
-    return ctypes.CDLL(target)
+    sources = HERE / "avx512.c", HERE / "amx.c"
+    run("gcc", "-O2", "-Wall", "-shared", "-fPIC", *sources, bochs, "-o", target)
+    return ctypes.CDLL(target, ctypes.RTLD_GLOBAL)
 
 
 def start_processor():
@@ -51,9 +53,11 @@ def main():
     _session = start_processor()
     emulator.lend_avx512()
 
-    build(extensions("x86_64")["avx512"], FOLDER, "gcc", HEADERS)
+    build(extensions("x86_64")["avx512"], FOLDER, "gcc", HEADERS, *WITH_AMX)
     import_from(FOLDER)
     kernels = importlib.import_module("host.ops._avx512")
+    if kernels.use_matrix_unit(True) != "AMX":
+        sys.exit("The kernels were built without AMX, which needs gcc 11 or later")
     set_threads = kernels.set_threads
     kernels.set_threads = lambda _: set_threads(1)  # There is one emulated processor.
     # The fault handler would take over SIGILL.

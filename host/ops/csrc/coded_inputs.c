@@ -24,15 +24,15 @@ INLINE void quantize_group(CodedInputs *out, const float *x, int zero, bool halv
     UNROLL for (int v = 0; v < GROUP_VECS; v++) {
         const uvec rounded = (uvec)fused(load(x + v * LANES), splat(inverse), splat(ROUNDER));
         const ivec whole = (ivec)(rounded << 24) >> 24;  // A byte, even from a NaN.
-        store_bytes((char *)out->quads + v * LANES, whole);
+        store_bytes((char *)out->group.quads + v * LANES, whole);
         sums[v >= GROUP_VECS / 2] += whole;
     }
     ACROSS_LANES(sums[0], sums[0] + other);
     ACROSS_LANES(sums[1], sums[1] + other);
     const int total = sums[0][0] + sums[1][0];
-    out->starts[0] = -zero * (halves ? sums[0][0] : total);
-    out->starts[1] = -zero * sums[1][0];
-    out->scale = scale;
+    out->group.start = -zero * (halves ? sums[0][0] : total);
+    out->second_start = -zero * sums[1][0];
+    out->group.scale = scale;
     out->total = scale * total;
 }
 

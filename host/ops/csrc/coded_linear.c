@@ -3,17 +3,9 @@
 // One row unpacks each group in registers. Several unpack a chunk of groups into the L1 cache, and
 // then all read it. A group's products are summed as integers, which is exact, and both ways scale
 // them in the same order. So they give the same bits. Float8 is unpacked to floats instead.
-#include "coded.h"
-#include "ending.h"
+#include "unit.h"
 
-enum { CHUNK_BYTES = 20 << 10, AHEAD_BYTES = 8 << 10, FEW_ROWS = 32 };
-
-typedef struct {
-    Factors factors;
-    uvec quads[WIDE_SUMS ? 1 : 2][QUADS][PANEL_VECS];  // By pass.
-} Unpacked;
-
-typedef vec RowSums[PANEL_VECS];
+enum { AHEAD_BYTES = 8 << 10, FEW_ROWS = 32 };
 
 // Walks a panel's groups.
 typedef struct {
@@ -33,8 +25,6 @@ INLINE const char *next_group(Cursor *cursor, const Coding *c) {
     return cursor->at - group_bytes(c);
 }
 
-INLINE void prefetch(const char *at) { __builtin_prefetch(at, 0, 2); }
-
 // How wide the sums take bytes to be. Rare widths count as a larger one, so that fewer tiles are built.
 INLINE int summed_bits(int bits, bool halves) { return WIDE_SUMS || bits > 5 + halves ? 8 : halves ? 6 : bits; }
 
@@ -53,15 +43,15 @@ INLINE void add_group(RowSums *sums, int rows, const CodedInputs *x, size_t x_st
         UNROLL for (int pass = 0; pass < passes; pass++)
             UNROLL for (int first = half * count; first < (half + 1) * count; first += run) {
                 uvec whole[TILE_ROWS][PANEL_VECS];
-                EACH whole[r][v] = (WIDE_SUMS ? x[r * x_step].starts[half] : 0) + (uvec){0};
+                EACH whole[r][v] = (WIDE_SUMS ? start_of(&x[r * x_step].group, half) : 0) + (uvec){0};
                 UNROLL for (int q = first; q < first + run; q++)
-                    EACH whole[r][v] = add_products(whole[r][v], w->quads[pass][q][v], x[r * x_step].quads[q] + (uvec){0});
+                    EACH whole[r][v] = add_products(whole[r][v], w->quads[pass][q][v], x[r * x_step].group.quads[q] + (uvec){0});
                 EACH totals[r][v] += widen_sums(whole[r][v]) << 4 * pass;
                 if (rows > 1) __asm__ volatile("" : "+r"(x));  // Or the inputs are kept for the next pass, and spilled.
             }
         EACH {
-            const vec scale = w->factors.scales[half][v] * x[r * x_step].scale;
-            const ivec total = totals[r][v] + (WIDE_SUMS ? 0 : x[r * x_step].starts[half]);
+            const vec scale = w->factors.scales[half][v] * x[r * x_step].group.scale;
+            const ivec total = totals[r][v] + (WIDE_SUMS ? 0 : (int32_t)start_of(&x[r * x_step].group, half));
             vec sum = fused(__builtin_convertvector(total, vec), scale, sums[r][v]);
             if (offsets) sum = fused(w->factors.offsets[v], splat(x[r * x_step].total), sum);
             sums[r][v] = sum;
@@ -123,28 +113,20 @@ INLINE void one_row(RowSums *out, const CodedInputs *x, const Coding *coding, co
     UNROLL for (int v = 0; v < PANEL_VECS; v++) (*out)[v] = sums[v];
 }
 
-// A chunk of unpacked weights, and the packed memory that a tile prefetches as it goes through it.
-typedef struct {
-    const void *weights;
-    int groups;
-    const char *ahead;
-    int ahead_step;
-} Work;
-
-INLINE void tile(RowSums *out, int rows, const CodedInputs *x, size_t x_step, Work work, int bits, bool halves,
+INLINE void tile(RowSums *out, int rows, const CodedInputs *x, size_t x_step, WeightChunk chunk, int bits, bool halves,
                  bool offsets) {
     RowSums sums[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = out[r][v];
-    for (int g = 0; g < work.groups; g++) {
-        for (int at = 0; at < work.ahead_step; at += CACHE_LINE) prefetch(work.ahead + g * work.ahead_step + at);
-        add_group(sums, rows, x + g, x_step, (const Unpacked *)work.weights + g, bits, halves, offsets);
+    for (int g = 0; g < chunk.groups; g++) {
+        prefetch_share(chunk, g);
+        add_group(sums, rows, x + g, x_step, (const Unpacked *)chunk.weights + g, bits, halves, offsets);
     }
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECS; v++) out[r][v] = sums[r][v];
 }
 
-static void integer_tile(RowSums *out, int rows, const CodedInputs *x, Work work, const Coding *c) {
+static void integer_tile(RowSums *out, int rows, const CodedInputs *x, WeightChunk chunk, const Coding *c) {
     const int bits = summed_bits(byte_bits(c), c->group_scales == 2), step = c->groups;
-#define TILE(...) WITH_ROWS(rows, tile(out, ROWS, x, step, work, __VA_ARGS__))
+#define TILE(...) WITH_ROWS(rows, tile(out, ROWS, x, step, chunk, __VA_ARGS__))
     if (c->group_scales == 2) {
         if (bits == 6) TILE(6, true, false) else TILE(8, true, false)
     } else if (has_offsets(c)) {
@@ -164,48 +146,42 @@ INLINE void unpack_float8(vec (*out)[PANEL_VECS], Cursor *cursor, const Coding *
         }
 }
 
-INLINE void float_tile(RowSums *out, int rows, const float *x, size_t x_step, Work work) {
-    const Operand w = {work.weights, sizeof(RowSums), 0, work.ahead, ceil_div(work.ahead_step, GROUP)};
+INLINE void float_tile(RowSums *out, int rows, const float *x, size_t x_step, WeightChunk chunk) {
+    const Operand w = {chunk.weights, sizeof(RowSums), 0, chunk.ahead, ceil_div(chunk.ahead_step, GROUP)};
     Sums sums;
     FOR_SUMS(rows, 1) sums[r][p][v] = out[r][v];
-    accumulate(sums, rows, 1, FLOAT32, x, x_step, w, work.groups * GROUP);
+    accumulate(sums, rows, 1, FLOAT32, x, x_step, w, chunk.groups * GROUP);
     FOR_SUMS(rows, 1) out[r][v] = sums[r][p][v];
 }
 
-static void in_chunks(RowSums *sums, int rows, const char *x, size_t x_step, const Coding *coding, const char *panel) {
+static void in_chunks(Band band, const Coding *coding, const char *panel) {
     const Coding c = *coding;
     union {
         Unpacked groups[CHUNK_BYTES / sizeof(Unpacked)];
         RowSums floats[CHUNK_BYTES / sizeof(RowSums)];
-    } chunk;
+    } room;
     // Memory is idle while a chunk is unpacked, which costs more when few rows follow.
-    const int bytes = rows < FEW_ROWS ? CHUNK_BYTES / 2 : CHUNK_BYTES;
+    const int rows = band.rows, bytes = rows < FEW_ROWS ? CHUNK_BYTES / 2 : CHUNK_BYTES;
     const int most = bytes / (c.fp8 ? GROUP * sizeof(RowSums) : sizeof(Unpacked));
-    const int tiles = ceil_div(rows, TILE_ROWS), share = ceil_div(coded_panel_bytes(&c), c.groups * tiles);
+    const int tiles = ceil_div(rows, band.in_unit ? UNIT_ROWS : TILE_ROWS);
+    const int share = ceil_div(coded_panel_bytes(&c), c.groups * tiles);
     Cursor cursor = {panel};
     for (int first = 0; first < c.groups; first += most) {
         const int count = min(most, c.groups - first);
-        if (c.fp8) for (int g = 0; g < count; g++) unpack_float8(chunk.floats + g * GROUP, &cursor, &c);
-        else WITH_CODING(&c, for (int g = 0; g < count; g++) unpack_group(chunk.groups + g, &cursor, &c, BITS, TABLE, HALVES))
-        for (int t = 0; t < tiles; t++) {
+        if (c.fp8) for (int g = 0; g < count; g++) unpack_float8(room.floats + g * GROUP, &cursor, &c);
+        else WITH_CODING(&c, for (int g = 0; g < count; g++) unpack_group(room.groups + g, &cursor, &c, BITS, TABLE, HALVES))
+        WeightChunk chunk = {&room, count, cursor.at + AHEAD_BYTES / 4, share};
+        if (band.in_unit) multiply_chunk_in_unit(band, first, chunk, &c);
+        else for (int t = 0; t < tiles; t++, chunk.ahead += count * share) {
             const int row = tile_start(rows, tiles, t), height = tile_start(rows, tiles, t + 1) - row;
-            const Work work = {&chunk, count, cursor.at + AHEAD_BYTES / 4 + t * count * share, share};
-            const void *own = x + row * x_step;
-            if (!c.fp8) integer_tile(sums + row, height, (const CodedInputs *)own + first, work, &c);
-            else WITH_ROWS(height, float_tile(sums + row, ROWS, (const float *)own + first * GROUP, c.groups * GROUP, work))
+            const void *own = band.x + row * band.x_step;
+            if (!c.fp8) integer_tile(band.sums + row, height, (const CodedInputs *)own + first, chunk, &c);
+            else WITH_ROWS(height, float_tile(band.sums + row, ROWS, (const float *)own + first * GROUP, c.groups * GROUP, chunk))
         }
     }
 }
 
-void multiply_coded(const Linear *l, int first_row, int rows, int panel) {
-    const Coding *c = &l->matrix.coding;
-    const size_t x_step = input_bytes(l->matrix);
-    const char *x = (const char *)l->x + first_row * x_step, *at = panel_at(l->matrix, panel);
-    RowSums sums[MOST_CODED_ROWS];
-    for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = l->bias ? load(l->bias + panel * PANEL + v * LANES) : splat(0);
-    if (rows > 1 || c->fp8) in_chunks(sums, rows, x, x_step, c, at);
-    else WITH_CODING(c, one_row(sums, (const CodedInputs *)x, c, at, BITS, TABLE, HALVES))
-    if (l->extra.data) add_extra(l, (vec *)sums, PANEL_VECS, first_row, rows, panel);
-    for (int r = 0; r < rows; r++) finish_row(l, sums[r], first_row + r, panel);
+void multiply_coded(Band band, const Coding *c, const char *panel) {
+    if (band.rows > 1 || c->fp8) in_chunks(band, c, panel);
+    else WITH_CODING(c, one_row(band.sums, (const CodedInputs *)band.x, c, panel, BITS, TABLE, HALVES))
 }

@@ -75,10 +75,13 @@ typedef struct {
     const int32_t *order;  // [groups * GROUP]: the input that each column multiplies, or NULL.
 } Coding;
 typedef struct {
-    uint32_t quads[QUADS];
-    int32_t starts[2];  // What the sum of its products, or of each half's, begins with.
-    float scale, total;
+    Group group;
+    uint32_t second_start;  // If each half has a scale, the group's start is only the first half's.
+    float total;
 } CodedInputs;
+static inline uint32_t start_of(const Group *group, int half) {
+    return half ? ((const CodedInputs *)group)->second_start : group->start;
+}
 static inline int header_bytes(const Coding *c) {
     return PANEL * (type_size(c->scale_type) * (1 + c->offsets) + c->zeros);
 }
@@ -183,9 +186,23 @@ typedef struct {
 } Spans;
 extern _Thread_local Spans wanted_soon;
 
-// coded_linear.c: some rows times one panel.
-enum { MOST_CODED_ROWS = 132 };
-void multiply_coded(const Linear *work, int first_row, int rows, int panel);
+// coded_linear.c: adds the products of some rows and one panel to their sums.
+enum { MOST_BAND_ROWS = 132 };
+typedef vec RowSums[PANEL / LANES];
+typedef struct {
+    RowSums *sums;
+    int rows;
+    const char *x;
+    size_t x_step;
+    bool in_unit;  // Whether the matrix unit multiplies.
+} Band;
+void multiply_coded(Band band, const Coding *coding, const char *panel);
+
+// unit.c: the same on a matrix unit, which is AMX or i8mm. A sum of integers is exact, and is then
+// scaled as without the unit. So both give the same bits, and a row may take either way.
+const char *use_matrix_unit(bool wanted);  // Its name, or NULL if none is in use now.
+bool suits_unit(const Linear *work);
+void multiply_in_unit(Band band, const Matrix *matrix, const char *panel);
 
 // inputs.c: makes a `Linear`'s x from rows of floats, which are normalised if there is a `norm`.
 typedef struct {

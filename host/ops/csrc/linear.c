@@ -4,6 +4,7 @@
 // stream past it, and each tile prefetches its share of the next panel. A band of one tile waits
 // for memory alone, and does best by fetching only a little ahead of itself.
 #include "ending.h"
+#include "unit.h"
 
 enum { BAND_BYTES = 192 << 10, MIN_BAND_ROWS = 8 * TILE_ROWS };
 enum { TASK_PANELS = PANEL_GROUP / 2, AHEAD_BYTES = 1280 };
@@ -20,10 +21,26 @@ _Thread_local Spans wanted_soon;
 
 INLINE int tile_rows(Type type) { return type == INT16 ? INT16_TILE_ROWS : TILE_ROWS; }
 
+// A band's rows are a multiple of this, but for the last band's.
+static int band_step(const Linear *l) { return suits_unit(l) ? UNIT_ROWS : TILE_ROWS; }
+
 static int bands_of(const Linear *l) {
     const int rows = max(BAND_BYTES / input_bytes(l->matrix), MIN_BAND_ROWS);
-    if (l->matrix.type != CODED) return ceil_div(l->rows, rows);
-    return ceil_div(l->rows, min(2 * rows, MOST_CODED_ROWS) / TILE_ROWS * TILE_ROWS);
+    if (l->matrix.type != CODED && !suits_unit(l)) return ceil_div(l->rows, rows);
+    return ceil_div(l->rows, min(2 * rows, MOST_BAND_ROWS) / band_step(l) * band_step(l));
+}
+
+// Where weights are unpacked first, all of a band's rows go through each part of the panel together.
+static void whole_band(const Linear *l, int first_row, int rows, int panel) {
+    RowSums sums[MOST_BAND_ROWS];
+    for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = l->bias ? load(l->bias + panel * PANEL + v * LANES) : splat(0);
+    const size_t x_step = input_bytes(l->matrix);
+    const Band band = {sums, rows, (const char *)l->x + first_row * x_step, x_step, suits_unit(l)};
+    if (band.in_unit) multiply_in_unit(band, &l->matrix, panel_at(l->matrix, panel));
+    else multiply_coded(band, &l->matrix.coding, panel_at(l->matrix, panel));
+    if (l->extra.data) add_extra(l, (vec *)sums, PANEL_VECS, first_row, rows, panel);
+    for (int r = 0; r < rows; r++) finish_row(l, sums[r], first_row + r, panel);
 }
 
 static void finish(const Linear *l, Sums sums, int row, int rows, int panel) {
@@ -67,15 +84,15 @@ INLINE void run_task(const Work *work, int index, Type type) {
     index -= work->first_tasks[which];
     const Linear *l = &work->linears[which];
     const int bands = bands_of(l), groups = l->matrix.panels / TASK_PANELS;
-    const int all_tiles = ceil_div(l->rows, TILE_ROWS), band = index / groups;
-    const int first_row = tile_start(all_tiles, bands, band) * TILE_ROWS;
-    const int rows = min(tile_start(all_tiles, bands, band + 1) * TILE_ROWS, l->rows) - first_row;
+    const int step = band_step(l), steps = ceil_div(l->rows, step), band = index / groups;
+    const int first_row = tile_start(steps, bands, band) * step;
+    const int rows = min(tile_start(steps, bands, band + 1) * step, l->rows) - first_row;
     const int first = index % groups * TASK_PANELS, tiles = ceil_div(rows, tile_rows(type));
     const Spans *spans = work->spans->count && tiles > 1 && band == 0 ? work->spans : NULL;
 
     for (int panel = first; panel < first + TASK_PANELS; panel++) {
-        if (type == CODED) multiply_coded(l, first_row, rows, panel);
-        for (int t = 0; t < tiles && type != CODED; t++) {
+        if (type == CODED || suits_unit(l)) whole_band(l, first_row, rows, panel);
+        else for (int t = 0; t < tiles; t++) {
             const int row = tile_start(rows, tiles, t);
             WITH_ROWS(tile_start(rows, tiles, t + 1) - row,
                       if (ROWS <= tile_rows(type)) tile(l, ROWS, type, first_row + row, panel, t, tiles - !!spans, spans));

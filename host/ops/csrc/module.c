@@ -124,6 +124,12 @@ static PyObject *py_set_threads(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_use_matrix_unit(PyObject *self, PyObject *args) {
+    int wanted;
+    if (!PyArg_ParseTuple(args, "p", &wanted)) return NULL;
+    return Py_BuildValue("z", use_matrix_unit(wanted));
+}
+
 static PyObject *py_probe_reads(PyObject *self, PyObject *args) {
     Tensor memory = {1, F32};
     double bytes;
@@ -174,6 +180,7 @@ static PyMethodDef methods[] = {
     {"log_softmax", py_log_softmax, METH_VARARGS, "log_softmax(out, logits)"},
     {"sample", py_sample, METH_VARARGS, "sample(tokens, logits, settings)"},
     {"set_threads", py_set_threads, METH_VARARGS, "set_threads(count), for calls from this thread"},
+    {"use_matrix_unit", py_use_matrix_unit, METH_VARARGS, "use_matrix_unit(wanted): the name of the one now in use, or None"},
     {"probe_reads", py_probe_reads, METH_VARARGS, "probe_reads(memory): the bytes read"},
     {"probe_products", py_probe_products, METH_VARARGS, "probe_products(steps, int8): the operations done"},
     {"jobs_done", py_jobs_done, METH_NOARGS, "jobs_done(): a count that rises while kernels run"},

@@ -1,4 +1,4 @@
-// Vectors. Only this file and bytes.h know about instruction sets.
+// Vectors. Only this file, bytes.h and the matrix unit know about instruction sets.
 #pragma once
 #include <stdint.h>
 #include <string.h>
